@@ -1,0 +1,52 @@
+"""Bayesian inference on JAX, with thousands of chains at once."""
+
+import jax
+
+from jbayes import datasets, densities, models, random
+from jbayes.errors import ConvergenceWarning, InputError
+from jbayes.inference.fit import Fit, load
+from jbayes.inference.sample import sample
+from jbayes.model.model import Model
+from jbayes.model.supports import covariance, integer, interval, ordered, positive, real, simplex
+from jbayes.numerics.records import static
+from jbayes.samplers.gibbs import Gibbs
+from jbayes.samplers.hastings import MetropolisHastings
+from jbayes.samplers.hmc import HMC
+from jbayes.samplers.independence import Independence
+from jbayes.samplers.nuts import NUTS
+from jbayes.samplers.protocol import Clock, Sampler
+from jbayes.samplers.random_walk import AdaptiveMetropolis, RandomWalk
+from jbayes.version import __version__
+
+jax.config.update("jax_enable_x64", True)
+
+__all__ = [
+    "HMC",
+    "NUTS",
+    "AdaptiveMetropolis",
+    "Clock",
+    "ConvergenceWarning",
+    "Fit",
+    "Gibbs",
+    "Independence",
+    "InputError",
+    "MetropolisHastings",
+    "Model",
+    "RandomWalk",
+    "Sampler",
+    "__version__",
+    "covariance",
+    "datasets",
+    "densities",
+    "integer",
+    "interval",
+    "load",
+    "models",
+    "ordered",
+    "positive",
+    "random",
+    "real",
+    "sample",
+    "simplex",
+    "static",
+]

@@ -1,0 +1,1 @@
+"""The only sampling loop: starts, warm-up, chunks, devices and stopping."""

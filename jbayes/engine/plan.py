@@ -1,0 +1,110 @@
+"""What the user asked for, checked, and the budgets of a run whose length is left open."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jbayes.errors import InputError, number_between, whole_number
+from jbayes.results.verdict import MINIMUM_ESS
+
+DEFAULT_TARGET_ESS = 1000
+DEFAULT_MAX_TIME = 1800.0
+MAX_CHAINS = 2**22
+MAX_ITERATIONS = 2**30
+
+
+@dataclass(frozen=True)
+class Plan:
+    """None means that the run decides. Every field can be written as JSON."""
+
+    seed: int | list[int]
+    chains: int | None
+    warmup: int | None
+    draws: int | None
+    thin: int | None
+    keep_warmup: bool
+    target_ess: float | None
+    max_time: float | None
+    dtype: str
+
+    @staticmethod
+    def checked(
+        seed: Any,
+        chains: Any,
+        warmup: Any,
+        draws: Any,
+        thin: Any,
+        keep_warmup: bool,
+        target_ess: Any,
+        max_time: Any,
+        dtype: Any,
+    ) -> "Plan":
+        plan = Plan(
+            seed=checked_seed(seed),
+            chains=None if chains is None else whole_number("chains", chains),
+            warmup=None if warmup is None else whole_number("warmup", warmup, 0),
+            draws=None if draws is None else whole_number("draws", draws),
+            thin=None if thin is None else whole_number("thin", thin),
+            keep_warmup=bool(keep_warmup),
+            target_ess=None if target_ess is None else number_between("target_ess", target_ess),
+            max_time=None if max_time is None else number_between("max_time", max_time),
+            dtype=_checked_dtype(dtype),
+        )
+        if (plan.chains or 0) > MAX_CHAINS:
+            raise InputError(f"chains is at most {MAX_CHAINS:,}, not {plan.chains:,}.")
+        if (plan.warmup or 0) + (plan.draws or 1) * (plan.thin or 1) > MAX_ITERATIONS:
+            raise InputError(
+                f"warmup + draws × thin is at most {MAX_ITERATIONS:,}; use more chains."
+            )
+        return plan
+
+    @property
+    def required_ess(self) -> float:
+        return self.target_ess or (MINIMUM_ESS if self.draws else DEFAULT_TARGET_ESS)
+
+    @property
+    def seconds(self) -> float:
+        return self.max_time or (np.inf if self.draws else DEFAULT_MAX_TIME)
+
+    @property
+    def evaluations(self) -> float:
+        """The density evaluations a chain that an open-ended run may use; a third is for warm-up."""
+        return 300_000 + 500 * self.required_ess / (self.chains or 1)
+
+    @property
+    def most_draws(self) -> int:
+        """The draws a chain that an open-ended run may keep."""
+        return int(max(2000, 100 * self.required_ess / (self.chains or 1)))
+
+
+def checked_seed(seed: Any) -> int | list[int]:
+    """An int, or the two words of a JAX key. A missing seed is drawn."""
+    if seed is None:
+        return secrets.randbits(32)
+    if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        seed = jax.random.key_data(seed)
+    if np.shape(seed) == (2,) and (
+        isinstance(seed, list) or getattr(seed, "dtype", 0) == np.uint32
+    ):
+        return [whole_number("seed", word, 0) % 2**32 for word in np.asarray(seed).tolist()]
+    if np.shape(seed) != () or whole_number("seed", seed, 0) >= 2**64:
+        raise InputError(f"seed must be a whole number below 2**64 or one JAX key, not {seed!r}.")
+    return int(seed)
+
+
+def key_data(seed: int | list[int]) -> np.ndarray:
+    """The words of `jax.random.key(seed)`."""
+    return np.array(divmod(seed, 2**32) if isinstance(seed, int) else seed, np.uint32)
+
+
+def _checked_dtype(dtype: Any) -> str:
+    try:
+        name = np.dtype(np.float64 if dtype is None else dtype).name
+    except TypeError:
+        name = ""
+    if name not in ("float32", "float64"):
+        raise InputError(f'dtype must be "float64" or "float32", not {dtype!r}.')
+    return name

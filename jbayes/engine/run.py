@@ -1,0 +1,236 @@
+"""The host loop: it takes a run through its legs, a compiled chunk at a time."""
+
+import copy
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jbayes.engine import store, warmup
+from jbayes.engine.chains import Chains
+from jbayes.engine.chunk import Order
+from jbayes.engine.course import Course
+from jbayes.engine.plan import Plan
+from jbayes.engine.progress import Progress
+from jbayes.engine.recorder import Recorder
+from jbayes.engine.starts import Starts
+from jbayes.model.data import cast
+from jbayes.numerics.records import Tree
+from jbayes.results import verdict
+from jbayes.results.draws import Draws
+from jbayes.results.verdict import Verdict
+from jbayes.samplers.protocol import Window
+
+# How often the loop comes back to show progress, notice Ctrl-C and write checkpoints.
+_CHUNK_SECONDS = 0.3
+_RESTART_REASONS = (
+    "were not finite or could not move",
+    "sat where the posterior has negligible mass",
+)
+
+
+class Snapshot(NamedTuple):
+    """With the draws so far, all that is needed to go on bit for bit. `facts` is plain JSON."""
+
+    facts: dict[str, Any]
+    arrays: list[np.ndarray]
+
+
+class Run:
+    def __init__(self, chains: Chains, plan: Plan, labels: Draws) -> None:
+        """`labels` has no draws yet, only what describes them."""
+        self.chains, self.plan, self._labels = chains, plan, labels
+        self.layout, self.kernel = chains.layout, chains.workers.kernel
+        first = self.kernel.sampler.first_window(self.kernel.target.size)
+        self.course = Course(max(first, 32 // self.layout.chains))
+        self.recorder = Recorder(chains, self.course, plan.keep_warmup)
+        # By data set: "notes" to report, and "failures" that the draws cannot show.
+        self.remarks: dict[str, dict[str, Any]] = {"notes": {}, "failures": {}}
+        self.groups = np.zeros(self.layout.chains, int)
+        self.restarts = np.zeros((self.layout.datasets, len(_RESTART_REASONS)), int)
+        # The sampler's counts in this window, or in all kept draws.
+        self.counts = chains.blank_counts()
+        self._seconds_an_iteration = _CHUNK_SECONDS / first
+        self._judged: tuple[int, Draws, list[Verdict]] | None = None
+
+    def start(self, starts: Starts) -> None:
+        self.groups = starts.groups
+        self.remarks["notes"] = {str(i): notes for i, notes in starts.notes.items()}
+        self.remarks["failures"] = {str(i): s for i, s in (starts.doubts | starts.failed).items()}
+        self.chains.start(starts.theta)
+        self.course.begin(self.plan)
+
+    def go(self, progress: Progress, interrupted: Callable[["Run"], bool]) -> None:
+        """Run until done, out of time, or `interrupted`, which is asked after every chunk."""
+        course, began = self.course, time.monotonic()
+        while course.stage != "done":
+            self._chunk()
+            if course.stage == "draw":
+                progress.show(
+                    "sampling", course.draws, (course.stop - course.warmup) // course.thin
+                )
+            else:
+                progress.show("warm-up", course.iteration, self.plan.warmup)
+            if course.iteration == course.stop:
+                self._end_draws() if course.stage == "draw" else self._end_window()
+            if interrupted(self):
+                return
+            if course.stage != "done":
+                self._mind_the_time(time.monotonic() - began)
+
+    def draws(self) -> Draws:
+        """The draws so far."""
+        return dataclasses.replace(
+            self._labels,
+            groups=self.groups,
+            counts=self.counts,
+            iterations=self.course.iteration - self.course.warmup,
+            **self.recorder.contents(),
+        )
+
+    def result(self) -> tuple[Draws, list[Verdict]]:
+        """The draws so far, and a verdict for each data set."""
+        if self._judged is None or self._judged[0] != self.course.iteration:
+            draws = self.draws()
+            self._judged = (
+                self.course.iteration,
+                draws,
+                verdict.judge(draws, self.plan.required_ess),
+            )
+        _, draws, verdicts = self._judged
+        return draws, [self._annotated(index, judged) for index, judged in enumerate(verdicts)]
+
+    def snapshot(self) -> Snapshot:
+        facts = {
+            "plan": dataclasses.asdict(self.plan),
+            "layout": dataclasses.asdict(self.layout),
+            "course": dataclasses.asdict(self.course),
+            "remarks": copy.deepcopy(self.remarks),
+        }
+        return Snapshot(facts, jax.tree.leaves(self._changing()))
+
+    def restore(self, snapshot: Snapshot, draws: Draws) -> None:
+        vars(self.course).update(copy.deepcopy(snapshot.facts["course"]))
+        self.remarks, recorder = copy.deepcopy(snapshot.facts["remarks"]), self.recorder
+        arrays = jax.tree.structure(self._changing()).unflatten(map(np.array, snapshot.arrays))
+        self.chains.carry, self.chains.tuning, recorder.running, recorder.watch = arrays[:4]
+        self.groups, self.restarts, self.counts = arrays[4:]
+        recorder.records = recorder.records._replace(values=draws.values, stats=draws.stats)
+        recorder.warmup = draws.warmup
+        if self.course.stage != "done":
+            recorder.make_room()
+
+    def _changing(self) -> Tree:
+        recorded = self.recorder.running, self.recorder.watch
+        own = self.groups, self.restarts, self.counts
+        return self.chains.carry, self.chains.tuning, *recorded, *own
+
+    def _chunk(self) -> None:
+        course = self.course
+        if course.iteration == course.origin:
+            self.recorder.begin_leg()
+            if course.draws == 0:
+                self.counts = self.chains.blank_counts()
+        stride, left, accumulated = self.recorder.next_records()
+        affordable = int(_CHUNK_SECONDS / self._seconds_an_iteration / stride)
+        records, lead = min(left // stride, max(affordable, 1)), left % stride
+        order = Order(
+            course.iteration, records, stride, lead, course.origin, course.gain, accumulated
+        )
+        began = time.perf_counter()
+        counts = self.chains.advance(order, self.recorder.take, watching=course.stage != "draw")
+        iterations = lead + records * stride
+        self._seconds_an_iteration = (time.perf_counter() - began) / iterations
+        course.iteration += iterations
+        self.counts = {name: total + counts[name] for name, total in self.counts.items()}
+        self.recorder.after_chunk()
+
+    def _end_window(self) -> None:
+        course = self.course
+        length = course.stop - course.origin
+        course.evaluations += length * self._typical("evaluations", length, default=1)
+        if course.stage != "rest":
+            self._adapt(length)
+        else:
+            troubled = warmup.troubled(self.counts, length, self.layout.datasets)
+            self._calm(troubled)
+            course.after_rest(self.plan, troubled)
+        if course.stage == "learn" and not course.queue:
+            mixed, ess_a_chain = np.zeros(self.layout.datasets, bool), np.ones(1)
+            if course.windows > 2:
+                size = self.kernel.target.size
+                mixed, ess_a_chain = warmup.mixing(self.recorder.watch, self.layout.chains, size)
+            course.after_open_window(self.plan, mixed[self._live()], ess_a_chain)
+        course.next_leg(self.plan)
+
+    def _adapt(self, length: int) -> None:
+        course, chains, watch = self.course, self.chains, self.recorder.watch
+        health = warmup.health(watch, self.kernel.target.size, length, course.windows)
+        window = Window(
+            observed=watch.observed,
+            usable=health.usable,
+            iterations=length,
+            elapsed=course.iteration,
+            index=course.windows,
+            stage=course.stage,
+        )
+        before = chains.carry.state, chains.tuning
+        after = self.kernel.sampler.adapt(*before, window)
+        state, chains.tuning = jax.tree.map(lambda x, old: np.array(x, old.dtype), after, before)
+        if course.stage == "learn":
+            self.restarts += warmup.restart(state, health, self.groups)
+        chains.carry = chains.carry._replace(state=state)
+        course.windows += 1
+
+    def _end_draws(self) -> None:
+        course = self.course
+        cost = self._typical("evaluations", course.iteration - course.warmup, default=1)
+        course.evaluations += cost * (course.stop - course.origin)
+        draws, verdicts = self.result()
+        course.after_draws(self.plan, verdicts, store.room_for(draws), cost)
+        if course.stage not in ("draw", "done"):
+            self._calm(np.array(["divergences" in v.failures for v in verdicts]))
+
+    def _calm(self, troubled: np.ndarray) -> None:
+        calmer = self.kernel.sampler.calm(self.chains.tuning, troubled)
+        self.chains.tuning = cast(calmer, self.chains.workers.dtype)
+
+    def _mind_the_time(self, elapsed: float) -> None:
+        """An open warm-up may take half of the time. A run that is cut short still draws a little."""
+        course, limit = self.course, self.plan.seconds
+        sentence = f"The run reached its limit of {limit:g} s; raise max_time."
+        if course.stage == "draw":
+            if elapsed >= limit and course.draws > 0:
+                course.stage, course.cut_short = "done", sentence
+        elif elapsed >= (limit / 2 if self.plan.warmup is None else limit):
+            carry = self.chains.carry
+            self.chains.carry = carry._replace(state=self.kernel.sampler.freeze(carry.state))
+            course.queue, course.cut_short, course.memory = [], sentence, 1.0
+            course.next_leg(self.plan)
+
+    def _annotated(self, index: int, judged: Verdict) -> Verdict:
+        failures, notes = dict(judged.failures), list(self.remarks["notes"].get(str(index), []))
+        if str(index) in self.remarks["failures"]:
+            failures = {"start": self.remarks["failures"][str(index)]}
+        for count, reason in zip(self.restarts[index], _RESTART_REASONS, strict=True):
+            if count:
+                notes.append(f"Warm-up restarted {count:,} of the chains, which {reason}.")
+        if self.course.cut_short and failures:
+            failures["budget"] = self.course.cut_short
+        elif self.course.cut_short and self.course.iteration < self.course.stop:
+            notes.append(self.course.cut_short)
+        return Verdict(failures, notes + judged.notes, judged.ess)
+
+    def _typical(self, count: str, iterations: int, default: float = 0) -> float:
+        """A count for one chain and iteration, in the median data set."""
+        if count not in self.counts:
+            return default
+        return float(np.median(self.counts[count].mean(axis=1))) / iterations
+
+    def _live(self) -> np.ndarray:
+        live = np.ones(self.layout.datasets, bool)
+        live[[int(index) for index in self.remarks["failures"]]] = False
+        return live if live.any() else ~live

@@ -1,0 +1,1 @@
+"""What users call: `sample`, `Fit`, and the methods that build on them."""

@@ -1,0 +1,70 @@
+"""A fit as text."""
+
+import textwrap
+
+import numpy as np
+
+from jbayes.inference.outcome import Outcome
+from jbayes.results import tables
+
+_MOST_ROWS = 40
+_FORMATS = {"ess_bulk": "{:.0f}", "ess_tail": "{:.0f}", "r_hat": "{:.3f}", "mcse": "{:.2g}"}
+
+
+def report(outcome: Outcome, acceptance: float) -> str:
+    draws, verdict = outcome.draws, outcome.verdicts[0]
+    columns = {name: column[0] for name, column in tables.summary(draws).items()}
+    notes = verdict.notes + tables.missing_moments(draws)
+    if verdict.converged and np.any(columns["r_hat"] > 1.01):
+        notes.append(
+            "r_hat exceeds 1.01 because each chain is short. Nested R-hat, which allows for that, "
+            f"is at most {np.nanmax(draws.diagnostics['r_hat_nested']):.3f}."
+        )
+    lines = [*origin(outcome, acceptance), "", table(draws.labels, columns), ""]
+    lines.append(
+        "Converged." if verdict.converged else "NOT CONVERGED: do not use these estimates."
+    )
+    lines += [bullet(sentence) for sentence in verdict.failures.values()]
+    return "\n".join(lines + [bullet(f"Note: {sentence}") for sentence in notes])
+
+
+def origin(outcome: Outcome, acceptance: float) -> list[str]:
+    about, draws = outcome.about, outcome.draws
+    size = f"{draws.chains:,} chain{'s' * (draws.chains > 1)} × {draws.length:,} draws"
+    if "sampler" not in about:
+        return [about.get("source", size)]
+    chosen = f", chosen because {about['reason']}" if about["reason"] else ""
+    thinned = f", one in {about['thin']:,} iterations" if about["thin"] > 1 else ""
+    return [
+        f"{about['sampler']}{chosen}: {size}{thinned}, after {about['warmup']:,} of warm-up",
+        f"{about['device']}, {about['dtype']}, {about['seconds']:.2f} s; seed {about['seed']}; "
+        f"acceptance {acceptance:.3f}",
+        *about.get("remarks", []),
+    ]
+
+
+def table(labels: list[str], columns: dict[str, np.ndarray]) -> str:
+    """Aligned text. It needs no pandas, whose import would slow a short script by a tenth."""
+    count = len(labels)
+    shown = range(count) if count <= _MOST_ROWS else [*range(25), *range(count - 10, count)]
+    cells = [["", *columns]]
+    for row in shown:
+        # Enough digits to show the posterior's width, however far from 0 it lies.
+        width = columns["q97.5"][row] - columns["q2.5"][row]
+        with np.errstate(all="ignore"):
+            ratio = np.abs(columns["mean"][row]) / (width if width > 0 else columns["sd"][row])
+            digits = int(np.clip(np.nan_to_num(np.log10(ratio), posinf=0) + 3.5, 4, 15))
+        formats = _FORMATS | {"sd": "{:.4g}"}
+        numbers = (formats.get(n, f"{{:.{digits}g}}").format(c[row]) for n, c in columns.items())
+        cells.append([labels[row], *("-" if text == "nan" else text for text in numbers)])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
+    ]
+    if count > _MOST_ROWS:
+        lines.insert(26, f"... {count - 35:,} more rows; summary() has them all")
+    return "\n".join(lines)
+
+
+def bullet(sentence: str) -> str:
+    return textwrap.fill(sentence, 100, initial_indent="- ", subsequent_indent="  ")

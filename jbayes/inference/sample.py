@@ -1,0 +1,66 @@
+"""`sample`: draws from one posterior."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jbayes.engine.job import Job, dataset_keys
+from jbayes.engine.layout import find_devices
+from jbayes.engine.plan import Plan
+from jbayes.inference.fit import Fit
+from jbayes.inference.outcome import finish, host_arithmetic
+from jbayes.model.model import Model
+from jbayes.samplers.protocol import Sampler
+
+
+def sample(
+    model: Model,
+    sampler: Sampler | None = None,
+    *,
+    seed: Any = None,
+    chains: int | None = None,
+    warmup: int | None = None,
+    draws: int | None = None,
+    thin: int | None = None,
+    init: Mapping[str, Any] | Callable[..., Any] | None = None,
+    keep: Sequence[str] | None = None,
+    keep_warmup: bool = False,
+    target_ess: float | None = None,
+    max_time: float | None = None,
+    device: Any = None,
+    dtype: Any = None,
+    progress: bool | None = None,
+) -> Fit:
+    """Draw from a model's posterior. Whatever is left out is chosen from the model and the device.
+
+    Args:
+        model: A `Model`.
+        sampler: By default the model's own; else `HMC()`, or `AdaptiveMetropolis()` for a density
+            with no usable gradient.
+        seed: An int or a JAX key. A missing one is drawn, and recorded in `Fit.seed`.
+        chains: Any number of chains.
+        warmup: Iterations of tuning. By default they go on until the chains mix.
+        draws: Kept draws a chain. By default the run goes on until it has converged with
+            `target_ess`, or until its budget ends.
+        thin: Iterations between kept draws: 1 if `draws` is given, and otherwise chosen.
+        init: Starting values on the natural scale, for some or all parameters: a dict, shared or
+            with a leading axis of chains, or `init(key, data)`, which is called for each chain.
+        keep: The quantities whose draws are stored. The rest get running summaries.
+        keep_warmup: Whether to store every warm-up iteration, in `Fit.warmup_draws`.
+        target_ess: The bulk and tail ESS that every quantity needs: 1,000 by default, or 400 if
+            `draws` is given.
+        max_time: Seconds after which the run stops; 1,800 by default if `draws` is not given.
+        device: "cpu", "gpu", "tpu", "gpu:1", a JAX device or a list of them.
+        dtype: "float64", the default, or "float32".
+        progress: True or False; by default a bar shows in terminals and notebooks only.
+
+    Returns:
+        A `Fit`. If it has not converged, a `ConvergenceWarning` says why.
+    """
+    began = time.perf_counter()
+    plan = Plan.checked(seed, chains, warmup, draws, thin, keep_warmup, target_ess, max_time, dtype)
+    job = Job.prepare(model, sampler, None, keep, find_devices(device), plan.dtype)
+    with host_arithmetic():
+        job, run = job.start(plan, init, dataset_keys(plan.seed, 1))
+        outcome = finish(job, run, progress, began)
+    return Fit(outcome, model).warned()

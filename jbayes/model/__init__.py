@@ -1,0 +1,1 @@
+"""Models, their supports, and the traced form in which samplers see them."""

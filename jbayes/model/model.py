@@ -1,0 +1,176 @@
+"""`Model`: a log density, the supports of its parameters, and its data."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes.errors import InputError, listing
+from jbayes.model import checks
+from jbayes.model.data import as_arrays, cast, warn_if_rounded
+from jbayes.model.labels import labels_of
+from jbayes.model.space import Dependent, Space, check_name
+from jbayes.model.supports import Support
+from jbayes.model.target import Target
+from jbayes.numerics.records import Array, Tree, Values
+from jbayes.numerics.tracing import Traced
+
+
+class Model:
+    """A posterior, given by its log density up to a constant.
+
+    Args:
+        log_density: `log_density(p, data)` in pure JAX, for one chain, on the natural scale and
+            without Jacobians. It may be None when every Gibbs block is an exact draw.
+        params: The support of each parameter, such as `{"beta": jb.real(3)}`. The flat
+            unconstrained vector follows this order.
+        data: Any pytree of arrays and numbers, the priors' hyperparameters included.
+        log_likelihood: `log_likelihood(p, data)`, one term an observation, for LOO and DIC.
+        sample_prior: `sample_prior(key, data)` returns a dict of parameters.
+        simulate: `simulate(key, p, data)` returns new observations, as a dict of entries of `data`.
+        derived: `derived(p, data)` returns a dict of further quantities to record with each draw.
+        dims: Names for the axes of a quantity, such as `{"beta": ["term"]}`.
+        coords: Labels along those axes, such as `{"term": ["Intercept", "dose"]}`.
+        init: `init(key, data)` returns one chain's starting values, for some or all parameters.
+        sampler: The sampler that `jb.sample` uses when it is given none.
+        keep: The quantities whose draws `jb.sample` stores when it is not told; by default all.
+        normalized: Declares that `log_density` is a proper prior times the likelihood, with every
+            constant. Only then does `jb.evidence` mean anything.
+        tail_index: For a quantity whose posterior is known to have moments only below some
+            order, that order: 1 for a Cauchy law. Others are judged from their draws.
+    """
+
+    def __init__(
+        self,
+        log_density: Callable[[Values, Any], Array] | None,
+        params: Mapping[str, Support],
+        data: Tree = None,
+        *,
+        log_likelihood: Callable[[Values, Any], Array] | None = None,
+        sample_prior: Callable[[Array, Any], Values] | None = None,
+        simulate: Callable[[Array, Values, Any], Tree] | None = None,
+        derived: Callable[[Values, Any], Values] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+        init: Callable[[Array, Any], Values] | None = None,
+        sampler: Any = None,
+        keep: Sequence[str] | None = None,
+        normalized: bool = False,
+        tail_index: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.log_density, self.log_likelihood, self.derived = log_density, log_likelihood, derived
+        self.sample_prior, self.simulate, self.init = sample_prior, simulate, init
+        for name, function in vars(self).items():
+            if function is not None and not callable(function):
+                raise InputError(f"{name} must be a function, not {type(function).__name__}.")
+        self.space = Space.of(params)
+        self.data = as_arrays(data)
+        self.dims, self.coords = labels_of(dims, coords)
+        self.sampler, self.keep, self.normalized = sampler, keep, normalized
+        # Sentences for the printed fit, such as a count of missing responses.
+        self.remarks: list[str] = []
+        self.tail_index = dict(tail_index or {})
+
+    @property
+    def params(self) -> dict[str, Support]:
+        return dict(self.space.items())
+
+    @property
+    def size(self) -> int:
+        """The length of the flat unconstrained vector."""
+        return self.space.size
+
+    def with_data(self, data: Tree) -> Self:
+        """The same model with other data. Data of the same shapes compile nothing."""
+        model = copy.copy(self)
+        model.data = as_arrays(data)
+        return model
+
+    def log_posterior(self, theta: Array, data: Tree = None) -> Array:
+        """The log density of the flat unconstrained vector, Jacobians included. It is pure."""
+        data = self._given(data)
+        values, log_jacobian = self.space.constrain(self._flat(theta), data)
+        return self._checked_density(values, data) + log_jacobian
+
+    def constrain(self, theta: Array, data: Tree = None) -> dict[str, Array]:
+        """The parameters, on their natural scale, for a flat unconstrained vector."""
+        return self.space.constrain(self._flat(theta), self._given(data))[0]
+
+    def unconstrain(self, values: Values, data: Tree = None) -> Array:
+        """The flat unconstrained vector for a dict of parameters."""
+        if missing := [name for name in self.space.names if name not in values]:
+            raise InputError(f"values lacks {listing(missing)}; give every parameter.")
+        chosen = {name: values[name] for name in self.space.names}
+        checked = checks.new_values("values", chosen, self.space)
+        return self.space.unconstrain(checked, self._given(data))
+
+    def target(self) -> Target:
+        """The posterior in the form that samplers take. The model's functions are read now."""
+        dtype = jnp.result_type(float)
+        data, space = cast(self.data, dtype), cast(self._traced_space(), dtype)
+        density = None
+        if self.log_density is not None:
+            density = self.traced("log_density", self._checked_density)
+        if dtype == np.float64:
+            warn_if_rounded((self.data, density))
+        return Target(space, density, data, {})
+
+    def traced(self, label: str, function: Callable[[Values, Any], Tree]) -> Traced:
+        """A function of parameters and data, traced for this model's shapes."""
+
+        def ordered(values: Values, data: Tree) -> Tree:
+            return function(self.space.in_order(values), data)
+
+        data = cast(self.data, jnp.result_type(float))
+        return checks.trace_checked(label, ordered, self.space.shapes(), data)
+
+    def traced_derived(self) -> Traced | None:
+        if self.derived is None:
+            return None
+        derived = self.derived
+
+        def checked(values: Values, data: Tree) -> Values:
+            quantities = derived(values, data)
+            if not isinstance(quantities, Mapping):
+                raise InputError('derived must return a dict, such as {"ratio": p["a"] / p["b"]}.')
+            for name in quantities:
+                check_name("derived", name)
+                if name in self.space.names:
+                    raise InputError(f"derived returns {name!r}, which is a parameter; rename it.")
+            return {name: jnp.asarray(value) for name, value in quantities.items()}
+
+        return self.traced("derived", checked)
+
+    def __repr__(self) -> str:
+        return f"Model({', '.join(f'{name}: {support}' for name, support in self.space.items())})"
+
+    def _checked_density(self, values: Values, data: Tree) -> Array:
+        if self.log_density is None:
+            raise InputError("This model has no log_density, so only exact Gibbs draws can fit it.")
+        return checks.scalar("log_density", self.log_density(values, data))
+
+    def _traced_space(self) -> Space:
+        supports = list(self.space.supports)
+        for index, support in enumerate(supports):
+            if isinstance(support, Dependent):
+                earlier = self.space.subset(self.space.names[:index]).shapes()
+                data = cast(self.data, jnp.result_type(float))
+                traced = checks.trace_checked("The model", support.resolve, earlier, data)
+                supports[index] = support.replace(
+                    resolve=jax.tree_util.Partial(Traced.on_subset, traced)
+                )
+        return self.space.replace(supports=tuple(supports))
+
+    def _given(self, data: Tree) -> Tree:
+        return jax.tree.map(jnp.asarray, self.data if data is None else as_arrays(data))
+
+    def _flat(self, theta: Array) -> Array:
+        theta = jnp.asarray(theta, float)
+        if theta.shape != (self.size,):
+            raise InputError(
+                f"theta must have the shape ({self.size},), not {theta.shape}; use vmap for many."
+            )
+        return theta

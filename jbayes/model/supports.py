@@ -1,0 +1,229 @@
+"""Where a parameter lives, and the bijection that takes the real line there."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes.errors import InputError, whole_number
+from jbayes.numerics.records import Array, Record, static
+
+
+class Support(Record):
+    """The shape and range of one parameter. This base class is the real line."""
+
+    shape: tuple[int, ...] = static()
+
+    @property
+    def size(self) -> int:
+        """How many entries of the flat unconstrained vector the parameter takes."""
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return jnp.result_type(float)
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        """The value for a flat unconstrained vector, and the log Jacobian determinant."""
+        return free.reshape(self.shape), 0.0
+
+    def unconstrain(self, value: Array) -> Array:
+        """The inverse of `constrain`. It is not finite for a value outside the support."""
+        return jnp.ravel(value)
+
+    def admits(self, value: Array) -> Array:
+        """A cheap check of an exact draw. It lets through what rounding puts on a bound."""
+        return jnp.isfinite(value).all()
+
+    def __str__(self) -> str:
+        return self._describe("real")
+
+    def _describe(self, name: str, *before: Any) -> str:
+        return f"{name}({', '.join(map(str, (*before, *self.shape)))})"
+
+
+class Positive(Support):
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        return jnp.exp(free).reshape(self.shape), free.sum()
+
+    def unconstrain(self, value: Array) -> Array:
+        return jnp.log(value).ravel()
+
+    def admits(self, value: Array) -> Array:
+        return ((value >= 0) & (value < jnp.inf)).all()
+
+    def __str__(self) -> str:
+        return self._describe("positive")
+
+
+class Interval(Support):
+    low: Array
+    high: Array
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        free, width = free.reshape(self.shape), self.high - self.low
+        # Measuring from the nearer end keeps the precision of values close to either bound.
+        above_low, below_high = width * jax.nn.sigmoid(free), width * jax.nn.sigmoid(-free)
+        value = jnp.where(free < 0, self.low + above_low, self.high - below_high)
+        return value, (jnp.log(width) + 2 * jax.nn.log_sigmoid(free) - free).sum()
+
+    def unconstrain(self, value: Array) -> Array:
+        return (jnp.log(value - self.low) - jnp.log(self.high - value)).ravel()
+
+    def admits(self, value: Array) -> Array:
+        return ((value >= self.low) & (value <= self.high)).all()
+
+    def __str__(self) -> str:
+        return self._describe("interval", self.low, self.high)
+
+
+class HalfLine(Support):
+    """Above `bound` if `side` is 1, below it if −1."""
+
+    bound: Array
+    side: int = static()
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        return self.bound + self.side * jnp.exp(free).reshape(self.shape), free.sum()
+
+    def unconstrain(self, value: Array) -> Array:
+        return jnp.log(self.side * (value - self.bound)).ravel()
+
+    def admits(self, value: Array) -> Array:
+        return (self.side * (value - self.bound) >= 0).all()
+
+    def __str__(self) -> str:
+        return self._describe("interval", *(self.bound, self.side * math.inf)[:: self.side])
+
+
+class Constrained(Support):
+    """Any NumPyro constraint, through NumPyro's bijection."""
+
+    constraint: Any
+    free_shape: tuple[int, ...] = static()
+    label: str = static()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.free_shape)
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        bijection, free = _bijection(self.constraint), free.reshape(self.free_shape)
+        value = bijection(free)
+        return value, jnp.sum(bijection.log_abs_det_jacobian(free, value))
+
+    def unconstrain(self, value: Array) -> Array:
+        free = _bijection(self.constraint).inv(value).ravel()
+        return jnp.where(jnp.all(self.constraint(value)), free, jnp.nan)
+
+    def __str__(self) -> str:
+        return self.label
+
+
+class Integer(Support):
+    """Whole numbers. They stand in the flat vector as they are, with no Jacobian."""
+
+    low: float = static()
+    high: float = static()
+
+    @property
+    def dtype(self) -> Any:
+        return jnp.result_type(int)
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        value = jnp.clip(jnp.round(free), self.low, self.high)
+        return value.astype(self.dtype).reshape(self.shape), 0.0
+
+    def unconstrain(self, value: Array) -> Array:
+        free = jnp.ravel(value).astype(float)
+        inside = (free >= self.low) & (free <= self.high) & (free == jnp.round(free))
+        return jnp.where(inside, free, jnp.nan)
+
+    def admits(self, value: Array) -> Array:
+        return jnp.isfinite(self.unconstrain(value)).all()
+
+    def __str__(self) -> str:
+        return self._describe("integer", f"{self.low:g}..{self.high:g}")
+
+
+def real(*shape: int) -> Support:
+    """Unrestricted real numbers: `real()` is a scalar, `real(3, 2)` a matrix."""
+    return Support(_checked(shape))
+
+
+def positive(*shape: int) -> Support:
+    """Numbers above 0, sampled on the log scale."""
+    return Positive(_checked(shape))
+
+
+def interval(low: Any, high: Any, *shape: int) -> Support:
+    """Numbers between `low` and `high`, sampled on the logit scale.
+
+    The bounds may be arrays that broadcast to the shape. Either may be infinite.
+    """
+    try:
+        lows, highs = np.asarray(low, float), np.asarray(high, float)
+        size = _checked(shape) or np.broadcast_shapes(lows.shape, highs.shape)
+        np.broadcast_to(lows, size), np.broadcast_to(highs, size)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"interval needs bounds that are numbers of its shape: {error}") from error
+    if not np.all(lows < highs):
+        raise InputError(f"interval needs low < high, not low={low!r} and high={high!r}.")
+    bounded_below, bounded_above = np.isfinite(lows), np.isfinite(highs)
+    if np.ptp(bounded_below * 1) or np.ptp(bounded_above * 1):
+        raise InputError("interval cannot mix finite and infinite bounds; declare two parameters.")
+    if bounded_below.all():
+        return Interval(size, lows, highs) if bounded_above.all() else HalfLine(size, lows, 1)
+    return HalfLine(size, highs, -1) if bounded_above.all() else Support(size)
+
+
+def simplex(k: int) -> Support:
+    """`k` positive numbers that sum to 1. The density is with respect to the first k − 1."""
+    k = whole_number("The length of a simplex", k, 2)
+    return from_constraint(_constraints().simplex, (k,), f"simplex({k})")
+
+
+def ordered(k: int) -> Support:
+    """`k` increasing real numbers."""
+    k = whole_number("The length of an ordered vector", k)
+    return from_constraint(_constraints().ordered_vector, (k,), f"ordered({k})")
+
+
+def covariance(k: int) -> Support:
+    """A k × k positive-definite matrix. The density is with respect to its lower triangle."""
+    k = whole_number("The order of a covariance matrix", k)
+    return from_constraint(_constraints().positive_definite, (k, k), f"covariance({k})")
+
+
+def integer(*shape: int, low: int | None = None, high: int | None = None) -> Support:
+    """Whole numbers from `low` to `high` inclusive, for a block that has its own update."""
+    lowest = -math.inf if low is None else whole_number("low", low, -(2**53))
+    highest = math.inf if high is None else whole_number("high", high, -(2**53))
+    if lowest > highest:
+        raise InputError(f"integer needs low <= high, not low={low} and high={high}.")
+    return Integer(_checked(shape), float(lowest), float(highest))
+
+
+def from_constraint(constraint: Any, shape: tuple[int, ...], label: str) -> Support:
+    return Constrained(shape, constraint, tuple(_bijection(constraint).inverse_shape(shape)), label)
+
+
+def _checked(shape: tuple[Any, ...]) -> tuple[int, ...]:
+    if len(shape) == 1 and isinstance(shape[0], tuple | list):
+        shape = tuple(shape[0])
+    return tuple(whole_number("Each length in a parameter's shape", length) for length in shape)
+
+
+# NumPyro takes most of a second to import, and most models need none of it.
+def _constraints() -> Any:
+    from numpyro.distributions import constraints
+
+    return constraints
+
+
+def _bijection(constraint: Any) -> Any:
+    from numpyro.distributions import biject_to
+
+    return biject_to(constraint)

@@ -1,0 +1,65 @@
+"""A posterior as samplers see it: a pytree whose methods act on all chains at once."""
+
+from collections.abc import Callable, Iterable
+
+import jax
+import jax.numpy as jnp
+
+from jbayes.model.space import Space
+from jbayes.numerics.records import Array, Record, Tree, Values
+from jbayes.numerics.tracing import Traced
+
+
+def each_chain(function: Callable[..., Tree], *args: Tree) -> Tree:
+    """Apply a function of one chain to arguments whose last axis runs over chains."""
+    if jax.tree.leaves(args)[0].shape[-1] == 1:
+        # Without vmap, a `cond` runs one branch and a loop needs no masks.
+        result = function(*jax.tree.map(lambda x: x[..., 0], args))
+        return jax.tree.map(lambda x: jnp.asarray(x)[..., None], result)
+    return jax.vmap(function, in_axes=-1, out_axes=-1)(*args)
+
+
+class Target(Record):
+    """The law of the parameters in `space`, given the data and any other parameters.
+
+    Arrays have chains on their last axis: `theta` is (size, chains), on the unconstrained scale.
+    """
+
+    space: Space
+    density: Traced | None
+    data: Tree
+    given: Values
+
+    @property
+    def size(self) -> int:
+        return self.space.size
+
+    def one_log_density(self, theta: Array, given: Values) -> Array:
+        """The log density of one chain, Jacobian included."""
+        values, log_jacobian = self.space.constrain(theta, self.data, given)
+        return self.natural_log_density({**given, **values}) + log_jacobian
+
+    def natural_log_density(self, values: Values) -> Array:
+        """The user's log density at one chain's values. Latent variables are not passed on."""
+        assert self.density is not None
+        return self.density.on_subset(values, self.data)
+
+    def log_density(self, theta: Array) -> Array:
+        return each_chain(self.one_log_density, theta, self.given)
+
+    def value_and_grad(self, theta: Array) -> tuple[Array, Array]:
+        return each_chain(jax.value_and_grad(self.one_log_density), theta, self.given)
+
+    def constrain(self, theta: Array) -> dict[str, Array]:
+        return each_chain(lambda t, g: self.space.constrain(t, self.data, g)[0], theta, self.given)
+
+    def unconstrain(self, values: Values) -> Array:
+        return each_chain(lambda v: self.space.unconstrain(v, self.data), {**self.given, **values})
+
+    def conditional(self, names: Iterable[str], values: Values) -> "Target":
+        """The full conditional of `names`, with everything else held at `values`."""
+        space = self.space.subset(names)
+        others = {
+            name: v for name, v in {**self.given, **values}.items() if name not in space.names
+        }
+        return self.replace(space=space, given=others)

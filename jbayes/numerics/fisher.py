@@ -1,0 +1,76 @@
+"""Learning a metric from positions and gradients together.
+
+The covariance Σ with Σ Cov(gradient) Σ = Cov(position) minimises the Fisher divergence from a
+normal law (Seyboldt et al., nutpie). For a normal posterior it is exact from size + 1 points,
+wherever they lie, so it is useful long before the chains have mixed.
+All arrays are NumPy, (data set, size, point), and centred.
+"""
+
+import numpy as np
+
+from jbayes.numerics.metric import Dense, LowRank, Metric, eigen, outer_mean, root_mean_square
+
+
+def refit(metric: Metric, offsets: np.ndarray, gradients: np.ndarray, reach: float) -> Metric:
+    """A better metric of the same kind. No scale exceeds `reach` times the points' own spread."""
+    if isinstance(metric, Dense):
+        return _refit_dense(metric, offsets, gradients, reach)
+    scale = _diagonal(offsets, gradients, reach, metric.scale)
+    rank = metric.stretch.shape[-1]
+    if rank == 0 or offsets.shape[-1] < 8 * rank:
+        return LowRank.diagonal(scale, rank)
+    return LowRank(
+        scale, *_low_rank(offsets / scale[..., None], gradients * scale[..., None], rank)
+    )
+
+
+def leading_directions(points: np.ndarray, count: int) -> np.ndarray:
+    """Roughly the first principal axes, by subspace iteration, at a cost linear in the size."""
+    basis = points[..., :: max(1, points.shape[-1] // count)][..., :count]
+    for _ in range(3):
+        basis = np.linalg.qr(points @ (points.mT @ basis))[0]
+    return basis
+
+
+def _refit_dense(metric: Dense, offsets: np.ndarray, gradients: np.ndarray, reach: float) -> Dense:
+    # Working in the old whitened space lets each window refine the last, past what one could resolve.
+    x, g = metric.whiten(offsets), metric.whiten_gradient(gradients)
+    scale = _diagonal(x, g, reach, 1.0)
+    x, g = x / scale[..., None], g * scale[..., None]
+    # A coordinate with no curvature, as between hard walls, is scaled by its spread alone.
+    flat = root_mean_square(g) < 0.999 * root_mean_square(x)
+    floor = np.eye(x.shape[-2]) * np.where(flat, root_mean_square(x) ** 2, 0)[..., None]
+    ridge = 1e-8 + 0.3 * (x.shape[-2] / x.shape[-1]) ** 2
+    directions, stretch = _geometric_mean(outer_mean(x), outer_mean(g) + floor, ridge)
+    return metric.scaled(scale).stretched(directions, stretch)
+
+
+def _diagonal(x: np.ndarray, g: np.ndarray, reach: float, old: np.ndarray | float) -> np.ndarray:
+    spread, slope = root_mean_square(x), root_mean_square(g)
+    scale = np.where(slope > 0, np.minimum(np.sqrt(spread / slope), reach * spread), spread)
+    return np.where((scale > 1e-150) & (scale < 1e150), scale, old)
+
+
+def _low_rank(x: np.ndarray, g: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """Directions from half of the chains and stretches from the rest: noise is then not fitted."""
+    half = x.shape[-1] // 2
+    x, g = np.nan_to_num(x), np.nan_to_num(g)
+    wide, stiff = (leading_directions(points[..., :half], rank // 2) for points in (x, g))
+    basis = np.linalg.qr(np.concatenate([wide, stiff], axis=-1))[0]
+    held_out = [outer_mean(basis.mT @ points[..., half:]) for points in (x, g)]
+    directions, stretch = _geometric_mean(held_out[0], held_out[1], 1e-5)
+    return basis @ directions, stretch
+
+
+def _geometric_mean(
+    spread: np.ndarray, slope: np.ndarray, ridge: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The axes of the Σ that solves Σ slope Σ = spread, and its standard deviations along them."""
+    shrinkage = ridge * np.eye(spread.shape[-1])
+    values, vectors = eigen(slope + shrinkage)
+    root = vectors * np.sqrt(values)[..., None, :]
+    inner_values, inner_vectors = eigen(root.mT @ (spread + shrinkage) @ root)
+    factor = (vectors / np.sqrt(values)[..., None, :]) @ inner_vectors
+    factor = factor * inner_values[..., None, :] ** 0.25
+    variances, axes = eigen(factor @ factor.mT)
+    return axes, np.sqrt(variances)

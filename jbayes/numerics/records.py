@@ -1,0 +1,46 @@
+"""Immutable records that JAX can pass through `jit` and `vmap`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeAlias, dataclass_transform
+
+import jax
+
+# Much of the package runs on NumPy arrays on the host and on tracers inside a program.
+Array: TypeAlias = Any
+Tree: TypeAlias = Any
+Values: TypeAlias = Mapping[str, Array]
+
+
+def static(**options: Any) -> Any:
+    """A field that is part of the compiled program, not an argument of it."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+class Record:
+    """Every subclass is a frozen dataclass and a pytree."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False)(cls)
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        fixed = [field.name for field in fields if field.metadata.get("static")]
+        moving = [field.name for field in fields if field.name not in fixed]
+
+        def flatten(record: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            children = [getattr(record, name) for name in moving]
+            return children, tuple(getattr(record, name) for name in fixed)
+
+        def unflatten(constants: tuple[Any, ...], children: Any) -> Any:
+            # JAX rebuilds records around placeholders, which a constructor's checks would refuse.
+            record = object.__new__(cls)
+            vars(record).update(zip(fixed + moving, (*constants, *children), strict=True))
+            return record
+
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+    def replace(self, **changes: Any) -> Any:
+        """A copy with some fields changed. The constructor's checks are not repeated."""
+        record = object.__new__(type(self))
+        vars(record).update(vars(self), **changes)
+        return record

@@ -1,0 +1,70 @@
+"""The threads that keep every core busy. XLA and NumPy both release the GIL."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_PREFIX = "jbayes-worker"
+
+
+def cores() -> int:
+    """The cores that this process may use: under SLURM or `taskset`, fewer than the machine has."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T], workers: int = 0) -> list[R]:
+    """`[function(item) for item in items]` on `workers` threads, by default one a core."""
+    items = list(items)
+    workers = min(workers or cores(), len(items))
+    if workers <= 1 or threading.current_thread().name.startswith(_PREFIX):
+        return [function(item) for item in items]
+    results: list[Any] = [None] * len(items)
+    queue = iter(enumerate(items))
+
+    def work() -> None:
+        for index, item in queue:
+            results[index] = function(item)
+
+    helpers = [in_background(work) for _ in range(workers - 1)]
+    try:
+        work()
+    finally:
+        for _ in queue:  # After an error, start nothing more.
+            pass
+        wait(helpers)
+    for helper in helpers:
+        helper.result()
+    return results
+
+
+def in_background(function: Callable[[], R]) -> Future[R]:
+    return _pool(os.getpid()).submit(function)
+
+
+@contextlib.contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    """BLAS threads spin after each product, on the cores that the chains need."""
+    with _blas_controller().limit(limits=1, user_api="blas"):
+        yield
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool a process: a forked child inherits no threads."""
+    return ThreadPoolExecutor(max(cores(), 16), thread_name_prefix=_PREFIX)
+
+
+@functools.cache
+def _blas_controller() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()

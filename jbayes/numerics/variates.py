@@ -1,0 +1,139 @@
+"""Exact random variates that are fast under `vmap`. `jbayes.random` is their public face."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy import linalg, special
+
+from jbayes.numerics import bits
+from jbayes.numerics.records import Array
+
+Shape = int | tuple[int, ...] | None
+
+# Beyond this many standard deviations a Rayleigh proposal is accepted 95 times in 100.
+_NORMAL_TAIL = 4.0
+
+
+def uniform(key: Array, shape: Shape = (), dtype: Any = float, *, stream: Array = 0) -> Array:
+    """Uniform on (0, 1), never 0 or 1. Different streams of one key are independent."""
+    high, low = bits.words(key, _shape(shape), stream)
+    dtype = jnp.result_type(dtype)
+    if dtype == jnp.float64:
+        return (high.astype(dtype) * 2.0**20 + (low >> 12).astype(dtype) + 0.5) * 2.0**-52
+    return ((high >> 9).astype(dtype) + 0.5) * 2.0**-23
+
+
+def normal(key: Array, shape: Shape = (), dtype: Any = float, *, stream: Array = 0) -> Array:
+    """Standard normal. Different streams of one key are independent."""
+    return math.sqrt(2) * jax.lax.erf_inv(2 * uniform(key, shape, dtype, stream=stream) - 1)
+
+
+def log_gamma(key: Array, concentration: Array, rate: Array = 1.0, shape: Shape = None) -> Array:
+    """The log of a gamma draw. It stays exact where the draw itself would underflow to 0."""
+    boosted, log_boost = _gamma_parts(key, concentration, _shape(shape, concentration, rate))
+    return jnp.log(boosted) + log_boost - jnp.log(rate)
+
+
+def gamma(key: Array, concentration: Array, rate: Array = 1.0, shape: Shape = None) -> Array:
+    """Gamma with mean concentration / rate. Invalid parameters give NaN.
+
+    A draw too small for floating point, as half of them are at concentration 0.001, is returned as
+    the smallest positive number; `log_gamma` gives its true size.
+    """
+    boosted, log_boost = _gamma_parts(key, concentration, _shape(shape, concentration, rate))
+    draw = jnp.maximum(boosted * jnp.exp(log_boost) / rate, jnp.finfo(boosted.dtype).tiny)
+    return jnp.where(rate > 0, draw, jnp.nan)
+
+
+def scaled_inverse_chi2(key: Array, df: Array, sum_of_squares: Array, shape: Shape = None) -> Array:
+    """sum_of_squares / χ²(df): a variance given its residuals. With scale s², pass df × s²."""
+    return 1 / gamma(key, df / 2, sum_of_squares / 2, shape)
+
+
+def beta(key: Array, a: Array, b: Array, shape: Shape = None) -> Array:
+    """Beta with mean a / (a + b), strictly inside (0, 1)."""
+    size = _shape(shape, a, b)
+    both = jnp.stack([jnp.broadcast_to(a, size), jnp.broadcast_to(b, size)])
+    first, second = log_gamma(key, both)
+    limits = jnp.finfo(first.dtype)
+    return jnp.clip(jax.nn.sigmoid(first - second), limits.tiny, 1 - limits.epsneg)
+
+
+def truncated_normal(
+    key: Array,
+    mean: Array = 0.0,
+    sd: Array = 1.0,
+    low: Array = -math.inf,
+    high: Array = math.inf,
+    shape: Shape = None,
+) -> Array:
+    """N(mean, sd²) restricted to (low, high), however far into a tail that lies.
+
+    The centre is drawn by inversion and the tails by rejection from a Rayleigh law (Botev 2017).
+    """
+    size = _shape(shape, mean, sd, low, high)
+    lower, upper = (jnp.broadcast_to((bound - mean) / sd, size) for bound in (low, high))
+    # Mirror so that the interval leans right: `near` is then its end of higher density.
+    mirror = -lower > upper
+    near, far = jnp.where(mirror, -upper, lower), jnp.where(mirror, -lower, upper)
+    beyond_near, beyond_far = special.ndtr(-near), special.ndtr(-far)
+    central = -special.ndtri(beyond_far + uniform(key, size) * (beyond_near - beyond_far))
+
+    def propose(attempt: Array) -> tuple[Array, Array]:
+        reach = jnp.expm1((near - far) * (near + far) / 2)
+        excess = -2 * jnp.log1p(uniform(key, size, stream=2 * attempt + 1) * reach)
+        draw = jnp.hypot(near, jnp.sqrt(excess))
+        return draw, uniform(key, size, stream=2 * attempt + 2) * draw > near
+
+    standard = _until_accepted(propose, central, (near > _NORMAL_TAIL) & (far > near))
+    draw = jnp.clip(mean + sd * jnp.where(mirror, -standard, standard), low, high)
+    return jnp.where((sd > 0) & (low < high), draw, jnp.nan)
+
+
+def normal_from_precision(key: Array, precision: Array, information: Array) -> Array:
+    """N(P⁻¹b, P⁻¹) for precision P and information b: in a regression, X'X/σ² and X'y/σ²."""
+    factor = jnp.linalg.cholesky(precision)
+    whitened = linalg.solve_triangular(factor, information, lower=True)
+    noise = normal(key, whitened.shape, whitened.dtype)
+    return linalg.solve_triangular(factor, whitened + noise, lower=True, trans="T")
+
+
+def _gamma_parts(key: Array, concentration: Array, size: tuple[int, ...]) -> tuple[Array, Array]:
+    """Marsaglia and Tsang (2000). Below 1, Gamma(a) is Gamma(a + 1) × U^(1/a)."""
+    never_small = isinstance(concentration, int | float) and concentration >= 1
+    a = jnp.asarray(concentration, float)
+    d = jnp.where(a < 1, a + 1, a) - 1 / 3
+    spread = jax.lax.rsqrt(9 * d)
+
+    def propose(attempt: Array) -> tuple[Array, Array]:
+        x = normal(key, size, stream=2 * attempt + 1)
+        y = spread * x
+        # With v = (1 + y)³ this is x²/2 + d(1 − v + log v), without its cancellation at large d.
+        log_ratio = x * x / 2 + d * (3 * (jnp.log1p(y) - y) - y * y * (3 + y))
+        rejected = (y <= -1) | (jnp.log(uniform(key, size, stream=2 * attempt + 2)) > log_ratio)
+        return d * (1 + y) ** 3, rejected
+
+    valid = jnp.broadcast_to((a > 0) & (a < jnp.inf), size)
+    boosted = _until_accepted(propose, jnp.full(size, jnp.nan, a.dtype), valid)
+    return boosted, 0.0 if never_small else jnp.where(a < 1, jnp.log(uniform(key, size)) / a, 0.0)
+
+
+def _until_accepted(
+    propose: Callable[[Array], tuple[Array, Array]], draw: Array, pending: Array
+) -> Array:
+    """Redraw the whole batch until no element is pending: one vectorised pass for each attempt."""
+
+    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, draw, pending = carry
+        proposal, rejected = propose(count)
+        return count + 1, jnp.where(pending, proposal, draw), pending & rejected
+
+    return jax.lax.while_loop(lambda c: c[2].any(), attempt, (jnp.uint32(0), draw, pending))[1]
+
+
+def _shape(shape: Shape, *parameters: Array) -> tuple[int, ...]:
+    asked = () if shape is None else (shape,) if isinstance(shape, int) else tuple(shape)
+    return jnp.broadcast_shapes(asked, *(jnp.shape(p) for p in parameters))

@@ -1,0 +1,1 @@
+"""Draws as plain data: diagnostics, summaries, files and plots."""

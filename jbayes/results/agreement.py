@@ -1,0 +1,78 @@
+"""Whether chains agree with each other and with themselves. Arrays are (quantity, ..., chain)."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Halves(NamedTuple):
+    """Means and variances of half-chains: all first halves, then all second halves."""
+
+    means: np.ndarray
+    variances: np.ndarray
+    length: int
+
+    @staticmethod
+    def of(split: np.ndarray) -> "Halves":
+        """From standardised draws, in which a one-pass variance loses nothing."""
+        length, means = split.shape[1], split.mean(axis=1)
+        squares = np.einsum("qnc,qnc->qc", split, split) - length * means**2
+        return Halves(means, np.maximum(squares, 0) / max(length - 1, 1), length)
+
+
+def split_in_halves(draws: np.ndarray) -> np.ndarray:
+    """(quantity, draw, chain) to (quantity, draw / 2, 2 × chain). An odd middle draw is dropped."""
+    half = max(draws.shape[1] // 2, 1)
+    return np.concatenate([draws[:, :half], draws[:, -half:]], axis=2, dtype=float)
+
+
+def split_r_hat(halves: Halves) -> np.ndarray:
+    if halves.length < 2:
+        return np.full(len(halves.means), np.nan)
+    ratio = halves.means.var(axis=1, ddof=1) / halves.variances.mean(axis=1)
+    return np.sqrt(ratio + (halves.length - 1) / halves.length)
+
+
+def half_chain_groups(groups: np.ndarray) -> np.ndarray:
+    """The group of each half-chain. Where no chains share a start, each half stands alone."""
+    if groups.max() + 1 == len(groups) or groups.max() == 0:
+        return np.arange(2 * len(groups))
+    return np.tile(groups, 2)
+
+
+def nested_r_hat(halves: Halves, groups: np.ndarray) -> np.ndarray:
+    """Margossian et al. (2024), for groups of any sizes. `groups` labels the half-chains."""
+    order, sizes = np.argsort(groups, kind="stable"), np.bincount(groups)
+
+    def by_group(values: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(values[:, order], np.cumsum(sizes) - sizes, axis=1)
+
+    centres = by_group(halves.means) / sizes
+    between_chains = by_group((halves.means - centres[:, groups]) ** 2) / np.maximum(sizes - 1, 1)
+    within = (between_chains + by_group(halves.variances) / sizes).mean(axis=1)
+    return np.sqrt(1 + centres.var(axis=1, ddof=1) / within)
+
+
+def drift(halves: Halves) -> np.ndarray:
+    """The chains' mean change from first half to second, over the sd of those changes."""
+    first, second = np.split(halves.means, 2, axis=1)
+    if first.shape[1] < 2:
+        return np.zeros(len(first))
+    change = second - first
+    return np.abs(change.mean(axis=1)) / change.std(axis=1, ddof=1)
+
+
+def separation(split: np.ndarray, halves: Halves) -> np.ndarray:
+    """The share of variance that lies between chains which each look well mixed, beyond chance.
+
+    Chains that sit in different modes show it even when every group has its share of each mode.
+    """
+    rows, length, chains = split.shape[0], split.shape[1], split.shape[2] // 2
+    if length < 32 or chains < 8:
+        return np.zeros(rows)
+    eighths = split[:, : length // 4 * 4].reshape(rows, 4, length // 4, -1).mean(axis=2)
+    eighths = eighths.reshape(rows, 8, chains)
+    wander, within = eighths.var(axis=1, ddof=1).mean(axis=1), halves.variances.mean(axis=1)
+    between = eighths.mean(axis=1).var(axis=1, ddof=1)
+    # Chains that mix would give between = wander / 8.
+    return np.where(wander < 0.25 * within, np.maximum(between - wander, 0) / (between + within), 0)

@@ -1,0 +1,152 @@
+"""Draws as plain data, for one data set or many."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from jbayes.errors import InputError
+from jbayes.numerics.threads import single_threaded_blas
+from jbayes.results import diagnostics
+from jbayes.results.diagnostics import Columns
+from jbayes.results.running import Moments, Running
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Arrays are (data set, *shape, draw, chain): the order in which they are made and analysed."""
+
+    values: dict[str, np.ndarray]
+    # Chains with the same number shared a starting point.
+    groups: np.ndarray
+    # The continuous parameters, which must move. Anything else may rightly be constant.
+    continuous: tuple[str, ...] = ()
+    running: dict[str, Running] = field(default_factory=dict)
+    # One number a draw, such as the log density.
+    stats: dict[str, np.ndarray] = field(default_factory=dict)
+    # The sampler's counts for each (data set, chain), over `iterations` iterations.
+    counts: dict[str, np.ndarray] = field(default_factory=dict)
+    iterations: int = 0
+    warmup: dict[str, np.ndarray] = field(default_factory=dict)
+    dims: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    coords: dict[str, np.ndarray] = field(default_factory=dict)
+    tail_index: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def datasets(self) -> int:
+        arrays = [*self.values.values(), *(r.cells.mean for r in self.running.values())]
+        return len(arrays[0])
+
+    @property
+    def chains(self) -> int:
+        return len(self.groups)
+
+    @property
+    def length(self) -> int:
+        """Draws a chain."""
+        for array in self.values.values():
+            return array.shape[-2]
+        return int(next(iter(self.running.values())).counts.sum())
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The stored quantities, then those with running summaries: the order of all tables."""
+        stored = {name: array.shape[1:-2] for name, array in self.values.items()}
+        return stored | {name: running.shape for name, running in self.running.items()}
+
+    @functools.cached_property
+    def labels(self) -> list[str]:
+        """A row name for each scalar, such as `beta[0]` or `beta[dose]`."""
+        return [
+            label
+            for name, shape in self.shapes.items()
+            for label in row_labels(name, shape, self.dims, self.coords)
+        ]
+
+    def per_row(self, by_name: Mapping[str, Any], default: Any) -> np.ndarray:
+        """Spread a value for each quantity over its scalars."""
+        spread = (np.broadcast_to(by_name.get(n, default), s) for n, s in self.shapes.items())
+        return np.concatenate([array.ravel() for array in spread])
+
+    @functools.cached_property
+    def diagnostics(self) -> Columns:
+        """Arrays (data set, scalar). What moments cannot tell of an unstored quantity is NaN."""
+        return self.columns(functools.partial(diagnostics.diagnose, groups=self.groups))
+
+    @functools.cached_property
+    def estimates(self) -> Columns:
+        return self.columns(diagnostics.estimate)
+
+    def columns(self, function: Callable[[np.ndarray], Columns]) -> Columns:
+        """Apply a function of (quantity, draw, chain) to every scalar of every data set."""
+        arrays = [a.reshape(-1, *a.shape[-2:]) for a in self.values.values()]
+        with single_threaded_blas():
+            stored = diagnostics.by_blocks(function, arrays or [np.zeros((1, 4, self.chains))])
+        ends = np.cumsum([len(array) for array in arrays])
+        table = {}
+        for name, column in stored.items():
+            pieces = np.split(column, ends)[:-1] if arrays else []
+            for moments in self._running_columns:
+                pieces.append(moments.get(name, np.full(len(moments["mean"]), np.nan)))
+            table[name] = np.hstack([piece.reshape(self.datasets, -1) for piece in pieces])
+        return table
+
+    def thinned(self, step: int) -> "Draws":
+        return replace(self, values={n: a[..., ::step, :] for n, a in self.values.items()})
+
+    def only(self, names: Sequence[str]) -> "Draws":
+        values = {name: self.values[name] for name in names if name in self.values}
+        running = {name: self.running[name] for name in names if name in self.running}
+        return replace(self, values=values, running=running)
+
+    def dataset(self, index: int) -> "Draws":
+        """One data set's draws, without a copy."""
+
+        def pick(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+            return {name: array[index : index + 1] for name, array in arrays.items()}
+
+        running = {
+            name: r.replace(cells=Moments(*(x[index : index + 1] for x in r.cells)))
+            for name, r in self.running.items()
+        }
+        arrays = {
+            name: pick(getattr(self, name)) for name in ("values", "stats", "counts", "warmup")
+        }
+        return replace(self, running=running, **arrays)  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def _running_columns(self) -> list[Columns]:
+        with np.errstate(all="ignore"):
+            return [running.columns() for running in self.running.values()]
+
+
+def row_labels(
+    name: str, shape: tuple[int, ...], dims: Mapping[str, Any], coords: Mapping[str, Any]
+) -> list[str]:
+    if not shape:
+        return [name]
+    named = dims.get(name, [None] * len(shape))
+    axes = [coords.get(dim, range(length)) for dim, length in zip(named, shape, strict=True)]
+    return [f"{name}[{', '.join(map(str, index))}]" for index in itertools.product(*axes)]
+
+
+def for_users(array: np.ndarray) -> np.ndarray:
+    """A read-only view as (data set, chain, draw, *shape)."""
+    view = np.moveaxis(array, (-1, -2), (1, 2))
+    view.flags.writeable = False
+    return view
+
+
+def from_users(name: str, array: Any) -> np.ndarray:
+    """A copy of one data set's (chain, draw, *shape) in the order that `Draws` holds."""
+    array = np.asarray(array)
+    if array.ndim < 2 or array.dtype.kind not in "biuf" or math.prod(array.shape) == 0:
+        raise InputError(
+            f"{name} must be numbers of shape (chain, draw, ...), not {array.dtype} of shape "
+            f"{array.shape}. For one chain, add an axis with x[None]."
+        )
+    return np.array(np.moveaxis(array, (0, 1), (-1, -2)), order="C")[None]

@@ -1,0 +1,139 @@
+"""Draws as xarray groups: for ArviZ, and as a netCDF file that ArviZ opens."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jbayes.errors import InputError
+from jbayes.numerics.files import replacing
+from jbayes.results.draws import Draws, for_users, from_users
+from jbayes.results.running import Moments, Running
+from jbayes.version import __version__
+
+FORMAT_VERSION = 1
+_GROUPS = {"values": "posterior", "stats": "sample_stats", "warmup": "warmup_posterior"}
+_OWN_GROUP = "jbayes"
+
+
+def to_groups(
+    draws: Draws, extra: Mapping[str, Mapping[str, np.ndarray]] | None = None
+) -> dict[str, Any]:
+    """ArviZ's groups for the first data set. `extra` has more groups of (chain, draw, ...) arrays."""
+    groups = {
+        group: {name: for_users(array)[0] for name, array in getattr(draws, field).items()}
+        for field, group in _GROUPS.items()
+    }
+    groups |= {group: dict(arrays) for group, arrays in (extra or {}).items()}
+    return {group: _dataset(arrays, draws) for group, arrays in groups.items() if arrays}
+
+
+def to_arviz(groups: dict[str, Any]) -> Any:
+    """ArviZ 1 takes only a DataTree, and ArviZ 0 only its own InferenceData."""
+    import arviz
+    import xarray
+
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(**groups)
+    return xarray.DataTree.from_dict(groups)
+
+
+def write(
+    path: str | os.PathLike[str], draws: Draws, facts: dict[str, Any], arrays: dict[str, Any]
+) -> None:
+    """`facts` is JSON, and `arrays` holds dicts and lists of arrays. Neither can hold code."""
+    import xarray
+
+    own = {
+        "groups": draws.groups,
+        "counts": draws.counts,
+        "running": {name: [*r.cells, r.counts] for name, r in draws.running.items()},
+        "tail_index": {name: np.asarray(index, float) for name, index in draws.tail_index.items()},
+        "arrays": arrays,
+    }
+    leaves, structure = jax.tree.flatten(own)
+    header = {
+        "facts": facts,
+        "order": {field: list(getattr(draws, field)) for field in (*_GROUPS, "running")},
+        "continuous": draws.continuous,
+        "iterations": draws.iterations,
+        "dims": draws.dims,
+        "coords": {dim: labels.tolist() for dim, labels in draws.coords.items()},
+        "tree": structure.unflatten(range(len(leaves))),
+        "types": [(np.shape(leaf), np.asarray(leaf).dtype.name) for leaf in leaves],
+    }
+    flat = {f"array_{i}": (f"entry_{i}", np.ravel(x)) for i, x in enumerate(leaves) if np.size(x)}
+    attributes = {"format_version": FORMAT_VERSION, "header": json.dumps(header)}
+    groups = to_groups(draws) | {_OWN_GROUP: xarray.Dataset(flat, attrs=attributes)}
+    with replacing(path) as scratch:
+        xarray.DataTree.from_dict(groups).to_netcdf(scratch, engine="h5netcdf")
+
+
+def read(path: str | os.PathLike[str]) -> tuple[Draws, dict[str, Any], dict[str, Any]]:
+    """The inverse of `write`."""
+    import xarray
+
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    try:
+        with xarray.open_datatree(path, engine="h5netcdf") as tree:
+            return _decode(tree.load(), path)
+    except InputError:
+        raise
+    except (OSError, KeyError, ValueError, RuntimeError) as error:
+        raise InputError(f"{path} is damaged, or is not a fit saved by jbayes: {error}") from error
+
+
+def _decode(tree: Any, path: Path) -> tuple[Draws, dict[str, Any], dict[str, Any]]:
+    if _OWN_GROUP not in tree.children:
+        raise InputError(
+            f"{path} was not saved by jbayes. Open it with ArviZ, then use Fit.from_draws."
+        )
+    own = tree[_OWN_GROUP]
+    if (version := own.attrs["format_version"]) > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format {version}, which is newer than this jbayes. Upgrade it."
+        )
+    header = json.loads(own.attrs["header"])
+
+    def array(index: int) -> np.ndarray:
+        shape, dtype = header["types"][index]
+        entries = own[f"array_{index}"].values if np.prod(shape) else []
+        return np.asarray(entries, dtype).reshape(shape)
+
+    stored, order = jax.tree.map(array, header["tree"]), header["order"]
+    running = {name: stored["running"][name] for name in order["running"]}
+    chains = len(stored["groups"])
+    draws = Draws(
+        groups=stored["groups"],
+        continuous=tuple(header["continuous"]),
+        running={n: Running(Moments(*parts[:2]), parts[2], chains) for n, parts in running.items()},
+        counts=stored["counts"],
+        iterations=header["iterations"],
+        dims={name: tuple(dims) for name, dims in header["dims"].items()},
+        coords={dim: np.asarray(labels) for dim, labels in header["coords"].items()},
+        tail_index=stored["tail_index"],
+        **{
+            field: {name: from_users(name, tree[group][name].values) for name in order[field]}
+            for field, group in _GROUPS.items()
+        },
+    )
+    return draws, header["facts"], stored["arrays"]
+
+
+def _dataset(arrays: Mapping[str, np.ndarray], draws: Draws) -> Any:
+    import xarray
+
+    variables, coords = {}, {}
+    for name, array in arrays.items():
+        own = draws.dims.get(name, [f"{name}_dim_{axis}" for axis in range(array.ndim - 2)])
+        variables[name] = (("chain", "draw", *own), array)
+        for dim, length in zip(variables[name][0], array.shape, strict=True):
+            coords[dim] = draws.coords.get(dim, np.arange(length))
+    library = {"inference_library": "jbayes", "inference_library_version": __version__}
+    return xarray.Dataset(variables, coords, library)

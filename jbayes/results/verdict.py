@@ -1,0 +1,171 @@
+"""The one definition of `converged`. docs/diagnostics.md states it in words."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.special import chdtri, stdtrit
+
+from jbayes.errors import listing
+from jbayes.results.agreement import half_chain_groups
+from jbayes.results.diagnostics import Columns
+from jbayes.results.draws import Draws
+from jbayes.results.running import GROUPS
+
+MINIMUM_ESS = 400
+# The chance that perfect draws fail one of the tests, over all quantities together.
+FALSE_ALARM = 0.002
+# The variance between groups, as a share of that within, that is allowed beyond Monte Carlo noise.
+GROUP_TOLERANCE = 0.005
+LARGEST_R_HAT = 1.05
+DRIFT_TOLERANCE = 0.05
+SEPARATION_TOLERANCE = 0.03
+DIVERGENCE_TOLERANCE = 0.001
+# With many more draws than this a quantity, an evenly thinned subset is judged first.
+_PLENTY = 2**15
+
+
+@dataclass
+class Verdict:
+    # For each check that failed, a sentence on what is wrong and what to try.
+    failures: dict[str, str] = field(default_factory=dict)
+    # Things worth knowing that do not invalidate the draws.
+    notes: list[str] = field(default_factory=list)
+    # The smallest bulk or tail ESS that was seen.
+    ess: float = math.nan
+
+    @property
+    def converged(self) -> bool:
+        return not self.failures
+
+
+def judge(draws: Draws, required_ess: float = MINIMUM_ESS) -> list[Verdict]:
+    """A verdict for each data set."""
+    step = min(
+        draws.length // 64, int(draws.length * draws.chains // max(_PLENTY, 4 * required_ess))
+    )
+    if step > 1 and "diagnostics" not in vars(draws):
+        # Thinning can only lose information, so a subset that passes with room to spare suffices.
+        verdicts = _judge(draws.thinned(step), 2 * required_ess)
+        if all(verdict.converged for verdict in verdicts):
+            return verdicts
+    return _judge(draws, required_ess)
+
+
+def smallest_ess(table: Columns) -> np.ndarray:
+    """For each scalar, the smaller of bulk and tail ESS. A constant needs no draws."""
+    ess = np.nan_to_num(np.fmin(table["ess_bulk"], table["ess_tail"]))
+    return np.where(table["constant"], np.inf, ess)
+
+
+def r_hat_limit(draws: Draws) -> np.ndarray:
+    """The largest nested R-hat that passes, for each (data set, scalar)."""
+    ess = np.maximum(smallest_ess(draws.diagnostics), 1)
+    unstored = dict.fromkeys(draws.running, 2 * min(draws.chains, GROUPS))
+    groups = draws.per_row(unstored, half_chain_groups(draws.groups).max() + 1)
+    counts, which = np.unique(groups, return_inverse=True)
+    noise = chdtri(counts - 1, _alarm(ess)) / (counts - 1)
+    return np.minimum(np.sqrt(1 + GROUP_TOLERANCE + noise[which] * groups / ess), LARGEST_R_HAT)
+
+
+def drift_limit(draws: Draws) -> np.ndarray:
+    unstored = dict.fromkeys(draws.running, min(draws.chains, GROUPS))
+    counts, which = np.unique(draws.per_row(unstored, draws.chains), return_inverse=True)
+    quantile = -stdtrit(np.maximum(counts - 1, 1), _alarm(draws.diagnostics["drift"]) / 2)
+    return DRIFT_TOLERANCE + (quantile / np.sqrt(counts))[which]
+
+
+def _alarm(column: np.ndarray) -> float:
+    # Each scalar is tested twice: for location and for spread.
+    return FALSE_ALARM / (2 * column.shape[1])
+
+
+def _judge(draws: Draws, required_ess: float) -> list[Verdict]:
+    table, ess = draws.diagnostics, smallest_ess(draws.diagnostics)
+    continuous = draws.per_row(dict.fromkeys(draws.continuous, True), False)
+    sound = table["finite"] & ~(table["frozen"] & continuous)
+    limit = r_hat_limit(draws)
+    failed = {
+        "finite": ~table["finite"],
+        "frozen": table["frozen"] & continuous,
+        "stuck": (table["stuck"] > 0) & continuous,
+        "disagree": sound & (table["r_hat_nested"] > limit),
+        "separate": sound & (table["separation"] > SEPARATION_TOLERANCE),
+        "drift": sound & (table["drift"] > drift_limit(draws)),
+        "ess": sound & (ess < required_ess),
+    }
+    verdicts = [Verdict(ess=float(least)) for least in ess.min(axis=1)]
+    for kind, rows in failed.items():
+        for index in np.flatnonzero(rows.any(axis=1)):
+            worst_first = np.flatnonzero(rows[index])[np.argsort(ess[index, rows[index]])]
+            worst = index, worst_first[0]
+            verdicts[index].failures[kind] = _SENTENCES[kind].format(
+                names=listing((draws.labels[row] for row in worst_first), 4),
+                ess=ess[worst],
+                required=required_ess,
+                r_hat=table["r_hat_nested"][worst],
+                limit=limit[worst],
+                stuck=table["stuck"][worst],
+            )
+    for kind, counts in draws.counts.items():
+        for index, fails, sentence in _remarks(kind, counts.sum(axis=1), draws):
+            if fails:
+                verdicts[index].failures[kind] = sentence
+            else:
+                verdicts[index].notes.append(sentence)
+    return verdicts
+
+
+def _remarks(kind: str, counts: np.ndarray, draws: Draws) -> Iterator[tuple[int, bool, str]]:
+    """What the sampler's own counts say: the data set, whether it fails, and a sentence."""
+    kind, _, name = kind.partition(" ")
+    if kind not in ("divergences", "invalid", "outside"):
+        return
+    total = draws.iterations * draws.chains
+    for index in np.flatnonzero(counts):
+        count = f"{counts[index]:,.0f} of {total:,}"
+        fails = kind == "outside"
+        if kind == "divergences":
+            fails = counts[index] > DIVERGENCE_TOLERANCE * total
+        sentence = _SENTENCES["few divergences" if kind == "divergences" and not fails else kind]
+        yield int(index), fails, sentence.format(count=count, names=name)
+
+
+_SENTENCES = {
+    "finite": (
+        "Some draws of {names} are NaN or infinite. Look for an improper posterior, or for a "
+        "conditional or derived quantity that is undefined there."
+    ),
+    "frozen": "{names} never moved. Check that the proposal or conditional can change it.",
+    "stuck": (
+        "{stuck:.0f} of the chains never moved in {names} while the others did. "
+        "Try a longer warm-up, another start or another sampler."
+    ),
+    "disagree": (
+        "Chains disagree on {names} (nested R-hat {r_hat:.3f}, limit {limit:.3f}). Try a longer "
+        "warm-up. If that fails, the posterior has several modes or is improper in that parameter."
+    ),
+    "separate": (
+        "Chains stay in separate regions of {names}, so the weight of each is unknown. "
+        "The posterior may have several modes."
+    ),
+    "drift": (
+        "Late draws of {names} differ from early ones. Try a longer warm-up. "
+        "If that fails, the posterior may be improper in that parameter."
+    ),
+    "ess": (
+        "The effective sample size of {names} is too small ({ess:,.0f}; {required:,.0f} needed). "
+        "Draw more, or try another sampler or parameterisation."
+    ),
+    "divergences": (
+        "{count} transitions diverged, so part of the posterior may be missing. Write hierarchical "
+        "effects in non-centred form, declare any bounds as supports, or raise target_accept."
+    ),
+    "few divergences": "{count} transitions diverged, which is within the limit of 1 in 1,000.",
+    "invalid": (
+        "The log density was NaN or +inf at {count} proposals. They were rejected, as if the "
+        "density were zero there; check that this is what the model means."
+    ),
+    "outside": "{count} exact draws of {names} lay outside its support. Check that conditional.",
+}

@@ -1,0 +1,267 @@
+"""Gibbs sampling: a sweep over blocks, each an exact draw or another sampler."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes.errors import InputError, known_names, listing
+from jbayes.model import checks
+from jbayes.model.space import Space
+from jbayes.model.supports import Support
+from jbayes.model.target import Target, each_chain
+from jbayes.numerics import bits, variates
+from jbayes.numerics.records import Array, Record, Tree, Values, static
+from jbayes.numerics.tracing import Traced, key_shape
+from jbayes.samplers.protocol import Clock, Guess, Info, Sampler, Window
+
+
+class Block(Record):
+    names: tuple[str, ...] = static()
+    update: Any
+    # Where a sampler's parameters lie in the model's flat vector, once prepared.
+    entries: tuple[int, ...] = static(default=())
+
+    @property
+    def label(self) -> str:
+        return ", ".join(self.names)
+
+
+class GibbsState(NamedTuple):
+    values: dict[str, Array]
+    # One state for each block that is a sampler.
+    inner: tuple[Tree, ...]
+
+
+class Gibbs(Sampler):
+    """A sweep over blocks, in the order written.
+
+    Args:
+        blocks: A dict from a name, or a tuple of names, to its update; or a list of such pairs,
+            which may repeat a name. An update is any sampler, or `draw(key, p, data)`, which
+            returns a draw from the full conditional (a dict, for several names).
+        latent: Supports of auxiliary variables that the model does not declare. Exact draws see
+            them in `p`; the log density does not. Their draws are stored only if `keep` names them.
+    """
+
+    blocks: tuple[Block, ...]
+    latent: Space
+
+    def __init__(self, blocks: Any, latent: Mapping[str, Support] | None = None) -> None:
+        space = Space.of(latent, "latent") if latent else Space((), ())
+        parsed: list[Block] = []
+        for block in _parse(blocks):
+            if isinstance(block.update, Gibbs):
+                parsed += block.update.blocks
+                space = space.joined(block.update.latent)
+            else:
+                parsed.append(block)
+        vars(self).update(blocks=tuple(parsed), latent=space)
+
+    def prepare(self, target: Target) -> Sampler:
+        self._check_names(target.space)
+        whole = self._whole(target)
+        one_chain = {
+            n: jax.ShapeDtypeStruct((*s.shape, 1), s.dtype) for n, s in target.space.items()
+        }
+        slices, blocks = target.space.slices(), []
+        for block in self.blocks:
+            if isinstance(block.update, Sampler):
+                entries = [i for n in block.names for i in range(slices[n].start, slices[n].stop)]
+                update = block.update.prepare(target.conditional(block.names, one_chain))
+                blocks.append(Block(block.names, update, tuple(entries)))
+            else:
+                blocks.append(block.replace(update=_traced_draw(block, whole)))
+        prepared = self.replace(blocks=tuple(blocks))
+        prepared._check_latents_are_fresh()
+        return prepared
+
+    def init(self, key: Array, theta: Array, target: Target) -> GibbsState:
+        values = target.constrain(theta)
+        inner = []
+        for index, block in enumerate(self._sampled()):
+            conditional = target.conditional(block.names, values)
+            start = conditional.unconstrain(values)
+            inner.append(block.update.init(bits.fold_in(key, index), start, conditional))
+        free = 4 * variates.uniform(key, (self.latent.size, theta.shape[-1])) - 2
+        latent = target.replace(space=self.latent).constrain(free) if self.latent.names else {}
+        return GibbsState({**values, **latent}, tuple(inner))
+
+    def step(
+        self, key: Array, state: GibbsState, target: Target, tuning: Tree, clock: Clock
+    ) -> tuple[GibbsState, Info]:
+        values, whole = dict(state.values), self._whole(target)
+        inner: list[Tree] = []
+        info: Info = {}
+        for index, block in enumerate(self.blocks):
+            block_key = bits.fold_in(key, index)
+            if isinstance(block.update, Sampler):
+                before, settings = state.inner[len(inner)], tuning[len(inner)]
+                parameters = target.space.in_order(values)
+                after, new, counts = _move(
+                    block_key, block, before, parameters, target, settings, clock
+                )
+                counts[f"acceptance {index + 1}: {block.label}"] = counts.pop("acceptance", 1.0)
+                inner.append(after)
+            else:
+                new, counts = _draw(block_key, block, values, whole)
+            values.update(new)
+            for name, count in counts.items():
+                info[name] = info.get(name, 0.0) + count
+        return GibbsState(values, tuple(inner)), info
+
+    def tune(self, guess: Guess) -> Tree:
+        return tuple(b.update.tune(guess.conditional(np.array(b.entries))) for b in self._sampled())
+
+    def initial_tuning(self, target: Target) -> Tree:
+        return Sampler.initial_tuning(self.prepare(target), target)
+
+    def observe(self, state: GibbsState) -> Tree:
+        return tuple(part.observe(s) for part, s in zip(self.parts(), state.inner, strict=True))
+
+    def adapt(self, state: GibbsState, tuning: Tree, window: Window) -> tuple[GibbsState, Tree]:
+        pieces = zip(self.parts(), state.inner, tuning, window.observed, strict=True)
+        adapted = [p.adapt(s, t, window.replace(observed=seen)) for p, s, t, seen in pieces]
+        return state._replace(inner=tuple(a[0] for a in adapted)), tuple(a[1] for a in adapted)
+
+    def calm(self, tuning: Tree, troubled: np.ndarray) -> Tree:
+        return tuple(
+            part.calm(own, troubled) for part, own in zip(self.parts(), tuning, strict=True)
+        )
+
+    def freeze(self, state: GibbsState) -> GibbsState:
+        pairs = zip(self.parts(), state.inner, strict=True)
+        return state._replace(inner=tuple(part.freeze(inner) for part, inner in pairs))
+
+    def auxiliary(self, target: Target) -> dict[str, Any]:
+        return self.latent.shapes()
+
+    def emit(self, key: Array, state: GibbsState, target: Target) -> Values:
+        return state.values
+
+    def describe(self, tuning: Tree) -> dict[str, Any]:
+        pairs = zip(self._sampled(), tuning, strict=True)
+        return {f"{b.label}: {k}": v for b, t in pairs for k, v in b.update.describe(t).items()}
+
+    def parts(self) -> list[Sampler]:
+        return [block.update for block in self._sampled()]
+
+    def first_window(self, size: int) -> int:
+        return max([10, *(b.update.first_window(len(b.entries)) for b in self._sampled())])
+
+    def width(self, work: int) -> int:
+        return min([super().width(work), *(part.width(work) for part in self.parts())])
+
+    def _sampled(self) -> list[Block]:
+        return [block for block in self.blocks if isinstance(block.update, Sampler)]
+
+    def _whole(self, target: Target) -> Target:
+        return target.replace(space=target.space.joined(self.latent))
+
+    def _check_names(self, space: Space) -> None:
+        if clashes := set(space.names) & set(self.latent.names):
+            raise InputError(f"latent repeats the model's parameter {listing(clashes)}.")
+        names = space.names + self.latent.names
+        for block in self.blocks:
+            known_names("A Gibbs block", block.names, names)
+            hidden = set(block.names) & set(self.latent.names)
+            if hidden and isinstance(block.update, Sampler):
+                raise InputError(
+                    f"The latent {listing(hidden)} is not in the log density, so {block.update} "
+                    "cannot move it. Give it an exact draw, or declare it in the model."
+                )
+        updated = {name for block in self.blocks for name in block.names}
+        if missing := [name for name in names if name not in updated]:
+            raise InputError(
+                f"Gibbs has no block for {listing(missing)}, which would stay at its start. "
+                f"Add an exact draw or a sampler, such as {missing[0]!r}: jb.RandomWalk()."
+            )
+
+    def _check_latents_are_fresh(self) -> None:
+        """A sampler block integrates the latents out, so they must be redrawn before any use."""
+        stale: set[str] = set()
+        for block in self.blocks * 2:
+            if isinstance(block.update, Sampler):
+                stale = set(self.latent.names)
+                continue
+            reads = block.update.program.reads()[1]
+            if used := [name for name in stale if reads[name]]:
+                raise InputError(
+                    f"The draw of {block.label} uses the latent {listing(used)} after a sampler "
+                    "block that ignores it, which gives a wrong posterior. Draw the latent "
+                    "between the two."
+                )
+            stale -= set(block.names)
+
+
+def _parse(blocks: Any) -> list[Block]:
+    usage = 'such as {"a": draw_a, ("b", "c"): jb.NUTS()}'
+    pairs = list(blocks.items()) if isinstance(blocks, Mapping) else blocks
+    if not isinstance(pairs, list | tuple) or not pairs:
+        raise InputError(f"blocks must be a dict or a list of (names, update) pairs, {usage}.")
+    parsed = []
+    for pair in pairs:
+        if not (isinstance(pair, list | tuple) and len(pair) == 2):
+            raise InputError(f"blocks must hold (names, update) pairs, {usage}, not {pair!r}.")
+        names = tuple(pair[0]) if isinstance(pair[0], list | tuple) else (pair[0],)
+        if not names or len(set(names)) < len(names):
+            raise InputError(f"A Gibbs block must name each of its parameters once, not {names}.")
+        if isinstance(pair[1], type) or not (isinstance(pair[1], Sampler) or callable(pair[1])):
+            raise InputError(
+                f"The block {listing(names)} needs a function of (key, p, data) or a sampler "
+                f"with its parentheses, not {pair[1]!r}."
+            )
+        parsed.append(Block(names, pair[1]))
+    return parsed
+
+
+def _traced_draw(block: Block, whole: Target) -> Traced:
+    if isinstance(block.update, Traced):
+        return block.update
+    label, space = f"The draw of {block.label}", whole.space
+    update: Callable[..., Any] = block.update
+
+    def draw(key: Array, values: Values, data: Tree) -> Values:
+        result = update(key, space.in_order(values), data)
+        return checks.new_values(label, result, space.subset(block.names))
+
+    return checks.trace_checked(label, draw, key_shape(), space.shapes(), whole.data)
+
+
+def _draw(key: Array, block: Block, values: Values, whole: Target) -> tuple[Values, Info]:
+    draw = _traced_draw(block, whole)
+
+    def one(key: Array, values: Values) -> tuple[Values, Info]:
+        new = draw(key, values, whole.data)
+        outside = {f"outside {name}": ~whole.space[name].admits(new[name]) for name in new}
+        return {name: new[name].astype(whole.space[name].dtype) for name in new}, outside
+
+    return each_chain(one, bits.split(key, jax.tree.leaves(values)[0].shape[-1]), values)
+
+
+def _move(
+    key: Array,
+    block: Block,
+    state: Tree,
+    values: Values,
+    target: Target,
+    tuning: Tree,
+    clock: Clock,
+) -> tuple[Tree, Values, Info]:
+    conditional, (first, second, third) = (
+        target.conditional(block.names, values),
+        bits.split(key, 3),
+    )
+    theta = conditional.unconstrain(values)
+    state = block.update.refresh(first, state, theta, conditional)
+    state, info = block.update.step(second, state, conditional, tuning, clock)
+    # The round trip through `theta` may change the last digit, which would hide a stuck chain.
+    stayed = (state.position == theta).all(0)
+    new = block.update.emit(third, state, conditional)
+    return (
+        state,
+        {name: jnp.where(stayed, values[name], new[name]) for name in block.names},
+        dict(info),
+    )

@@ -1,0 +1,31 @@
+"""The Metropolis–Hastings decision, which every sampler with a proposal shares."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jbayes.numerics import variates
+from jbayes.numerics.records import Array, Tree
+from jbayes.samplers.protocol import Info
+
+# Proposals use the streams below this one, so one key serves a whole step.
+_DECISION_STREAM = 1 << 30
+
+
+class Point(NamedTuple):
+    position: Array
+    log_density: Array
+
+
+def accept(key: Array, current: Tree, proposed: Tree, correction: Array = 0.0) -> tuple[Tree, Info]:
+    """Move each chain with probability min(1, density ratio × exp(correction)).
+
+    A proposal where the density is NaN or +∞ is rejected, and counted as invalid.
+    """
+    invalid = ~(proposed.log_density < jnp.inf)
+    log_ratio = proposed.log_density - current.log_density + correction
+    probability = jnp.where(invalid | jnp.isnan(log_ratio), 0, jnp.exp(jnp.minimum(log_ratio, 0)))
+    moves = variates.uniform(key, probability.shape, stream=_DECISION_STREAM) < probability
+    chosen = jax.tree.map(lambda new, old: jnp.where(moves, new, old), proposed, current)
+    return chosen, {"acceptance": probability, "invalid": invalid}

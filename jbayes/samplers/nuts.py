@@ -1,0 +1,107 @@
+"""The No-U-Turn sampler: NumPyro builds the trees, and the tuning pools all chains."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jbayes.errors import InputError, whole_number
+from jbayes.model.target import Target, each_chain
+from jbayes.numerics import bits, variates
+from jbayes.numerics.records import Array, Values, static
+from jbayes.samplers import pace
+from jbayes.samplers.gradient import DIVERGENCE, Geometry, GradientSampler, check_settings
+from jbayes.samplers.protocol import Clock, Guess, Info, Window
+
+
+class NUTSState(NamedTuple):
+    position: Array
+    log_density: Array
+    gradient: Array
+    pace: pace.Pace
+
+
+class NUTS(GradientSampler):
+    """NUTS (Hoffman and Gelman 2014) on NumPyro's kernel.
+
+    Vectorised chains all wait for the deepest tree, so `HMC` is usually faster.
+
+    Args:
+        target_accept: The mean acceptance probability that the step size aims at.
+        max_depth: A trajectory has at most 2^max_depth steps.
+        dense: True for a dense metric and False for a diagonal one. By default it is dense up to
+            128 parameters, and low-rank plus diagonal beyond.
+    """
+
+    target_accept: float = static(default=0.8)
+    max_depth: int = static(default=10)
+    dense: bool | None = static(default=None)
+
+    def __post_init__(self) -> None:
+        check_settings(self.target_accept, self.dense)
+        vars(self)["max_depth"] = whole_number("max_depth", self.max_depth)
+        if self.max_depth > 20:
+            raise InputError("max_depth is at most 20, which is a million steps a draw.")
+
+    def init(self, key: Array, theta: Array, target: Target) -> NUTSState:
+        log_density, gradient = target.value_and_grad(theta)
+        return NUTSState(theta, log_density, gradient, pace.even_pace(log_density))
+
+    def refresh(self, key: Array, state: NUTSState, theta: Array, target: Target) -> NUTSState:
+        return self.init(key, theta, target)._replace(pace=state.pace)
+
+    def step(
+        self, key: Array, state: NUTSState, target: Target, tuning: Geometry, clock: Clock
+    ) -> tuple[NUTSState, Info]:
+        from numpyro.infer import hmc_util
+
+        metric, unit_mass = tuning.metric, jnp.ones(target.size)
+        depth = jnp.where(clock.gain > 0, jnp.ceil(jnp.log2(tuning.max_steps)), self.max_depth)
+        kinetic = hmc_util.euclidean_kinetic_energy
+
+        def grow(key: Array, start: Any, theta: Array, step: Array, given: Values) -> Any:
+            def potential(white: Array) -> Array:
+                return -target.one_log_density(theta + metric.color(white[:, None])[:, 0], given)
+
+            leapfrog = hmc_util.velocity_verlet(potential, kinetic)[1]
+            depths = (depth.astype(int), self.max_depth)
+            return hmc_util.build_tree(
+                leapfrog, kinetic, start, unit_mass, step, key, DIVERGENCE, depths
+            )
+
+        # The tree grows in whitened coordinates, centred on the current point.
+        start = hmc_util.IntegratorState(
+            jnp.zeros_like(state.position),
+            variates.normal(key, state.position.shape),
+            -state.log_density,
+            -metric.whiten_gradient(state.gradient),
+        )
+        keys, step = bits.split(key, len(state.log_density)), tuning.step * state.pace.factor
+        tree = each_chain(grow, keys, start, state.position, step, target.given)
+        acceptance = tree.sum_accept_probs / tree.num_proposals
+        state = NUTSState(
+            state.position + metric.color(tree.z_proposal),
+            -tree.z_proposal_pe,
+            -metric.color_gradient(tree.z_proposal_grad),
+            pace.adjust(state.pace, acceptance, self.target_accept, clock.gain),
+        )
+        counts = {"divergences": tree.diverging, "evaluations": tree.num_proposals}
+        return state, {"acceptance": acceptance, **counts}
+
+    def tune(self, guess: Guess) -> Geometry:
+        return self._geometry(guess, self.dense)
+
+    def observe(self, state: NUTSState) -> Any:
+        return state._replace(log_density=None, pace=None)  # type: ignore[arg-type]
+
+    def adapt(self, state: NUTSState, tuning: Geometry, window: Window) -> tuple[Any, Geometry]:
+        steps = 2**self.max_depth
+        return self._adapt_geometry(state, tuning, window, steps)[:2]
+
+    def calm(self, tuning: Geometry, troubled: Array) -> Geometry:
+        return tuning.calmed(troubled)
+
+    def describe(self, tuning: Geometry) -> dict[str, Any]:
+        return {**tuning.metric.describe(), "step_size": tuning.step}
+
+    def width(self, work: int) -> int:
+        return 16 if work <= 64 else 4

@@ -1,0 +1,41 @@
+"""Times jbayes beside its peers, in one run, on whichever backend JAX finds.
+
+A peer that is not installed is skipped. Run nothing else meanwhile. docs/benchmarks.md has the
+method and the current figures.
+"""
+
+import argparse
+import platform
+import warnings
+
+import jax
+
+import jbayes as jb
+from benchmarks import default, engine
+from jbayes.engine.layout import describe_devices, find_devices
+
+SUITES = {
+    "engine": lambda options: engine.run(options.repeats),
+    "warm": lambda options: default.warm(options.repeats, options.only),
+    "cold": lambda options: default.cold(options.repeats, options.only),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--only", nargs="*", default=[], help="names of posteriors or cases")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"there is no suite {', '.join(unknown)}")
+    warnings.simplefilter("ignore")
+    versions = f"jbayes {jb.__version__}, JAX {jax.__version__}, Python {platform.python_version()}"
+    print(f"{versions}; {describe_devices(find_devices(None))}")
+    for name in options.suites or SUITES:
+        print()
+        SUITES[name](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Benchmarks of jbayes beside its peers. `scripts/benchmark.py` runs them."""
