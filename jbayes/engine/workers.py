@@ -79,7 +79,8 @@ class Workers:
         return call
 
     def _hold(self, kernel: Kernel) -> None:
-        self.kernel = kernel.replace(target=kernel.target.replace(data=None))
+        in_lanes = self.devices[0].platform == "cpu"
+        self.kernel = kernel.replace(target=kernel.target.replace(data=None, in_lanes=in_lanes))
         self._kernels = {device: jax.device_put(self.kernel, device) for device in self.devices}
 
     def _device(self, tile: Tile) -> Any:

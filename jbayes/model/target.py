@@ -1,12 +1,14 @@
 """A posterior as samplers see it: a pytree whose methods act on all chains at once."""
 
+import functools
 from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
 
 from jbayes.model.space import Space
-from jbayes.numerics.records import Array, Record, Tree, Values
+from jbayes.numerics.lanes import map_lanes
+from jbayes.numerics.records import Array, Record, Tree, Values, static
 from jbayes.numerics.tracing import Traced
 
 
@@ -29,6 +31,8 @@ class Target(Record):
     density: Traced | None
     data: Tree
     given: Values
+    # Set by the engine on a CPU. Results then cannot be differentiated further.
+    in_lanes: bool = static(default=False)
 
     @property
     def size(self) -> int:
@@ -45,10 +49,10 @@ class Target(Record):
         return self.density.on_subset(values, self.data)
 
     def log_density(self, theta: Array) -> Array:
-        return each_chain(self.one_log_density, theta, self.given)
+        return _evaluate(self, theta, False)
 
     def value_and_grad(self, theta: Array) -> tuple[Array, Array]:
-        return each_chain(jax.value_and_grad(self.one_log_density), theta, self.given)
+        return _evaluate(self, theta, True)
 
     def constrain(self, theta: Array) -> dict[str, Array]:
         return each_chain(lambda t, g: self.space.constrain(t, self.data, g)[0], theta, self.given)
@@ -63,3 +67,11 @@ class Target(Record):
             name: v for name, v in {**self.given, **values}.items() if name not in space.names
         }
         return self.replace(space=space, given=others)
+
+
+# Under `jit`, the programs of a run share one trace of the density.
+@functools.partial(jax.jit, static_argnums=2)
+def _evaluate(target: Target, theta: Array, with_gradient: bool) -> Tree:
+    one = jax.value_and_grad(target.one_log_density) if with_gradient else target.one_log_density
+    wide = target.in_lanes and theta.shape[-1] > 1
+    return (map_lanes if wide else each_chain)(one, theta, target.given)

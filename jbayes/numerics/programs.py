@@ -14,8 +14,13 @@ import numpy as np
 from jbayes.numerics.records import Tree
 
 CACHED_PROGRAMS = 96
-# XLA otherwise leaves half of an AVX-512 register unused.
-CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+CPU_OPTIONS = {
+    # XLA otherwise leaves half of an AVX-512 register unused.
+    "xla_cpu_prefer_vector_width": 512,
+    # Each core has chains of its own, so sharing out one operation only adds waiting.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_multi_thread_eigen": False,
+}
 
 _cache: OrderedDict[Hashable, Future[Any]] = OrderedDict()
 _lock = threading.Lock()

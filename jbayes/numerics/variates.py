@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.scipy import linalg, special
 
 from jbayes.numerics import bits
+from jbayes.numerics.elementary import log, log1p, sine
 from jbayes.numerics.records import Array
 
 Shape = int | tuple[int, ...] | None
@@ -28,13 +29,19 @@ def uniform(key: Array, shape: Shape = (), dtype: Any = float, *, stream: Array 
 
 def normal(key: Array, shape: Shape = (), dtype: Any = float, *, stream: Array = 0) -> Array:
     """Standard normal. Different streams of one key are independent."""
-    return math.sqrt(2) * jax.lax.erf_inv(2 * uniform(key, shape, dtype, stream=stream) - 1)
+    if jnp.result_type(dtype) != jnp.float64:
+        return math.sqrt(2) * jax.lax.erf_inv(2 * uniform(key, shape, dtype, stream=stream) - 1)
+    # Box–Muller. The angle's least significant bits also refine the radius, out to 8 sd.
+    high, low = bits.words(key, _shape(shape), stream)
+    level = (high.astype(float) * 2.0**16 + (low & 0xFFFF).astype(float) + 0.5) * 2.0**-48
+    angle = (low.astype(float) - (2.0**31 - 0.5)) * (math.pi * 2.0**-32)
+    return jnp.sqrt(-2 * log(level)) * sine(angle)
 
 
 def log_gamma(key: Array, concentration: Array, rate: Array = 1.0, shape: Shape = None) -> Array:
     """The log of a gamma draw. It stays exact where the draw itself would underflow to 0."""
     boosted, log_boost = _gamma_parts(key, concentration, _shape(shape, concentration, rate))
-    return jnp.log(boosted) + log_boost - jnp.log(rate)
+    return log(boosted) + log_boost - jnp.log(rate)
 
 
 def gamma(key: Array, concentration: Array, rate: Array = 1.0, shape: Shape = None) -> Array:
@@ -112,13 +119,13 @@ def _gamma_parts(key: Array, concentration: Array, size: tuple[int, ...]) -> tup
         x = normal(key, size, stream=2 * attempt + 1)
         y = spread * x
         # With v = (1 + y)³ this is x²/2 + d(1 − v + log v), without its cancellation at large d.
-        log_ratio = x * x / 2 + d * (3 * (jnp.log1p(y) - y) - y * y * (3 + y))
-        rejected = (y <= -1) | (jnp.log(uniform(key, size, stream=2 * attempt + 2)) > log_ratio)
+        log_ratio = x * x / 2 + d * (3 * (log1p(y) - y) - y * y * (3 + y))
+        rejected = (y <= -1) | (log(uniform(key, size, stream=2 * attempt + 2)) > log_ratio)
         return d * (1 + y) ** 3, rejected
 
     valid = jnp.broadcast_to((a > 0) & (a < jnp.inf), size)
     boosted = _until_accepted(propose, jnp.full(size, jnp.nan, a.dtype), valid)
-    return boosted, 0.0 if never_small else jnp.where(a < 1, jnp.log(uniform(key, size)) / a, 0.0)
+    return boosted, 0.0 if never_small else jnp.where(a < 1, log(uniform(key, size)) / a, 0.0)
 
 
 def _until_accepted(

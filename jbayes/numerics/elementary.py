@@ -1,0 +1,58 @@
+"""Logarithms and a sine in plain arithmetic, accurate to the last two bits or so.
+
+XLA's CPU backend calls the C library for these in float64, one element at a time, and a single such
+call keeps a whole fused loop from being vectorised.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jbayes.numerics.records import Array
+
+_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
+_MANTISSA = (1 << 52) - 1
+
+
+@jax.custom_jvp
+@jax.jit
+def log(x: Array) -> Array:
+    return _log(x, None) if x.dtype == jnp.float64 else lax.log(x)
+
+
+@jax.custom_jvp
+@jax.jit
+def log1p(x: Array) -> Array:
+    return _log(1 + x, x) if x.dtype == jnp.float64 else lax.log1p(x)
+
+
+log.defjvps(lambda tangent, _, x: tangent / x)
+log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
+
+
+def sine(angle: Array) -> Array:
+    """For angles within a quarter turn of 0."""
+    terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(11)]
+    return angle * _polynomial(terms, angle * angle)
+
+
+def _log(x: Array, above_one: Array | None) -> Array:
+    """With x = 2^e m and m near 1, log m = 2 artanh((m − 1) / (m + 1))."""
+    bits = lax.bitcast_convert_type(x, jnp.int64) - _SQRT_HALF_BITS
+    exponent = (bits >> 52).astype(jnp.int32).astype(x.dtype)
+    excess = lax.bitcast_convert_type((bits & _MANTISSA) + _SQRT_HALF_BITS, x.dtype) - 1
+    if above_one is not None:
+        excess = jnp.where(exponent == 0, above_one, excess)
+    ratio = excess / (2 + excess)
+    series = ratio * _polynomial([2 / (2 * k + 1) for k in range(10)], ratio * ratio)
+    edge = jnp.where(x == 0, -jnp.inf, jnp.where(x < 0, jnp.nan, x))
+    return jnp.where((x > 0) & (x < jnp.inf), exponent * math.log(2) + series, edge)
+
+
+def _polynomial(coefficients: list[float], x: Array) -> Array:
+    total: Array = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
