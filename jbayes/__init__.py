@@ -8,6 +8,7 @@ from jbayes.inference.fit import Fit, load
 from jbayes.inference.sample import sample
 from jbayes.model.model import Model
 from jbayes.model.supports import covariance, integer, interval, ordered, positive, real, simplex
+from jbayes.models.exact import exact
 from jbayes.numerics.records import static
 from jbayes.samplers.gibbs import Gibbs
 from jbayes.samplers.hastings import MetropolisHastings
@@ -38,6 +39,7 @@ __all__ = [
     "covariance",
     "datasets",
     "densities",
+    "exact",
     "integer",
     "interval",
     "load",

@@ -1,0 +1,1 @@
+"""Tables, formulas, pedigrees and genotypes, turned into checked arrays."""

@@ -1,0 +1,118 @@
+"""The columns of a table: their names, and whether each holds numbers or categories."""
+
+import unicodedata
+from typing import Any
+
+import numpy as np
+
+from jbayes.errors import InputError, listing
+
+# What a person would call a number, though Python does not: 1,5 or 12% or $3 or <0.1 or 1 200.
+_NUMBER_LIKE = r"\W*\d[\d.,'’\s]*(?:[eE][-+]?\d+)?\W*"
+
+
+def clean_name(name: Any) -> str:
+    """Without padding, and with one spelling for each accented letter."""
+    return " ".join(unicodedata.normalize("NFC", str(name)).split())
+
+
+def as_frame(table: Any, argument: str = "data") -> Any:
+    """A pandas table with clean column names, from a data frame or a dict of columns."""
+    import pandas as pd
+
+    if hasattr(table, "to_pandas"):
+        table = table.to_pandas()
+    if not isinstance(table, pd.DataFrame):
+        usage = f"{argument} must be a data frame or a dict of columns"
+        if table is None or isinstance(table, str) or hasattr(table, "__fspath__"):
+            raise InputError(f"{usage}, not {table!r}. jb.read_table reads a file.")
+        try:
+            table = pd.DataFrame(table)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{usage}: {error}") from error
+    if len(table) == 0:
+        raise InputError(f"{argument} has no rows.")
+    return table.set_axis([clean_name(name) for name in table.columns], axis=1)
+
+
+def places(index: Any, chosen: Any) -> str:
+    """Rows for a message. A table read from a file is indexed by line."""
+    labels = index[np.asarray(chosen)]
+    noun = "line" if index.name == "line" else "row"
+    return f"{noun}{'s' * (len(labels) > 1)} {listing(labels[:8])}" + (
+        f" and {len(labels) - 8:,} more" if len(labels) > 8 else ""
+    )
+
+
+def tidy(column: Any) -> Any:
+    """Text without padding, and blank text as missing. Other columns are returned as they are."""
+    if not _is_text(column):
+        return column
+    distinct = column.dropna().unique()
+    cleaned = {v: clean_name(v) or np.nan if isinstance(v, str) else v for v in distinct}
+    return column.map(cleaned).infer_objects()
+
+
+def numeric(column: Any) -> Any:
+    """A tidy column as floats, with NaN for what is missing."""
+    import pandas as pd
+
+    if column.dtype.kind in "mMc":
+        raise InputError(
+            f"The column {column.name} holds {column.dtype}, not plain numbers. "
+            "Convert it, for example to days since the start."
+        )
+    if column.dtype.kind in "biuf":
+        return column.astype(float)
+    values = pd.to_numeric(column.astype(object), errors="coerce").astype(float)
+    if (stray := values.isna() & column.notna()).any():
+        words = listing(map(repr, map(str, column[stray].unique())), 3)
+        raise InputError(
+            f"The column {column.name} should hold numbers, but has {words} in "
+            f"{places(column.index, stray)}. Correct it, or leave the cell empty if it is missing."
+        )
+    return values
+
+
+def categories(column: Any) -> Any:
+    """A tidy column as a factor with no unused level. The codes 7 and 7.0 are one level."""
+    import pandas as pd
+
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return column.cat.remove_unused_categories()
+    known = column.dropna()
+    if column.dtype.kind == "f" and (known.abs() < 2**53).all() and (known % 1 == 0).all():
+        column = column.astype("Int64")
+    elif _is_text(column):
+        column = column.astype(str).where(column.notna())
+    return column.astype("category")
+
+
+def by_content(column: Any) -> Any:
+    """A tidy column as numbers or as a factor. A mixture of numbers and words is refused."""
+    import pandas as pd
+
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return categories(column)
+    if not _is_text(column):
+        return numeric(column)
+    distinct = pd.Series(column.dropna().unique(), dtype=object)
+    if distinct.map(type).isin([bool, np.bool_]).all():
+        return numeric(column)
+    if not distinct.astype(str).str.fullmatch(_NUMBER_LIKE).any():
+        return categories(column)
+    remedy = f"If its values are categories, write C({column.name})."
+    try:
+        values = numeric(column)
+    except InputError as error:
+        raise InputError(f"{error} {remedy}") from None
+    if (values.dropna() % 1 == 0).all():
+        raise InputError(
+            f"The column {column.name} holds whole numbers as text. {remedy} "
+            "Otherwise convert it with pandas.to_numeric."
+        )
+    return values
+
+
+def _is_text(column: Any) -> bool:
+    return column.dtype.kind in "OUS" and column.dtype.name != "category"

@@ -1,0 +1,114 @@
+"""`exact`, and what all posteriors that need no MCMC share."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from jbayes.errors import InputError, known_names, number_between, whole_number
+from jbayes.inference import printing
+from jbayes.inference.fit import Fit
+from jbayes.model.model import Model
+from jbayes.results.diagnostics import QUANTILES
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Marginal(Protocol):
+    """The law of each entry of a quantity. A moment that does not exist is NaN."""
+
+    @property
+    def mean(self) -> Any: ...
+
+    @property
+    def sd(self) -> Any: ...
+
+    def quantile(self, probability: float) -> Any: ...
+
+
+def exact(model: Model) -> Any:
+    """The posterior of a built-in model in closed form or by quadrature, where it has one."""
+    if not hasattr(model, "exact"):
+        raise InputError("This model has no closed-form posterior. Use jb.sample(model).")
+    return model.exact()
+
+
+class Exact:
+    """A posterior known without MCMC. A subclass gives `marginals` and `draw`."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def marginals(self) -> Mapping[str, Marginal]:
+        """The posterior law of each quantity: scalars, or vectors labelled by the model's coords."""
+        raise NotImplementedError
+
+    def draw(self, generator: np.random.Generator, count: int) -> dict[str, np.ndarray]:
+        """Independent joint draws, as arrays of shape (count, ...)."""
+        raise NotImplementedError
+
+    def predictive(self, new: Any) -> Marginal:
+        """The law of the response in new rows."""
+        raise InputError("This posterior has no exact predictions. Use sample(n).predict(new).")
+
+    @property
+    def log_evidence(self) -> float:
+        """The log marginal likelihood. It exists only under a proper prior."""
+        raise InputError("The prior is improper, so the model has no evidence.")
+
+    def summary(self, names: str | Sequence[str] | None = None) -> "pd.DataFrame":
+        """A row for each scalar. A moment that does not exist is NaN."""
+        import pandas as pd
+
+        labels, columns = self._table(names)
+        return pd.DataFrame(columns, index=labels)
+
+    def predict(self, new: Any = None, prob: float = 0.95) -> "pd.DataFrame":
+        """The mean, sd, median and central interval of the response in each new row."""
+        return table_of(self.predictive(new), row_labels(new), prob)
+
+    def sample(self, n: int = 4000, seed: int | None = None) -> Fit:
+        """`n` independent draws, as a `Fit` with one chain."""
+        seed = None if seed is None else whole_number("seed", seed, 0)
+        draws = self.draw(np.random.default_rng(seed), whole_number("n", n))
+        chain = {name: values[None] for name, values in draws.items()}
+        return Fit.from_draws(chain, model=self.model)
+
+    def __repr__(self) -> str:
+        return f"{self.model!r}\n\nExact posterior:\n{printing.table(*self._table(None))}"
+
+    def _table(self, names: str | Sequence[str] | None) -> tuple[list[str], dict[str, np.ndarray]]:
+        marginals = self.marginals()
+        chosen = list(marginals if names is None else [names] if isinstance(names, str) else names)
+        known_names("names", chosen, marginals)
+        labels, parts = list[str](), [estimates(marginals[name]) for name in chosen]
+        for name, part in zip(chosen, parts, strict=True):
+            if np.ndim(marginals[name].mean) == 0:
+                labels.append(name)
+            else:
+                (dim,) = self.model.dims.get(name, [""])
+                entries = self.model.coords.get(dim, range(len(part["mean"])))
+                labels += [f"{name}[{entry}]" for entry in entries]
+        return labels, {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+
+
+def estimates(law: Marginal, prob: float | None = None) -> dict[str, np.ndarray]:
+    """The first five columns of a summary, with a central interval that holds `prob`."""
+    levels = dict(QUANTILES)
+    if prob is not None:
+        tail = (1 - number_between("prob", prob, 0, 1)) / 2
+        levels = {f"q{100 * level:.10g}": level for level in (tail, 0.5, 1 - tail)}
+    columns = {"mean": law.mean, "sd": law.sd} | {n: law.quantile(p) for n, p in levels.items()}
+    return {name: np.atleast_1d(np.asarray(column, float)) for name, column in columns.items()}
+
+
+def table_of(law: Marginal, index: Any = None, prob: float = 0.95) -> "pd.DataFrame":
+    import pandas as pd
+
+    return pd.DataFrame(estimates(law, prob), index=index)
+
+
+def row_labels(table: Any) -> Any:
+    """A data frame's index; None for anything else."""
+    return getattr(table, "index", None) if hasattr(table, "columns") else None
