@@ -41,6 +41,8 @@ class Course:
     retries: int = 0
     # Iterations for one effective draw, as warm-up measured it.
     memory: float = 1.0
+    # The scalar with the smallest ESS, when that was all that the last check found wanting.
+    weakest: int | None = None
     # Why the run ended before it had converged, if it did.
     cut_short: str = ""
 
@@ -68,7 +70,7 @@ class Course:
         self.thin = plan.thin or (1 if plan.draws else max(1, int(self.memory / 4)))
         chains = plan.chains or 1
         expected = plan.required_ess * self.memory / self.thin / chains
-        first = max(64, min(math.ceil(expected / 4), plan.most_draws // 4))
+        first = max(64, min(math.ceil(expected / 8), plan.most_draws // 4))
         self._enter("draw", (plan.draws or first + first % 2) * self.thin)
 
     def after_open_window(self, plan: Plan, mixed: np.ndarray, ess_a_chain: np.ndarray) -> None:
@@ -81,7 +83,7 @@ class Course:
         drawing = (plan.draws or 0) * (plan.thin or 1) or plan.required_ess * self.memory / (
             plan.chains or 1
         )
-        worth_tuning = self.windows < 3 or self.iteration + 2 * length < 0.1 * drawing
+        worth_tuning = self.windows < 2 or self.iteration + 2 * length < 0.1 * drawing
         if (ready and not worth_tuning) or self.evaluations > plan.evaluations / 5:
             self.queue = [("settle", max(self.first_window, length // 3)), self._rest(plan)]
         else:
@@ -104,6 +106,7 @@ class Course:
             return
         deep = [v for v in failing if set(v.failures) - {"ess"}]
         diverging = sum("divergences" in v.failures for v in failing) > len(verdicts) / 2
+        self.weakest = failing[0].weakest if len(verdicts) == 1 and not deep else None
         # Few effective draws are reason enough for chains to disagree.
         unexplained = sum(v.ess > plan.required_ess or self.draws > 500 for v in deep)
         self.failed_streak = self.failed_streak + 1 if unexplained else 0
@@ -116,10 +119,10 @@ class Course:
             self.retries, self.failed_streak = self.retries + 1, 0
             self.next_leg(plan)
             return
-        needs = [
-            max(1.06 * plan.required_ess / max(v.ess, 1), 2 if v in deep else 1.1) for v in failing
-        ]
-        growth = min(max(needs), 3 if deep else 8)
+        # An ESS from few draws is a rough guide, and a second check costs more than a margin.
+        needs = [plan.required_ess / max(v.ess, 1) for v in failing]
+        needs = [max(n * (1.2 if n > 1.5 else 1.07), 2 * (v in deep)) for n, v in zip(needs, failing, strict=True)]
+        growth = min(max(needs), 3 if deep else 16)
         left = (plan.evaluations - self.evaluations) / cost / self.thin
         most = min(plan.most_draws, room, self.draws + int(left))
         wanted = min(2 * math.ceil(growth * self.draws / 2), most)

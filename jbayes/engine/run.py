@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -93,14 +94,7 @@ class Run:
 
     def result(self) -> tuple[Draws, list[Verdict]]:
         """The draws so far, and a verdict for each data set."""
-        if self._judged is None or self._judged[0] != self.course.iteration:
-            draws = self.draws()
-            self._judged = (
-                self.course.iteration,
-                draws,
-                verdict.judge(draws, self.plan.required_ess),
-            )
-        _, draws, verdicts = self._judged
+        draws, verdicts = self._judge(provisional=False)
         return draws, [self._annotated(index, judged) for index, judged in enumerate(verdicts)]
 
     def snapshot(self) -> Snapshot:
@@ -160,7 +154,7 @@ class Run:
             course.after_rest(self.plan, troubled)
         if course.stage == "learn" and not course.queue:
             mixed, ess_a_chain = np.zeros(self.layout.datasets, bool), np.ones(1)
-            if course.windows > 2:
+            if course.windows > 1:
                 size = self.kernel.target.size
                 mixed, ess_a_chain = warmup.mixing(self.recorder.watch, self.layout.chains, size)
             course.after_open_window(self.plan, mixed[self._live()], ess_a_chain)
@@ -189,7 +183,16 @@ class Run:
         course = self.course
         cost = self._typical("evaluations", course.iteration - course.warmup, default=1)
         course.evaluations += cost * (course.stop - course.origin)
-        draws, verdicts = self.result()
+        draws, required = self.draws(), self.plan.required_ess
+        if course.weakest is not None and self.plan.draws is None:
+            # While the weakest scalar is a little short, the others need no second look.
+            ess = verdict.ess_of(draws, course.weakest)
+            if 0.6 * required < ess < required and draws.length < self.plan.most_draws // 2:
+                course.draw_more(2 * math.ceil(draws.length * (1.07 * required / ess - 1) / 2))
+                course.weakest = None
+                return
+        draws, judged = self._judge(provisional=self.plan.draws is None)
+        verdicts = [self._annotated(index, each) for index, each in enumerate(judged)]
         course.after_draws(self.plan, verdicts, store.room_for(draws), cost)
         if course.stage not in ("draw", "done"):
             self._calm(np.array(["divergences" in v.failures for v in verdicts]))
@@ -210,6 +213,15 @@ class Run:
             self.chains.carry = carry._replace(state=self.kernel.sampler.freeze(carry.state))
             course.queue, course.cut_short, course.memory = [], sentence, 1.0
             course.next_leg(self.plan)
+
+    def _judge(self, provisional: bool) -> tuple[Draws, list[Verdict]]:
+        if self._judged is not None and self._judged[0] == self.course.iteration:
+            return self._judged[1:]
+        draws = self.draws()
+        verdicts = verdict.judge(draws, self.plan.required_ess, provisional)
+        if not (provisional and all("ess" in judged.failures for judged in verdicts)):
+            self._judged = self.course.iteration, draws, verdicts
+        return draws, verdicts
 
     def _annotated(self, index: int, judged: Verdict) -> Verdict:
         failures, notes = dict(judged.failures), list(self.remarks["notes"].get(str(index), []))

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jbayes.numerics.ascent import Climb, Evaluate, climb, curvature_at
+from jbayes.engine.survey import SCOUTS, Survey
+from jbayes.numerics.ascent import Climb, curvature_at
 from jbayes.numerics.metric import Dense
 from jbayes.samplers.protocol import Guess
 
-LARGEST_SIZE = 128
+_ROUNDS = 4
 _OVERDISPERSION = 1.5
 # By its normal approximation, a mode with less than e^-20 of the best one's mass is left.
 _NEGLIGIBLE_LOG_MASS = 20.0
@@ -44,16 +45,13 @@ def rough_guess(points: np.ndarray, gradients: np.ndarray | None) -> Guess:
     return guess.replace(scale=np.where((scale > 1e-100) & (scale < 1e100), scale, 1.0))
 
 
-def explore(evaluate: Evaluate, points: np.ndarray, noise: np.ndarray, nudge: float) -> Report:
+def explore(survey: Survey, points: np.ndarray, rough: Guess, noise: np.ndarray, nudge: float) -> Report:
     """`noise` is standard normal, shaped like `points`. `nudge` suits the arithmetic's precision."""
-    value, gradient = evaluate(points)
-    rough, size = rough_guess(points, gradient), points.shape[2]
-    covariance = np.eye(size) * rough.scale[:, None, None, :] ** 2
-    scouts = Climb(points, value, gradient, covariance, np.zeros(value.shape, bool))
-    scouts, best, metric, volume, peaked = _ascend(evaluate, scouts, nudge)
+    size = points.shape[2]
+    scouts, best, metric, volume, peaked = _ascend(survey, points, rough.scale, nudge)
 
     # A normal law loses size / 2 in log density, on average, from its mode to a draw.
-    drop = best.value - evaluate(best.point + _colored(metric, noise))[0]
+    drop = best.value - survey(best.point + _colored(metric, noise))[0]
     trusted = peaked[:, 0] & best.arrived[:, 0] & ((drop < 2 * size + 4).mean(axis=1) >= 0.7)
     distance = np.linalg.norm(metric.whiten((scouts.point - best.point)[..., None]), axis=(2, 3))
     gap = best.value - scouts.value
@@ -62,7 +60,7 @@ def explore(evaluate: Evaluate, points: np.ndarray, noise: np.ndarray, nudge: fl
     centre = np.broadcast_to(best.point, points.shape)
     offset, elsewhere = _colored(metric, noise), np.zeros_like(away)
     if away.any():
-        own, own_volume, own_peak = _curvatures(evaluate, scouts, away, nudge)
+        own, own_volume, own_peak = _curvatures(survey, scouts, away, nudge)
         settled = away & scouts.arrived & own_peak
         recalled |= settled & (gap + volume - own_volume > _NEGLIGIBLE_LOG_MASS)
         away &= ~recalled
@@ -74,7 +72,7 @@ def explore(evaluate: Evaluate, points: np.ndarray, noise: np.ndarray, nudge: fl
         )
         offset = np.where(away[..., None], _colored(own, noise) * settled[..., None], offset)
 
-    starts = _scatter(evaluate, centre, _OVERDISPERSION * offset, size)
+    starts = _scatter(survey, centre, _OVERDISPERSION * offset, size)
     chosen = trusted[:, None, None]
     dense = jax.tree.map(lambda a, b: np.where(chosen, a[:, 0], b), metric, rough.dense())
     mean = np.where(trusted[:, None], best.point[:, 0], rough.mean)
@@ -83,47 +81,49 @@ def explore(evaluate: Evaluate, points: np.ndarray, noise: np.ndarray, nudge: fl
 
 
 def _ascend(
-    evaluate: Evaluate, scouts: Climb, nudge: float
+    survey: Survey, points: np.ndarray, scale: np.ndarray, nudge: float
 ) -> tuple[Climb, Climb, Dense, np.ndarray, np.ndarray]:
-    """BFGS may stall on a ridge, so all climb again with the true curvature at the best point."""
-    iterations = 60 + 2 * scouts.point.shape[2]
-    scouts = climb(evaluate, scouts, iterations)
-    for _ in range(3):
-        rank = np.where(scouts.arrived, scouts.value, -np.inf)
-        rank = np.where(
-            scouts.arrived.any(1, keepdims=True), rank, np.nan_to_num(scouts.value, nan=-np.inf)
-        )
-        index = rank.argmax(axis=1)[:, None]
-        best = _take(scouts, index)
-        metric, volume, peaked = curvature_at(evaluate, best, nudge)
-        if not peaked.any():
-            break
-        covariance = np.where(
-            peaked[..., None, None], metric.describe()["covariance"], scouts.covariance
-        )
-        scouts = climb(evaluate, scouts._replace(covariance=covariance), iterations // 2)
+    """BFGS may stall, so all climb again, with the best point's curvature, until none gains."""
+    iterations = 100 + 2 * points.shape[2]
+    scouts = survey.climb(points, _bold(scale, survey(points)[1]), iterations)
+    for _ in range(_ROUNDS):
+        height = np.fmax(scouts.value, -np.inf)
+        rank = np.where(scouts.arrived | ~scouts.arrived.any(1, keepdims=True), height, -np.inf)
+        best = _take(scouts, rank.argmax(axis=1)[:, None])
+        metric, volume, peaked = curvature_at(survey, best, nudge)
+        known = metric.describe()["covariance"]
+        covariance = np.where(peaked[..., None, None], known, _bold(np.ones_like(scale), scouts.gradient))
+        scouts = survey.climb(scouts.point, covariance, iterations)
         highest = np.where(scouts.arrived, scouts.value, -np.inf).max(axis=1, keepdims=True)
         best = best._replace(arrived=np.abs(highest - best.value) < 0.1)
-        if (best.arrived | ~peaked).all():
+        lagging = (scouts.value - height > 1) & (scouts.value < best.value - 1)
+        if (best.arrived & peaked).all() and not lagging.any():
             break
     return scouts, best, metric, volume, peaked
 
 
+def _bold(scale: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """A diagonal covariance for each scout, wide enough that its first step is a real one."""
+    variances = np.broadcast_to(scale[:, None] ** 2, gradient.shape)
+    boost = np.clip(np.nan_to_num(1 / np.abs(variances * gradient).max(axis=2)), 1, 1e100)
+    return (variances * boost[..., None])[..., None] * np.eye(scale.shape[1])
+
+
 def _curvatures(
-    evaluate: Evaluate, scouts: Climb, wanted: np.ndarray, nudge: float
+    survey: Survey, scouts: Climb, wanted: np.ndarray, nudge: float
 ) -> tuple[Dense, np.ndarray, np.ndarray]:
     """`curvature_at` for the wanted scouts. The entries of the others mean nothing."""
     order = np.argsort(~wanted, axis=1, kind="stable")
     count = wanted.sum(axis=1).max()
-    found = curvature_at(evaluate, _take(scouts, order[:, :count]), nudge)
+    found = curvature_at(survey, _take(scouts, order[:, :count]), nudge)
     return _take(found, np.minimum(np.argsort(order, axis=1), count - 1))
 
 
-def _scatter(evaluate: Evaluate, centre: np.ndarray, offset: np.ndarray, size: int) -> np.ndarray:
+def _scatter(survey: Survey, centre: np.ndarray, offset: np.ndarray, size: int) -> np.ndarray:
     """Points around the centres, drawn in where they would fall off a cliff."""
-    floor = evaluate(centre)[0] - 5 * size - 15
+    floor = survey(centre)[0] - 5 * size - 15
     for _ in range(8):
-        value, gradient = evaluate(centre + offset)
+        value, gradient = survey(centre + offset)
         good = ((value > floor) & np.isfinite(value + gradient.sum(-1)))[..., None]
         if (good | ~np.isfinite(floor)[..., None]).all():
             break

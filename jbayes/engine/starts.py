@@ -10,7 +10,7 @@ from scipy.special import ndtri
 
 from jbayes.engine import scouts
 from jbayes.engine.chunk import Kernel
-from jbayes.engine.survey import SCOUTS, Survey
+from jbayes.engine.survey import LARGEST_CLIMB, SCOUTS, Survey
 from jbayes.engine.workers import Workers
 from jbayes.errors import InputError, known_names, listing
 from jbayes.model import checks
@@ -82,10 +82,10 @@ def find_starts(
     groups, notes, doubts = np.arange(chains) % count, {}, {}
     gradient = survey(points[:, :SCOUTS])[1] if survey and survey.has_gradient else None
     guess = scouts.rough_guess(points[:, :SCOUTS], gradient)
-    if init is None and survey and survey.has_gradient and space.size <= scouts.LARGEST_SIZE:
+    if init is None and survey and survey.has_gradient and space.size <= LARGEST_CLIMB:
         noise = ndtri(_uniforms(bits.derive(keys, _ATTEMPTS), points.shape[1:]))
         report = scouts.explore(
-            survey, points, noise, 1e-3 if workers.dtype == np.float64 else 0.05
+            survey, points, guess, noise, 1e-3 if workers.dtype == np.float64 else 0.05
         )
         points, guess = _modes_first(report), report.guess
         for index in np.flatnonzero(report.recalled.any(axis=1)):

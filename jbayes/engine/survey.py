@@ -1,30 +1,39 @@
-"""The log density and its gradient at a handful of points, called from the host."""
+"""The log density and its gradient at a handful of points, called from the host, and climbs."""
+
+from typing import Any
 
 import numpy as np
 
 from jbayes.engine.chunk import Kernel
 from jbayes.engine.workers import Workers
+from jbayes.model.data import cast
+from jbayes.numerics.ascent import Climb, climb
 from jbayes.numerics.records import Array
+from jbayes.samplers.protocol import Sampler
 
 SCOUTS = 16
+LARGEST_CLIMB = 128
 
 
 class Survey:
     """Evaluates points (data set, point, size), 16 at a time, with one compiled program."""
 
     def __init__(self, workers: Workers, wants_gradient: bool) -> None:
-        space = workers.kernel.target.space
-        # The sampler is left out, so that all samplers share this program.
-        self._workers = workers.with_kernel(Kernel(None, workers.kernel.target, None, (), (), 0))  # type: ignore[arg-type]
-        like = np.zeros((workers.layout.datasets, space.size, SCOUTS))
-        self.why_no_gradient = "" if wants_gradient and not space.discrete else "not wanted"
+        target, datasets = workers.kernel.target, workers.layout.datasets
+        # The sampler is left out, so that all samplers share these programs.
+        workers = workers.with_kernel(Kernel(Sampler(), target, None, (), (), 0))
+        # Beyond a few dimensions there is no climbing, and so no room for its matrices.
+        size = target.size if target.size <= LARGEST_CLIMB else 0
+        self._unused = np.zeros((datasets, size, size, SCOUTS), workers.dtype)
+        like = np.zeros((datasets, target.size, SCOUTS)), self._unused, np.zeros(datasets, np.int32)
+        self.why_no_gradient = "" if wants_gradient and not target.space.discrete else "not wanted"
         if not self.why_no_gradient:
             try:
-                self._evaluate = self._workers.by_dataset(_value_and_grad, None, like)
+                self._program = workers.by_dataset(_climb, None, *like)
             except (ValueError, TypeError, NotImplementedError) as error:
                 self.why_no_gradient = str(error).strip().partition("\n")[0].partition(". ")[0]
         if self.why_no_gradient:
-            self._evaluate = self._workers.by_dataset(_value, None, like)
+            self._program = workers.by_dataset(_value, None, *like)
 
     @property
     def has_gradient(self) -> bool:
@@ -34,11 +43,18 @@ class Survey:
         count = points.shape[1]
         if count % SCOUTS:
             points = points[:, np.minimum(np.arange(-(-count // SCOUTS) * SCOUTS), count - 1)]
-        parts = [self._evaluate(points[:, i : i + SCOUTS].mT) for i in range(0, count, SCOUTS)]
-        values, gradients = (
-            np.concatenate(x, axis=-1, dtype=float) for x in zip(*parts, strict=True)
-        )
+        stay = np.zeros(len(points), np.int32)
+        parts = [
+            self._program(points[:, first : first + SCOUTS].mT, self._unused, stay)[1:3]
+            for first in range(0, count, SCOUTS)
+        ]
+        values, gradients = (np.concatenate(x, -1, dtype=float) for x in zip(*parts, strict=True))
         return values[:, :count], gradients.mT[:, :count]
+
+    def climb(self, points: np.ndarray, covariance: np.ndarray, iterations: int) -> Climb:
+        limit = np.full(len(points), iterations, np.int32)
+        ends = self._program(points.mT, np.moveaxis(covariance, 1, -1), limit)
+        return Climb(*cast([np.moveaxis(array, -1, 1) for array in ends], np.float64))
 
     def usable(self, points: np.ndarray, needs_gradient: bool) -> np.ndarray:
         values, gradients = self(points)
@@ -81,9 +97,11 @@ class Survey:
         return bool(np.mean(verdicts) > 0.5)
 
 
-def _value_and_grad(kernel: Kernel, _: None, theta: Array) -> tuple[Array, Array]:
-    return kernel.target.value_and_grad(theta)
+def _climb(kernel: Kernel, _: None, theta: Array, covariance: Array, iterations: Array) -> Any:
+    if len(covariance) == 0:
+        return None, *kernel.target.value_and_grad(theta)
+    return climb(kernel.target.value_and_grad, theta, covariance, iterations)
 
 
-def _value(kernel: Kernel, _: None, theta: Array) -> tuple[Array, Array]:
-    return kernel.target.log_density(theta), theta * 0
+def _value(kernel: Kernel, _: None, theta: Array, *unused: Array) -> Any:
+    return None, kernel.target.log_density(theta), theta * 0

@@ -38,7 +38,7 @@ def fixed_windows(iterations: int, first: int) -> list[tuple[str, int]]:
 
 
 def window_length(first: int, index: int) -> int:
-    return round(first * 1.5 ** max(index - 1, 0))
+    return round(first * 1.5**index)
 
 
 def health(watch: Watch, size: int, iterations: int, index: int) -> Health:
@@ -95,10 +95,11 @@ def mixing(watch: Watch, chains: int, size: int) -> tuple[np.ndarray, np.ndarray
     step = chains // 256 | 1
     values = np.moveaxis(watch.parameters[..., ::step], 1, 2)
     draws = Draws({"watched": values}, np.arange(values.shape[-1]))
-    table = draws.diagnostics
+    table = draws.rough_diagnostics()
+    draws.refine(table, np.isnan(table["r_hat"]))
     # The smallest of many noisy estimates is too pessimistic, so the bulk alone is used.
     ess = np.where(table["constant"], np.inf, np.nan_to_num(table["ess_bulk"])).min(axis=1)
     each = ess / draws.chains
-    steady = ~(table["drift"] > 2 * verdict.drift_limit(draws)).any(axis=1)
+    steady = ~(table["drift"] > 2 * verdict.drift_limit(draws, table)).any(axis=1)
     enough = (each >= _ESS_A_CHAIN) & (each * chains >= min(50 + 2 * size, 200))
     return enough & steady & (table["r_hat"] <= 1.5).all(axis=1, where=~table["constant"]), each

@@ -73,6 +73,8 @@ class Workers:
                 results = bound(tile, shared, *layout.cut(cast(arrays, self.dtype), tile, False))
                 return jax.tree.map(layout.with_dataset_axis, results)
 
+            if len(tiles) == 1:
+                return job(tiles[0])
             parts = self.each(job, tiles)
             return jax.tree.map(lambda *x: np.concatenate(x)[: layout.datasets], *parts)
 

@@ -1,57 +1,71 @@
-"""Many independent BFGS climbs at once, driven from the host so that they compile nothing new.
-
-Arrays are NumPy: points are (data set, climber, size).
-"""
+"""Many independent BFGS climbs at once, and the curvature where they end."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jbayes.numerics.metric import Dense, eigen
+from jbayes.numerics.records import Array
 
 # Takes points and returns their log densities and gradients.
-Evaluate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+Evaluate = Callable[[Array], tuple[Array, Array]]
+
+_TOLERANCE = 1e-3
 
 
 class Climb(NamedTuple):
-    point: np.ndarray
-    value: np.ndarray
-    gradient: np.ndarray
+    """In `climb`, climbers are on the last axis. On the host they are (data set, climber, ...)."""
+
+    point: Array
+    value: Array
+    gradient: Array
     # The approximate inverse of the negative Hessian.
-    covariance: np.ndarray
+    covariance: Array
     # True where the rise that the quadratic model still expects is below the tolerance.
-    arrived: np.ndarray
+    arrived: Array
 
 
-def climb(evaluate: Evaluate, start: Climb, iterations: int, tolerance: float = 1e-3) -> Climb:
-    """One evaluation an iteration: each climber shrinks or grows its own step between them."""
-    point, value, gradient, covariance, _ = start
-    length, resting = np.ones_like(value), ~np.isfinite(value)
-    for iteration in range(iterations + 1):
-        direction = (covariance @ gradient[..., None])[..., 0]
-        slope = np.vecdot(gradient, direction)
-        arrived = (slope >= 0) & (slope * np.maximum(length, 1) < 2 * tolerance)
-        resting |= arrived | ~(slope > 0) | (length < 1e-14)
-        if resting.all() or iteration == iterations:
-            break
-        # A step far beyond the point's own magnitude mostly lands on a plateau or overflows.
-        length = np.minimum(length, 1 / (np.abs(direction) / (2 + 2 * np.abs(point))).max(-1))
-        move = np.where(resting[..., None], 0, length[..., None] * direction)
+def climb(evaluate: Evaluate, point: Array, covariance: Array, iterations: Array) -> Climb:
+    """One evaluation an iteration: each climber shrinks or grows its own step between them.
+
+    The first pass only evaluates `point`, so the density is compiled once, and with no iterations
+    the same program serves to evaluate it.
+    """
+
+    def advance(loop: Any) -> Any:
+        count, (point, value, gradient, covariance, _), direction, length, taught, resting = loop
+        move = jnp.where(resting | (count == 0), 0, length * direction)
         new_value, new_gradient = evaluate(point + move)
         rise, change = new_value - value, gradient - new_gradient
-        curvature, expected = np.vecdot(move, change), length * slope
-        better = ~resting & (rise > 1e-4 * expected) & np.isfinite(rise + curvature)
-
+        curvature, expected = (move * change).sum(0), (move * gradient).sum(0)
+        better = (rise > 1e-4 * expected) & jnp.isfinite(rise + curvature)
         learns = better & (curvature > 1e-8 * expected)
-        covariance = _update(covariance, move, change, np.where(learns, 1 / curvature, 0), learns)
-        point = np.where(better[..., None], point + move, point)
-        gradient = np.where(better[..., None], new_gradient, gradient)
-        value = np.where(better, new_value, value)
-        parabola = np.nan_to_num(expected / (2 * (expected - rise))).clip(0.05, 0.5)
-        still_steep = np.where(learns, np.where(curvature < 0.1 * expected, 2.0, 1.0), 4 * length)
-        length = np.where(resting, length, np.where(better, still_steep, length * parabola))
-    return Climb(point, value, gradient, covariance, arrived & np.isfinite(value))
+        updated = _updated(covariance, move, change, 1 / curvature, taught)
+        covariance = jnp.where(learns, updated, covariance)
+        taken = better | (count == 0)
+        point = jnp.where(taken, point + move, point)
+        value, gradient = jnp.where(taken, new_value, value), jnp.where(taken, new_gradient, gradient)
+
+        parabola = expected / (2 * (expected - rise))
+        shorter = length * jnp.where(parabola > 0.05, jnp.minimum(parabola, 0.5), 0.05)
+        longer = jnp.where(learns, jnp.where(curvature < 0.1 * expected, 2.0, 1.0), 4 * length)
+        length = jnp.where(resting | (count == 0), length, jnp.where(better, longer, shorter))
+        direction = (covariance * gradient[:, None]).sum(0)
+        slope = (gradient * direction).sum(0)
+        arrived = (slope >= 0) & (slope * jnp.maximum(length, 1) < 2 * _TOLERANCE) & jnp.isfinite(value)
+        # A step far beyond the point's own magnitude mostly lands on a plateau or overflows.
+        reach = 1 / (jnp.abs(direction) / (2 + 2 * jnp.abs(point))).max(0)
+        resting |= arrived | ~(slope > 0) | (length < 1e-14 * jnp.minimum(reach, 1))
+        climbers = Climb(point, value, gradient, covariance, arrived)
+        return count + 1, climbers, direction, jnp.minimum(length, reach), taught | learns, resting
+
+    nothing, no = jnp.zeros_like(point), jnp.zeros(point.shape[-1], bool)
+    start = Climb(point, nothing[0], nothing, covariance, no)
+    loop = (jnp.zeros_like(iterations), start, nothing, nothing[0] + 1, no, no)
+    return jax.lax.while_loop(lambda x: (x[0] <= iterations) & ~x[-1].all(), advance, loop)[1]
 
 
 def curvature_at(
@@ -72,15 +86,11 @@ def curvature_at(
     return metric, np.linalg.slogdet(metric.factor)[1], peaked
 
 
-def _update(
-    covariance: np.ndarray,
-    move: np.ndarray,
-    change: np.ndarray,
-    rho: np.ndarray,
-    learns: np.ndarray,
-) -> np.ndarray:
-    move, change = (np.where(learns[..., None], v, 0) for v in (move, change))
-    image = (covariance @ change[..., None])[..., 0]
-    overshoot = rho * np.vecdot(change, image)
-    partner = rho[..., None] * ((1 + overshoot)[..., None] / 2 * move - image)
-    return covariance + np.stack([move, partner], -1) @ np.stack([partner, move], -2)
+def _updated(covariance: Array, move: Array, change: Array, rho: Array, taught: Array) -> Array:
+    image = (covariance * change[:, None]).sum(0)
+    # BFGS soon corrects a covariance that is too large, but one too small passes for arrival.
+    scale = 1 / (rho * (change * image).sum(0))
+    scale = jnp.where(taught, jnp.maximum(scale, 1), scale)
+    covariance, image = scale * covariance, scale * image
+    partner = rho * ((1 + rho * (change * image).sum(0)) / 2 * move - image)
+    return covariance + move[:, None] * partner + partner[:, None] * move

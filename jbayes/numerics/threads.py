@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -60,6 +62,9 @@ def single_threaded_blas() -> Iterator[None]:
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """One pool a process: a forked child inherits no threads."""
+    # glibc returns freed blocks to the system, and faults them in again, unless it has seen a larger
+    # one freed. This one is never touched, and it halves the time of diagnostics.
+    np.empty(31 * 2**20, np.uint8)
     return ThreadPoolExecutor(max(cores(), 16), thread_name_prefix=_PREFIX)
 
 

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jbayes.results.ess import chain_means
+
 
 class Halves(NamedTuple):
     """Means and variances of half-chains: all first halves, then all second halves."""
@@ -15,8 +17,8 @@ class Halves(NamedTuple):
     @staticmethod
     def of(split: np.ndarray) -> "Halves":
         """From standardised draws, in which a one-pass variance loses nothing."""
-        length, means = split.shape[1], split.mean(axis=1)
-        squares = np.einsum("qnc,qnc->qc", split, split) - length * means**2
+        length, means = split.shape[1], chain_means(split)
+        squares = length * (chain_means(split * split) - means**2)
         return Halves(means, np.maximum(squares, 0) / max(length - 1, 1), length)
 
 
@@ -70,8 +72,8 @@ def separation(split: np.ndarray, halves: Halves) -> np.ndarray:
     rows, length, chains = split.shape[0], split.shape[1], split.shape[2] // 2
     if length < 32 or chains < 8:
         return np.zeros(rows)
-    eighths = split[:, : length // 4 * 4].reshape(rows, 4, length // 4, -1).mean(axis=2)
-    eighths = eighths.reshape(rows, 8, chains)
+    eighths = split[:, : length // 4 * 4].reshape(rows * 4, length // 4, -1)
+    eighths = chain_means(eighths).reshape(rows, 8, chains)
     wander, within = eighths.var(axis=1, ddof=1).mean(axis=1), halves.variances.mean(axis=1)
     between = eighths.mean(axis=1).var(axis=1, ddof=1)
     # Chains that mix would give between = wander / 8.

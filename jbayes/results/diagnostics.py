@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from jbayes.numerics.threads import cores, in_parallel
+from jbayes.numerics.threads import cores, in_parallel, single_threaded_blas
 from jbayes.results import agreement, tails
 from jbayes.results.agreement import Halves
 from jbayes.results.ess import effective_size
-from jbayes.results.ranks import normal_scores
+from jbayes.results.ranks import middle, normal_scores
 
 # Named arrays with one entry for each scalar quantity.
 Columns = dict[str, np.ndarray]
 
 QUANTILES = {"q2.5": 0.025, "q50": 0.5, "q97.5": 0.975}
-_BLOCK = 2**16
+_BLOCK = 2**17
 # A chain that never moves is stuck if the others moved this often.
 _MOVES_TO_BE_STUCK = 50
 
@@ -26,42 +26,73 @@ def by_blocks(function: Callable[[np.ndarray], Columns], arrays: Iterable[np.nda
         with np.errstate(all="ignore"):
             return function(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
 
-    results = in_parallel(apply, _blocks(list(arrays)))
+    with single_threaded_blas():
+        results = in_parallel(apply, _blocks(list(arrays)))
     return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
 
-def diagnose(draws: np.ndarray, groups: np.ndarray) -> Columns:
-    """ESS, R-hats and the other evidence for a verdict. `groups` says which chains share a start."""
+def diagnose(draws: np.ndarray, groups: np.ndarray, rough: bool = False) -> Columns:
+    """ESS, R-hats and the other evidence for a verdict. `groups` says which chains share a start.
+
+    `rough` puts a smooth squashing function in the place of ranks, at a fifth of the cost.
+    """
     split = agreement.split_in_halves(draws)
-    flat = split.reshape(len(split), -1)
+    rows, flat = len(split), split.reshape(len(split), -1)
     finite = np.isfinite(draws).all(axis=(1, 2))
     flat[~finite] = 0
-    scores, order = normal_scores(flat)
+    # For each quantity: spread, location, and being in the lower and in the upper tail.
+    series = np.empty((4, *flat.shape), np.float32)
+    constant = (_squash if rough else _rank)(flat, series) & finite
+    series = series.reshape(-1, *split.shape[1:])
+    halves, labels = Halves.of(series[: 2 * rows]), agreement.half_chain_groups(groups)
+    ess = effective_size(series[rows:]).reshape(3, rows)
+    changes = (draws[:, 1:] != draws[:, :-1]).view(np.uint8)
+    moved, typical = changes.max(axis=1, initial=0), changes[..., :64].sum((1, 2)) / min(len(groups), 64)
+    both = {
+        "r_hat": agreement.split_r_hat(halves),
+        "r_hat_nested": agreement.nested_r_hat(halves, labels),
+        "drift": agreement.drift(halves),
+        "separation": agreement.separation(series[: 2 * rows], halves),
+        "stuck": np.tile((moved == 0).sum(axis=1) * (typical >= _MOVES_TO_BE_STUCK), 2),
+    }
+    return {
+        "ess_bulk": np.where(finite, ess[0], np.nan),
+        "ess_tail": np.where(finite, np.minimum(ess[1], ess[2]), np.nan),
+        **{n: np.where(finite & ~constant, np.fmax(x[:rows], x[rows:]), np.nan) for n, x in both.items()},
+        "finite": finite,
+        "constant": constant,
+        "frozen": ~moved.any(axis=1) & (draws.shape[1] > 1),
+    }
+
+
+def _rank(flat: np.ndarray, series: np.ndarray) -> np.ndarray:
+    """Fill `series` as Vehtari et al. (2021) define them, and say which rows are constant."""
+    series[1], order = normal_scores(flat)
     last = flat.shape[1] - 1
     ranks = [int(0.05 * last), int(0.95 * last), last // 2, (last + 1) // 2, 0, last]
     low, high, below, above, least, most = np.take_along_axis(flat, order[:, ranks], 1).T[..., None]
-    folded = normal_scores(np.abs(flat - (below + above) / 2))[0].reshape(split.shape)
-    scores = scores.reshape(split.shape)
+    series[2], series[3] = flat <= low, flat > high
+    flat -= (below + above) / 2
+    series[0] = normal_scores(np.abs(flat, out=flat))[0]
+    return (least == most)[:, 0]
 
-    tails_ess = [effective_size((flat <= cut).reshape(split.shape) * 1.0) for cut in (low, high)]
-    halves = [Halves.of(scores), Halves.of(folded)]
-    labels = agreement.half_chain_groups(groups)
-    moves = (draws[:, 1:] != draws[:, :-1]).sum(axis=1, dtype=np.int32)
-    columns = {
-        "ess_bulk": effective_size(scores),
-        "ess_tail": np.minimum(*tails_ess),
-        "r_hat": np.fmax(*map(agreement.split_r_hat, halves)),
-        "r_hat_nested": np.fmax(*(agreement.nested_r_hat(h, labels) for h in halves)),
-        "drift": np.fmax(*map(agreement.drift, halves)),
-        "separation": np.fmax(*map(agreement.separation, (scores, folded), halves)),
-        "stuck": (moves == 0).sum(axis=1) * (moves.mean(axis=1) >= _MOVES_TO_BE_STUCK),
-    }
-    constant = (least == most)[:, 0] & finite
-    for name, column in columns.items():
-        undefined = ~finite | (constant & (not name.startswith("ess")))
-        columns[name] = np.where(undefined, np.nan, column)
-    frozen = ~moves.any(axis=1) & (draws.shape[1] > 1)
-    return columns | {"finite": finite, "constant": constant, "frozen": frozen}
+
+def _squash(flat: np.ndarray, series: np.ndarray) -> np.ndarray:
+    """Like `_rank`. A row that this cannot scale comes out NaN, and is never called constant."""
+    spread, location = series[:2]
+    np.subtract(flat, middle(flat), out=location, casting="same_kind")
+    spread[...] = location
+    spread.sort(axis=1)
+    ranks = (np.array([0.05, 0.25, 0.5, 0.75, 0.95]) * (flat.shape[1] - 1)).astype(int)
+    low, lower, median, upper, high = spread[:, ranks].T[..., None]
+    series[2], series[3] = location <= low, location > high
+    location -= median
+    location *= np.float32(0.5) / (upper - lower)
+    np.multiply(location, location, out=spread)
+    spread += 1
+    location /= np.sqrt(spread, out=spread)
+    np.abs(location, out=spread)
+    return np.zeros(len(flat), bool)
 
 
 def estimate(draws: np.ndarray) -> Columns:
@@ -69,7 +100,9 @@ def estimate(draws: np.ndarray) -> Columns:
     ordered = _sorted(draws)
     count = ordered.shape[1]
     mean, sd = ordered.mean(axis=1), ordered.std(axis=1, ddof=min(1, count - 1))
-    ess = effective_size(agreement.split_in_halves(draws))
+    standard = agreement.split_in_halves(draws)
+    standard -= mean[:, None, None]
+    ess = effective_size(np.divide(standard, sd[:, None, None], out=standard))
     columns = {"mean": mean, "sd": sd}
     for name, probability in QUANTILES.items():
         below, share = divmod(probability * (count - 1), 1)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from jbayes.errors import InputError
-from jbayes.numerics.threads import single_threaded_blas
 from jbayes.results import diagnostics
 from jbayes.results.diagnostics import Columns
 from jbayes.results.running import Moments, Running
@@ -84,8 +83,7 @@ class Draws:
     def columns(self, function: Callable[[np.ndarray], Columns]) -> Columns:
         """Apply a function of (quantity, draw, chain) to every scalar of every data set."""
         arrays = [a.reshape(-1, *a.shape[-2:]) for a in self.values.values()]
-        with single_threaded_blas():
-            stored = diagnostics.by_blocks(function, arrays or [np.zeros((1, 4, self.chains))])
+        stored = diagnostics.by_blocks(function, arrays or [np.zeros((1, 4, self.chains))])
         ends = np.cumsum([len(array) for array in arrays])
         table = {}
         for name, column in stored.items():
@@ -94,6 +92,24 @@ class Draws:
                 pieces.append(moments.get(name, np.full(len(moments["mean"]), np.nan)))
             table[name] = np.hstack([piece.reshape(self.datasets, -1) for piece in pieces])
         return table
+
+    def rough_diagnostics(self) -> Columns:
+        return self.columns(functools.partial(diagnostics.diagnose, groups=self.groups, rough=True))
+
+    def refine(self, table: Columns, chosen: np.ndarray) -> None:
+        """Put the exact diagnostics in `table` for the chosen (data set, scalar) that are stored."""
+        arrays, places, first = [], [], 0
+        for array in self.values.values():
+            rows = array.reshape(self.datasets, -1, *array.shape[-2:])
+            datasets, scalars = np.nonzero(chosen[:, first : first + rows.shape[1]])
+            arrays.append(rows[datasets, scalars] if len(scalars) < rows[..., 0, 0].size else rows.reshape(-1, *array.shape[-2:]))
+            places.append((datasets, first + scalars))
+            first += rows.shape[1]
+        if any(map(len, arrays)):
+            exact = functools.partial(diagnostics.diagnose, groups=self.groups)
+            found = diagnostics.by_blocks(exact, arrays)
+            for name, column in table.items():
+                column[tuple(np.hstack(places))] = found[name]
 
     def thinned(self, step: int) -> "Draws":
         return replace(self, values={n: a[..., ::step, :] for n, a in self.values.items()})

@@ -4,62 +4,81 @@ import numpy as np
 
 # Below this length Geyer's sum has no terms, and ArviZ returns more than the number of draws.
 _SHORTEST = 5
-_DIRECT_LAGS = (6, 24)
+# In a small sample the first lags are summed directly, and most often they suffice.
+_DIRECT_LAGS, _DIRECT_SIZE = (8, 32), 2**17
+_LONGEST_GRAM = 1024
+_SINGLE_PRECISION_SUM = 2048
 
 
 def effective_size(series: np.ndarray) -> np.ndarray:
-    """ESS of the mean of each quantity. Chains should already be split in halves."""
-    _, length, chains = series.shape
-    total = length * chains
-    means = series.mean(axis=1)
-    centred = series - means[:, None]
-    within = _lagged(centred, 0, 1)[:, 0]
-    between = means.var(axis=1, ddof=1) if chains > 1 else np.zeros(len(series))
-    variance = within + between
+    """ESS of the mean of each quantity, from standardised draws split in halves.
+
+    Single precision keeps five digits of it, at twice the speed.
+    """
+    rows, length, chains = series.shape
+    total, series = length * chains, series.astype(np.float32, copy=False)
+    means = chain_means(series)
+    centred = series - means[:, None].astype(np.float32)
+    small = total <= _DIRECT_SIZE
+    covariances = _lagged(centred, 0, 1) if small else _all_lags(centred)
+    within = covariances[:, 0]
+    variance = within + (means.var(axis=1, ddof=1) if chains > 1 else 0)
     if length < _SHORTEST:
         # Whole chains are independent, so their means tell the error directly.
         half = chains // 2
-        spread = (means[:, :half] + means[:, half:]).var(axis=1, ddof=1) / 4 if half > 1 else np.nan
+        whole = (means[:, :half] + means[:, half : 2 * half]) / 2
+        spread = whole.var(axis=1, ddof=1) if half > 1 else np.nan
         return np.where(variance > 0, np.minimum(half * variance / spread, total), total)
 
-    time = np.ones(len(series))
-    active = np.flatnonzero(variance > 0)
-    covariances = within[active, None]
-    for lags in (*(n for n in _DIRECT_LAGS if n < length), length):
-        rest = centred if len(active) == len(centred) else centred[active]
-        if lags > _DIRECT_LAGS[-1]:
+    time, active = np.ones(rows), np.flatnonzero(variance > 0)
+    covariances = covariances[active]
+    for lags in (*(n for n in _DIRECT_LAGS if small and n < length), length):
+        if not len(active):
+            break
+        rest = centred if len(active) == rows else centred[active]
+        if small and lags > _DIRECT_LAGS[-1]:
             covariances = _all_lags(rest)
-        else:
+        elif small:
             covariances = np.hstack([covariances, _lagged(rest, covariances.shape[1], lags)])
         unbiased = within[active, None] * length / (length - 1)
         time[active], ended = _geyer(1 - (unbiased - covariances) / variance[active, None], length)
         active, covariances = active[~ended], covariances[~ended]
-        if not len(active):
-            break
     return total / np.maximum(time, 1 / np.log10(total))
+
+
+def chain_means(series: np.ndarray) -> np.ndarray:
+    """Means over axis 1, in double precision."""
+    length = series.shape[1]
+    if length > _SINGLE_PRECISION_SUM:
+        return np.einsum("qnc->qc", series, dtype=float) / length
+    return (np.ones(length, series.dtype) @ series).astype(float) / length
 
 
 def _lagged(centred: np.ndarray, first: int, stop: int) -> np.ndarray:
     rows, length, chains = centred.shape
-    flat = centred.reshape(rows, -1)
-    products = [
-        np.vecdot(flat[:, lag * chains :], flat[:, : (length - lag) * chains])
-        for lag in range(first, stop)
-    ]
-    return np.stack(products, axis=1) / (length * chains)
+    flat, products = centred.reshape(rows, -1), np.empty((rows, stop - first))
+    for lag in range(first, stop):
+        products[:, lag - first] = np.vecdot(flat[:, lag * chains :], flat[:, : (length - lag) * chains])
+    return products / (length * chains)
 
 
 def _all_lags(centred: np.ndarray) -> np.ndarray:
-    """Autocovariances averaged over chains: the spectra are averaged before the way back."""
+    """Autocovariances averaged over chains."""
+    rows, length, chains = centred.shape
+    if length <= min(_LONGEST_GRAM, 8 * chains):
+        # Skewing the Gram matrix turns its diagonals into columns.
+        padded = np.zeros((rows, length + 1, 2 * length), np.float32)
+        padded[:, :length, :length] = centred @ centred.mT
+        skewed = padded.reshape(rows, -1)[:, : length * (2 * length + 1)].reshape(rows, length, -1)
+        return skewed[..., :length].sum(axis=1, dtype=float) / (length * chains)
     from scipy import fft
 
-    rows, length, chains = centred.shape
     size = fft.next_fast_len(2 * length, real=True)
     power = np.zeros((rows, size // 2 + 1))
-    step = max(4, 2**17 // (rows * size))  # Blocks of chains that stay in the cache.
+    step = max(16, 2**17 // (rows * size))  # Blocks of chains that stay in the cache.
     for first in range(0, chains, step):
-        spectrum = fft.rfft(centred[..., first : first + step], size, axis=1).view(float)
-        power += np.vecdot(spectrum, spectrum)
+        spectrum = fft.rfft(centred[..., first : first + step], size, axis=1).view(np.float32)
+        power += np.einsum("qfc,qfc->qf", spectrum, spectrum)
     return fft.irfft(power, size)[:, :length] / (length * chains)
 
 

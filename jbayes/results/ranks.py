@@ -1,25 +1,34 @@
 """Rank normalisation (Vehtari et al. 2021) for many quantities and millions of draws."""
 
 import functools
+import threading
 
 import numpy as np
 from scipy.special import ndtri
+
+_lock = threading.Lock()
 
 
 def normal_scores(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The normal score of each entry within its row, ties averaged, and the order of each row."""
     rows, count = draws.shape
     order, distinct = _sort(draws)
-    table = _scores_by_doubled_rank(count)
-    scores = np.empty(draws.shape)
+    table, scores = _scores_by_doubled_rank(count), np.empty(draws.shape, np.float32)
     if distinct.all():
         ranked = table[::2]
     else:
         starts = np.flatnonzero(distinct)
         lengths = np.diff(starts, append=distinct.size)
-        ranked = np.repeat(table[2 * (starts % count) + lengths - 1], lengths).reshape(rows, count)
+        doubled = 2 * (starts % count if rows > 1 else starts) + lengths - 1
+        ranked = np.repeat(table[doubled], lengths).reshape(rows, count)
     scores.reshape(-1)[order + np.arange(rows)[:, None] * count if rows > 1 else order] = ranked
     return scores, order
+
+
+def middle(draws: np.ndarray) -> np.ndarray:
+    """A value near the median of each row, as a column."""
+    sample = np.sort(draws[:, :: max(1, draws.shape[1] // 15) | 1], axis=1)
+    return sample[:, sample.shape[1] // 2, None]
 
 
 def _sort(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -30,8 +39,7 @@ def _sort(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """
     count = draws.shape[1]
     mask = (1 << count.bit_length()) - 1
-    sample = np.sort(draws[:, :: max(1, count // 15)], axis=1)
-    keys = draws - sample[:, sample.shape[1] // 2, None]
+    keys = draws - middle(draws)
     keys += 0.0  # −0.0 and 0.0 must have the same bits.
     packed = keys.view(np.int64)
     packed &= ~mask
@@ -45,12 +53,13 @@ def _sort(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _scores_by_doubled_rank(count: int) -> np.ndarray:
-    return (_remembered_scores if count <= 1 << 22 else _scores)(count)
+    with _lock:
+        return (_remembered_scores if count <= 1 << 22 else _scores)(count)
 
 
 def _scores(count: int) -> np.ndarray:
     """Scores for the ranks 1, 1.5, 2, ..., count."""
-    lower = ndtri((np.arange(count) / 2 + 1 - 3 / 8) / (count + 1 / 4))
+    lower = ndtri((np.arange(count) / 2 + 1 - 3 / 8) / (count + 1 / 4)).astype(np.float32)
     return np.concatenate([lower, -lower[-2::-1]])
 
 

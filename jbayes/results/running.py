@@ -79,7 +79,8 @@ class Running(Record):
         sizes = np.tile(counts[0], 2)
         centre, within = Moments(means, spread).pooled(sizes, 1)
         halves = Halves(centre, within / np.maximum(sizes * means.shape[1] - 1, 1), means.shape[1])
-        error = means.var(axis=(1, 2), ddof=1) / effective_size(means)
+        standard = (means - mean[:, None, None]) / np.sqrt(variance)[:, None, None]
+        error = means.var(axis=(1, 2), ddof=1) / effective_size(standard)
         constant = variance == 0
         return {
             "mean": mean,

@@ -33,9 +33,9 @@ def convergence(draws: Draws) -> Columns:
     table = draws.diagnostics
     return {
         **{name: table[name] for name in ("ess_bulk", "ess_tail", "r_hat", "r_hat_nested")},
-        "r_hat_nested_limit": verdict.r_hat_limit(draws),
+        "r_hat_nested_limit": verdict.r_hat_limit(draws, table),
         "drift": table["drift"],
-        "drift_limit": np.broadcast_to(verdict.drift_limit(draws), table["drift"].shape),
+        "drift_limit": np.broadcast_to(verdict.drift_limit(draws, table), table["drift"].shape),
         "separation": table["separation"],
         "stuck_chains": table["stuck"],
     }

@@ -34,34 +34,56 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     # The smallest bulk or tail ESS that was seen.
     ess: float = math.nan
+    # The scalar that has it.
+    weakest: int = 0
 
     @property
     def converged(self) -> bool:
         return not self.failures
 
 
-def judge(draws: Draws, required_ess: float = MINIMUM_ESS) -> list[Verdict]:
-    """A verdict for each data set."""
-    step = min(
-        draws.length // 64, int(draws.length * draws.chains // max(_PLENTY, 4 * required_ess))
-    )
-    if step > 1 and "diagnostics" not in vars(draws):
-        # Thinning can only lose information, so a subset that passes with room to spare suffices.
-        verdicts = _judge(draws.thinned(step), 2 * required_ess)
-        if all(verdict.converged for verdict in verdicts):
-            return verdicts
-    return _judge(draws, required_ess)
+def judge(draws: Draws, required_ess: float = MINIMUM_ESS, provisional: bool = False) -> list[Verdict]:
+    """A verdict for each data set. A `provisional` one may be rough if the ESS plainly falls short.
+
+    Ranking every draw can cost more than making it. So a rough screen goes first, on a thinned
+    subset if draws are plentiful, and only scalars that it does not clear by a margin are ranked.
+    """
+    if "diagnostics" in vars(draws):
+        return _judge(draws, draws.diagnostics, required_ess)
+    plenty = max(_PLENTY, 4 * required_ess)
+    step = min(draws.length // 64, int(draws.length * draws.chains // plenty))
+    table = draws.thinned(max(step, 1)).rough_diagnostics()
+    if step > 1 and (smallest_ess(table) < 2 * required_ess).any():
+        table = draws.rough_diagnostics()
+    short = (smallest_ess(table) < 0.98 * required_ess) & np.isfinite(table["r_hat_nested"])
+    if not (provisional and short.any(axis=1).all()):
+        cleared = (
+            (table["ess_bulk"] > 1.15 * required_ess)
+            & (table["ess_tail"] > 1.005 * required_ess)
+            & (table["r_hat_nested"] - 1 < 0.75 * (r_hat_limit(draws, table) - 1))
+            & (table["drift"] < 0.8 * drift_limit(draws, table))
+            & (table["separation"] + table["stuck"] + table["frozen"] == 0)
+        )
+        draws.refine(table, ~cleared)
+    return _judge(draws, table, required_ess)
+
+
+def ess_of(draws: Draws, scalar: int) -> float:
+    """The ESS of one scalar of the first data set; NaN if its draws are not stored."""
+    table = {name: np.full((1, scalar + 1), np.nan) for name in ("ess_bulk", "ess_tail")}
+    draws.refine(table, np.arange(scalar + 1)[None] == scalar)
+    return float(np.minimum(*table.values())[0, scalar])
 
 
 def smallest_ess(table: Columns) -> np.ndarray:
     """For each scalar, the smaller of bulk and tail ESS. A constant needs no draws."""
-    ess = np.nan_to_num(np.fmin(table["ess_bulk"], table["ess_tail"]))
+    ess = np.fmax(np.fmin(table["ess_bulk"], table["ess_tail"]), 0)
     return np.where(table["constant"], np.inf, ess)
 
 
-def r_hat_limit(draws: Draws) -> np.ndarray:
+def r_hat_limit(draws: Draws, table: Columns) -> np.ndarray:
     """The largest nested R-hat that passes, for each (data set, scalar)."""
-    ess = np.maximum(smallest_ess(draws.diagnostics), 1)
+    ess = np.maximum(smallest_ess(table), 1)
     unstored = dict.fromkeys(draws.running, 2 * min(draws.chains, GROUPS))
     groups = draws.per_row(unstored, half_chain_groups(draws.groups).max() + 1)
     counts, which = np.unique(groups, return_inverse=True)
@@ -69,10 +91,10 @@ def r_hat_limit(draws: Draws) -> np.ndarray:
     return np.minimum(np.sqrt(1 + GROUP_TOLERANCE + noise[which] * groups / ess), LARGEST_R_HAT)
 
 
-def drift_limit(draws: Draws) -> np.ndarray:
+def drift_limit(draws: Draws, table: Columns) -> np.ndarray:
     unstored = dict.fromkeys(draws.running, min(draws.chains, GROUPS))
     counts, which = np.unique(draws.per_row(unstored, draws.chains), return_inverse=True)
-    quantile = -stdtrit(np.maximum(counts - 1, 1), _alarm(draws.diagnostics["drift"]) / 2)
+    quantile = -stdtrit(np.maximum(counts - 1, 1), _alarm(table["drift"]) / 2)
     return DRIFT_TOLERANCE + (quantile / np.sqrt(counts))[which]
 
 
@@ -81,21 +103,21 @@ def _alarm(column: np.ndarray) -> float:
     return FALSE_ALARM / (2 * column.shape[1])
 
 
-def _judge(draws: Draws, required_ess: float) -> list[Verdict]:
-    table, ess = draws.diagnostics, smallest_ess(draws.diagnostics)
+def _judge(draws: Draws, table: Columns, required_ess: float) -> list[Verdict]:
+    ess = smallest_ess(table)
     continuous = draws.per_row(dict.fromkeys(draws.continuous, True), False)
     sound = table["finite"] & ~(table["frozen"] & continuous)
-    limit = r_hat_limit(draws)
+    limit = r_hat_limit(draws, table)
     failed = {
         "finite": ~table["finite"],
         "frozen": table["frozen"] & continuous,
         "stuck": (table["stuck"] > 0) & continuous,
         "disagree": sound & (table["r_hat_nested"] > limit),
         "separate": sound & (table["separation"] > SEPARATION_TOLERANCE),
-        "drift": sound & (table["drift"] > drift_limit(draws)),
+        "drift": sound & (table["drift"] > drift_limit(draws, table)),
         "ess": sound & (ess < required_ess),
     }
-    verdicts = [Verdict(ess=float(least)) for least in ess.min(axis=1)]
+    verdicts = [Verdict(ess=float(row.min()), weakest=int(row.argmin())) for row in ess]
     for kind, rows in failed.items():
         for index in np.flatnonzero(rows.any(axis=1)):
             worst_first = np.flatnonzero(rows[index])[np.argsort(ess[index, rows[index]])]

@@ -24,7 +24,7 @@ class Geometry(NamedTuple):
     max_steps: Array
 
     def calmed(self, troubled: np.ndarray) -> "Geometry":
-        return self._replace(step=np.where(troubled, 0.7, 1.0) * self.step)
+        return self._replace(step=np.where(troubled, 0.75, 1.0) * self.step)
 
 
 class Evidence(NamedTuple):
@@ -40,7 +40,7 @@ class GradientSampler(Sampler):
     needs_gradient: ClassVar[bool] = True
 
     def first_window(self, size: int) -> int:
-        return 8
+        return 7
 
     def _geometry(self, guess: Guess, dense: bool | None) -> Geometry:
         datasets, size = guess.mean.shape

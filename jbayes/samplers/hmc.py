@@ -81,7 +81,7 @@ class HMC(GradientSampler):
             128 parameters, and low-rank plus diagonal beyond.
     """
 
-    target_accept: float = static(default=0.82)
+    target_accept: float = static(default=0.87)
     max_steps: int = static(default=1024)
     dense: bool | None = static(default=None)
 
