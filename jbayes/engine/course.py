@@ -140,7 +140,7 @@ class Course:
         self._enter("draw", draws * self.thin)
 
     def _rest(self, plan: Plan) -> tuple[str, int]:
-        return "rest", max(4, round(self.memory), min(_REST_TRANSITIONS // (plan.chains or 1), 32))
+        return "rest", max(4, round(self.memory), min(_REST_TRANSITIONS // (plan.chains or 1), 16))
 
     def _enter(self, stage: str, iterations: int) -> None:
         self.stage, self.origin, self.stop = stage, self.iteration, self.iteration + iterations

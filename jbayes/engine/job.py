@@ -15,7 +15,7 @@ from jbayes.engine.layout import Layout, workers
 from jbayes.engine.plan import Plan, key_data
 from jbayes.engine.run import Run, Snapshot
 from jbayes.engine.starts import Init, find_starts, has_usable_gradient
-from jbayes.engine.survey import Survey
+from jbayes.engine.survey import LARGEST_CLIMB, Survey
 from jbayes.engine.workers import Workers
 from jbayes.errors import InputError, known_names
 from jbayes.model.checks import trace_checked
@@ -157,6 +157,9 @@ class Job:
         if self.devices[0].platform != "cpu":
             return count * int(np.clip(2 ** int(np.log2(2**24 / self._work())), 32, 4096))
         width = sampler.width(self._work())
+        if sampler.needs_gradient and self.kernel.target.size > LARGEST_CLIMB:
+            # With no mode to start from, warm-up is long, and every chain pays for it.
+            width = min(width, 8)
         return max(count, 2) * max(min(width, _MOST_DEFAULT_CHAINS // count), 1)
 
 

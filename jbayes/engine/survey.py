@@ -80,6 +80,8 @@ class Survey:
         """Whether the gradient fails to add up to the change in density, as on a staircase."""
         verdicts = []
         for index in range(3):
+            if verdicts and not np.any(verdicts):
+                return False
             start, along = (
                 points[:, index, None],
                 points[:, index + 1, None] - points[:, index, None],

@@ -81,7 +81,7 @@ class _TracedProposal(Record):
 
 def _width(size: int) -> float:
     """The t law's scale, in posterior standard deviations."""
-    return 0.95
+    return 0.9
 
 
 def _log_t(white: Array) -> Array:

@@ -26,13 +26,14 @@ class NUTS(GradientSampler):
     Vectorised chains all wait for the deepest tree, so `HMC` is usually faster.
 
     Args:
-        target_accept: The mean acceptance probability that the step size aims at.
+        target_accept: The mean acceptance probability that the step size aims at. Stan and NumPyro
+            reach about 0.9 when they are asked for 0.8.
         max_depth: A trajectory has at most 2^max_depth steps.
         dense: True for a dense metric and False for a diagonal one. By default it is dense up to
             128 parameters, and low-rank plus diagonal beyond.
     """
 
-    target_accept: float = static(default=0.8)
+    target_accept: float = static(default=0.9)
     max_depth: int = static(default=10)
     dense: bool | None = static(default=None)
 
