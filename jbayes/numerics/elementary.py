@@ -32,6 +32,11 @@ log.defjvps(lambda tangent, _, x: tangent / x)
 log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
 
 
+def computed_once(x: Array) -> Array:
+    """`x`, unchanged. XLA repeats cheap arithmetic in each of its consumers, but never a division."""
+    return x / jnp.where(jnp.isnan(x), 2, 1).astype(x.dtype)
+
+
 def sine(angle: Array) -> Array:
     """For angles within a quarter turn of 0."""
     terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(11)]

@@ -13,7 +13,9 @@ import numpy as np
 T = TypeVar("T")
 R = TypeVar("R")
 
-_PREFIX = "jbayes-worker"
+_blas_lock = threading.Lock()
+_blas_holders: list[None] = []
+_blas_limit = contextlib.ExitStack()
 
 
 def cores() -> int:
@@ -27,7 +29,7 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T], workers: int = 0
     """`[function(item) for item in items]` on `workers` threads, by default one a core."""
     items = list(items)
     workers = min(workers or cores(), len(items))
-    if workers <= 1 or threading.current_thread().name.startswith(_PREFIX):
+    if workers <= 1:
         return [function(item) for item in items]
     results: list[Any] = [None] * len(items)
     queue = iter(enumerate(items))
@@ -42,6 +44,8 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T], workers: int = 0
     finally:
         for _ in queue:  # After an error, start nothing more.
             pass
+        # A helper that has not begun may be queued behind this very thread.
+        helpers = [helper for helper in helpers if not helper.cancel()]
         wait(helpers)
     for helper in helpers:
         helper.result()
@@ -55,8 +59,18 @@ def in_background(function: Callable[[], R]) -> Future[R]:
 @contextlib.contextmanager
 def single_threaded_blas() -> Iterator[None]:
     """BLAS threads spin after each product, on the cores that the chains need."""
-    with _blas_controller().limit(limits=1, user_api="blas"):
+    # The limit is process-wide: the first to enter sets it and the last to leave lifts it.
+    with _blas_lock:
+        if not _blas_holders:
+            _blas_limit.enter_context(_blas_controller().limit(limits=1, user_api="blas"))
+        _blas_holders.append(None)
+    try:
         yield
+    finally:
+        with _blas_lock:
+            _blas_holders.pop()
+            if not _blas_holders:
+                _blas_limit.close()
 
 
 @functools.cache
@@ -65,7 +79,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
     # glibc returns freed blocks to the system, and faults them in again, unless it has seen a larger
     # one freed. This one is never touched, and it halves the time of diagnostics.
     np.empty(31 * 2**20, np.uint8)
-    return ThreadPoolExecutor(max(cores(), 16), thread_name_prefix=_PREFIX)
+    return ThreadPoolExecutor(max(cores(), 16), thread_name_prefix="jbayes")
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.scipy import linalg, special
 
 from jbayes.numerics import bits
-from jbayes.numerics.elementary import log, log1p, sine
+from jbayes.numerics.elementary import computed_once, log, log1p, sine
 from jbayes.numerics.records import Array
 
 Shape = int | tuple[int, ...] | None
@@ -35,7 +35,7 @@ def normal(key: Array, shape: Shape = (), dtype: Any = float, *, stream: Array =
     high, low = bits.words(key, _shape(shape), stream)
     level = (high.astype(float) * 2.0**16 + (low & 0xFFFF).astype(float) + 0.5) * 2.0**-48
     angle = (low.astype(float) - (2.0**31 - 0.5)) * (math.pi * 2.0**-32)
-    return jnp.sqrt(-2 * log(level)) * sine(angle)
+    return computed_once(jnp.sqrt(-2 * log(level)) * sine(angle))
 
 
 def log_gamma(key: Array, concentration: Array, rate: Array = 1.0, shape: Shape = None) -> Array:

@@ -67,13 +67,11 @@ def diagnose(draws: np.ndarray, groups: np.ndarray, rough: bool = False) -> Colu
 
 def _rank(flat: np.ndarray, series: np.ndarray) -> np.ndarray:
     """Fill `series` as Vehtari et al. (2021) define them, and say which rows are constant."""
-    series[1], order = normal_scores(flat)
+    series[1], series[0], order = normal_scores(flat)
     last = flat.shape[1] - 1
-    ranks = [int(0.05 * last), int(0.95 * last), last // 2, (last + 1) // 2, 0, last]
-    low, high, below, above, least, most = np.take_along_axis(flat, order[:, ranks], 1).T[..., None]
+    ranks = [int(0.05 * last), int(0.95 * last), 0, last]
+    low, high, least, most = np.take_along_axis(flat, order[:, ranks], 1).T[..., None]
     series[2], series[3] = flat <= low, flat > high
-    flat -= (below + above) / 2
-    series[0] = normal_scores(np.abs(flat, out=flat))[0]
     return (least == most)[:, 0]
 
 

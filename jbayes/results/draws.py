@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jbayes.errors import InputError
+from jbayes.numerics.threads import in_parallel, single_threaded_blas
 from jbayes.results import diagnostics
 from jbayes.results.diagnostics import Columns
 from jbayes.results.running import Moments, Running
@@ -79,6 +80,11 @@ class Draws:
     @functools.cached_property
     def estimates(self) -> Columns:
         return self.columns(diagnostics.estimate)
+
+    def estimates_and_diagnostics(self) -> list[Columns]:
+        """A few long rows do not divide evenly among cores, so one task runs beside the other."""
+        with single_threaded_blas():
+            return in_parallel(functools.partial(getattr, self), ("estimates", "diagnostics"))
 
     def columns(self, function: Callable[[np.ndarray], Columns]) -> Columns:
         """Apply a function of (quantity, draw, chain) to every scalar of every data set."""

@@ -9,20 +9,38 @@ from scipy.special import ndtri
 _lock = threading.Lock()
 
 
-def normal_scores(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The normal score of each entry within its row, ties averaged, and the order of each row."""
+def normal_scores(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Scores within each row of the draws and of their distances from the median, and the order.
+
+    Ties share their mean rank. The work is done once for each distinct value.
+    """
     rows, count = draws.shape
-    order, distinct = _sort(draws)
-    table, scores = _scores_by_doubled_rank(count), np.empty(draws.shape, np.float32)
-    if distinct.all():
-        ranked = table[::2]
-    else:
-        starts = np.flatnonzero(distinct)
-        lengths = np.diff(starts, append=distinct.size)
-        doubled = 2 * (starts % count if rows > 1 else starts) + lengths - 1
-        ranked = np.repeat(table[doubled], lengths).reshape(rows, count)
-    scores.reshape(-1)[order + np.arange(rows)[:, None] * count if rows > 1 else order] = ranked
-    return scores, order
+    order, ordered = _sort(draws)
+    distinct = np.ones(draws.shape, bool)
+    np.not_equal(ordered[:, 1:], ordered[:, :-1], out=distinct[:, 1:])
+    starts = np.flatnonzero(distinct)
+    lengths, row = np.diff(starts, append=distinct.size), starts // count
+    table, before = _scores_by_doubled_rank(count), 2 * count * row + 1
+    # One complex number carries both scores back to the draws' places.
+    both = np.empty(len(starts), np.complex64)
+    both.real = table[2 * starts + lengths - before]
+
+    # Distances fall and then rise along a row, so a stable sort only has to merge two runs.
+    medians = (ordered[:, (count - 1) // 2] + ordered[:, count // 2]) / 2
+    distances = np.abs(ordered.reshape(-1)[starts] - medians[row])
+    keys = distances if rows == 1 else row + 1j * distances
+    merged = np.argsort(keys, kind="stable")
+    keys, sizes = keys[merged], lengths[merged]
+    doubled = 2 * np.cumsum(sizes) - sizes - before
+    mirrored = np.flatnonzero(keys[1:] == keys[:-1])
+    doubled[mirrored] += sizes[mirrored + 1]
+    doubled[mirrored + 1] -= sizes[mirrored]
+    both.imag[merged] = table[doubled]
+
+    scores = np.empty(draws.shape, np.complex64)
+    places = order + np.arange(rows)[:, None] * count if rows > 1 else order
+    scores.reshape(-1)[places.reshape(-1)] = np.repeat(both, lengths)
+    return scores.real, scores.imag, order
 
 
 def middle(draws: np.ndarray) -> np.ndarray:
@@ -32,7 +50,7 @@ def middle(draws: np.ndarray) -> np.ndarray:
 
 
 def _sort(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order of each row, and where a new value begins in it.
+    """The order of each row, and its sorted values less a constant.
 
     Sorting values that carry their index in their lowest bits is three to six times as fast as
     `argsort`. Values that agree to about nine digits, measured from the middle, count as ties.
@@ -43,13 +61,11 @@ def _sort(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     keys += 0.0  # −0.0 and 0.0 must have the same bits.
     packed = keys.view(np.int64)
     packed &= ~mask
-    packed |= np.arange(count)
+    packed |= np.arange(count, dtype=np.int32)
     keys.sort(axis=1)
     order = packed & mask
     packed &= ~mask
-    distinct = np.ones(draws.shape, bool)
-    np.not_equal(packed[:, 1:], packed[:, :-1], out=distinct[:, 1:])
-    return order, distinct
+    return order, keys
 
 
 def _scores_by_doubled_rank(count: int) -> np.ndarray:

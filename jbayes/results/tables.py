@@ -15,7 +15,7 @@ ESTIMATES = ("mean", "sd", *QUANTILES)
 
 def summary(draws: Draws) -> Columns:
     """Estimates and diagnostics. A moment that does not exist is NaN."""
-    estimates, table = draws.estimates, draws.diagnostics
+    estimates, table = draws.estimates_and_diagnostics()
     index = tail_index(draws)
     columns = {name: estimates[name] for name in (*ESTIMATES, "mcse")}
     for name, order in (("mean", 1), ("sd", 2), ("mcse", 2)):

@@ -1,5 +1,6 @@
 """The independence sampler: proposals that ignore where the chain is."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jbayes.errors import InputError
 from jbayes.model.checks import trace_checked
 from jbayes.model.target import Target, each_chain
 from jbayes.numerics import bits, variates
+from jbayes.numerics.elementary import log
 from jbayes.numerics.records import Array, Record
 from jbayes.numerics.tracing import Traced, key_shape
 from jbayes.samplers.protocol import Clock, Guess, Info, Sampler, Window
@@ -15,6 +17,8 @@ from jbayes.samplers.random_walk import AdaptiveMetropolis, WalkState
 
 # Even, so that a chi-square is the log of a product of uniforms.
 _DEGREES_OF_FREEDOM = 4
+# The t law's scale, in posterior standard deviations.
+_WIDTH = 0.9
 
 
 class Independence(AdaptiveMetropolis):
@@ -53,11 +57,11 @@ class Independence(AdaptiveMetropolis):
         uniforms = [
             variates.uniform(key, chains, stream=1 + i) for i in range(_DEGREES_OF_FREEDOM // 2)
         ]
-        chi_square = -2 * jnp.log(jnp.prod(jnp.stack(uniforms), axis=0))
-        width, mean = _width(size), tuning.mean[:, None]
-        white = noise * (width * jnp.sqrt(_DEGREES_OF_FREEDOM / chi_square))
+        chi_square = -2 * log(math.prod(uniforms))
+        mean = tuning.mean[:, None]
+        white = noise * (_WIDTH * jnp.sqrt(_DEGREES_OF_FREEDOM / chi_square))
         here = tuning.metric.whiten(state.position - mean)
-        correction = _log_t(here / width) - _log_t(white / width)
+        correction = _log_t(here / _WIDTH) - _log_t(white / _WIDTH)
         # A poor fit would freeze the chains, so in warm-up every other step is a random walk.
         walking = (clock.gain > 0) & (tuning.scanning | (clock.iteration // size % 2 == 0))
         jump, moved = self._jump(noise, state, tuning, clock)
@@ -79,14 +83,9 @@ class _TracedProposal(Record):
     log_density: Traced
 
 
-def _width(size: int) -> float:
-    """The t law's scale, in posterior standard deviations."""
-    return 0.9
-
-
 def _log_t(white: Array) -> Array:
     power = (_DEGREES_OF_FREEDOM + white.shape[0]) / 2
-    return -power * jnp.log(_DEGREES_OF_FREEDOM + (white * white).sum(0))
+    return -power * log(_DEGREES_OF_FREEDOM + (white * white).sum(0))
 
 
 def _traced(proposal: Any, size: int) -> _TracedProposal:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jbayes.numerics import variates
+from jbayes.numerics.elementary import computed_once
 from jbayes.numerics.records import Array, Tree
 from jbayes.samplers.protocol import Info
 
@@ -23,9 +24,10 @@ def accept(key: Array, current: Tree, proposed: Tree, correction: Array = 0.0) -
 
     A proposal where the density is NaN or +∞ is rejected, and counted as invalid.
     """
+    proposed = proposed._replace(log_density=computed_once(proposed.log_density))
     invalid = ~(proposed.log_density < jnp.inf)
     log_ratio = proposed.log_density - current.log_density + correction
     probability = jnp.where(invalid | jnp.isnan(log_ratio), 0, jnp.exp(jnp.minimum(log_ratio, 0)))
-    moves = variates.uniform(key, probability.shape, stream=_DECISION_STREAM) < probability
+    moves = computed_once(variates.uniform(key, probability.shape, stream=_DECISION_STREAM)) < probability
     chosen = jax.tree.map(lambda new, old: jnp.where(moves, new, old), proposed, current)
     return chosen, {"acceptance": probability, "invalid": invalid}
