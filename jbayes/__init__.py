@@ -2,12 +2,14 @@
 
 import jax
 
-from jbayes import datasets, densities, models, random
+from jbayes import datasets, densities, models, priors, random
 from jbayes.errors import ConvergenceWarning, InputError
 from jbayes.inference.fit import Fit, load
 from jbayes.inference.sample import sample
+from jbayes.inputs.tables import read_table
 from jbayes.model.model import Model
 from jbayes.model.supports import covariance, integer, interval, ordered, positive, real, simplex
+from jbayes.models.averaging.average import average
 from jbayes.models.exact import exact
 from jbayes.numerics.records import static
 from jbayes.samplers.gibbs import Gibbs
@@ -36,6 +38,7 @@ __all__ = [
     "RandomWalk",
     "Sampler",
     "__version__",
+    "average",
     "covariance",
     "datasets",
     "densities",
@@ -46,7 +49,9 @@ __all__ = [
     "models",
     "ordered",
     "positive",
+    "priors",
     "random",
+    "read_table",
     "real",
     "sample",
     "simplex",

@@ -1,28 +1,97 @@
 """The `jbayes` command: arguments in, library calls out."""
 
 import argparse
+import re
 import sys
+import warnings
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
 
+import jbayes as jb
 from jbayes.errors import InputError
+from jbayes.inputs.tables import write_csv
+from jbayes.models.regression import density
 from jbayes.version import __version__
+
+_G_PRIORS: dict[str, Any] = {
+    "g": jb.priors.G,
+    "zellner-siow": jb.priors.ZellnerSiow,
+    "hyper-g": jb.priors.HyperG,
+    "hyper-g-n": jb.priors.HyperGOverN,
+    "empirical-bayes": jb.priors.EmpiricalBayesG,
+}
+_PRIORS = {"jeffreys": jb.priors.Jeffreys, "flat": jb.priors.Flat, **_G_PRIORS}
+_SAMPLERS: dict[str, Any] = {
+    "gibbs": lambda model: model.gibbs(),
+    "gibbs-terms": lambda model: model.gibbs("terms"),
+    "gibbs-single": lambda model: model.gibbs("single"),
+    "nuts": lambda _: jb.NUTS(),
+    "hmc": lambda _: jb.HMC(),
+    "metropolis": lambda _: jb.AdaptiveMetropolis(),
+}
+_PACKAGES = ("jax", "jaxlib", "numpyro", "arviz", "numpy", "scipy", "pandas", "formulaic")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    """Returns 0; 1 if the result has not converged; 2 for an error."""
     try:
-        return int(options.run(options))
+        options = _parser().parse_args(arguments)
+        # The printed result says so already.
+        with warnings.catch_warnings(action="ignore", category=jb.ConvergenceWarning):
+            return int(options.run(options))
     except (InputError, OSError) as error:
-        print(f"jbayes: {' '.join(str(error).split())}", file=sys.stderr)
+        message = re.sub(r'\b(missing|errors|method)="(\w+)"', r"--\1 \2", str(error))
+        print(f"jbayes: {' '.join(message.split())}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="jbayes", description="Bayesian inference on JAX.")
+    parser = _Parser(prog="jbayes", description="Bayesian inference on JAX.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+
+    fit = commands.add_parser("fit", help="fit a regression to a table")
+    _add_shared(fit, list(_PRIORS), "jeffreys")
+    fit.add_argument("--errors", choices=["normal", "t"], default="normal")
+    fit.add_argument("--nu", type=float, help="degrees of freedom of t errors; by default learnt")
+    for kind in ("censored", "truncated"):
+        for side in ("below", "above"):
+            fit.add_argument(
+                f"--{kind}-{side}",
+                metavar="LIMIT",
+                type=_number_or_text,
+                help="a number or a column",
+            )
+    fit.add_argument(
+        "--sampler",
+        choices=["auto", "exact", *_SAMPLERS],
+        default="auto",
+        help="by default the closed form if there is one, and else the model's own sampler",
+    )
+    fit.add_argument("--target-ess", type=float)
+    fit.set_defaults(run=_fit)
+
+    average = commands.add_parser("average", help="average over the subsets of a formula's terms")
+    _add_shared(average, list(_G_PRIORS), "zellner-siow")
+    average.add_argument(
+        "--model-prior",
+        type=_number_or_text,
+        default="beta-binomial",
+        help="beta-binomial (the default), uniform, or each term's probability",
+    )
+    average.add_argument("--always", action="append", default=[], metavar="TERM")
+    average.add_argument("--method", choices=["auto", "enumerate", "mcmc"], default="auto")
+    average.set_defaults(run=_average)
+
+    commands.add_parser("info", help="show devices and versions").set_defaults(run=_info)
 
     demo = commands.add_parser("demo", help="fit the flour-beetle data with each sampler")
     demo.add_argument("--chains", type=int, default=1024)
@@ -31,6 +100,124 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--device", help="cpu, gpu or tpu; by default the best that JAX finds")
     demo.set_defaults(run=_demo)
     return parser
+
+
+def _add_shared(command: argparse.ArgumentParser, priors: list[str], default: str) -> None:
+    command.add_argument("file", type=Path, help="CSV, TSV, Parquet or xlsx")
+    command.add_argument("formula", help='such as "y ~ x + C(group)"')
+    command.add_argument("--prior", choices=priors, help=f"by default {default}")
+    command.add_argument("--g", type=float, help="for --prior g; by default the number of rows")
+    command.add_argument("--seed", type=int)
+    command.add_argument("--chains", type=int)
+    command.add_argument("--max-time", type=float, metavar="SECONDS")
+    command.add_argument("--device", help="cpu, gpu or tpu; by default the best that JAX finds")
+    reading = command.add_argument_group("reading")
+    reading.add_argument(
+        "--missing", choices=["error", "drop"], default="error", help="rows that lack a predictor"
+    )
+    reading.add_argument("--sheet")
+    reading.add_argument("--decimal", choices=[".", ","], metavar="MARK", help=". or ,")
+    reading.add_argument("--encoding", default="utf-8-sig", help="by default UTF-8")
+    writing = command.add_argument_group("writing")
+    writing.add_argument("--summary", type=Path, metavar="FILE.csv")
+    writing.add_argument("--draws", type=Path, metavar="FILE.nc", help="netCDF, which ArviZ opens")
+    writing.add_argument("--plots", type=Path, metavar="FOLDER")
+
+
+def _fit(options: argparse.Namespace) -> int:
+    model = _model(options, _read(options))
+    closed = hasattr(model, "exact") and density.is_plain(model.data)
+    if options.sampler == "exact" or (options.sampler == "auto" and closed):
+        posterior = jb.exact(model)
+        print(posterior)
+        _write(options, posterior)
+        return 0
+    sampler = None if options.sampler == "auto" else _SAMPLERS[options.sampler](model)
+    fit = jb.sample(model, sampler, target_ess=options.target_ess, **_running(options))
+    print(model, fit, sep="\n\n")
+    _write(options, fit)
+    return 0 if fit.converged else 1
+
+
+def _model(options: argparse.Namespace, table: Any) -> Any:
+    limits = {
+        kind: pair
+        for kind in ("censored", "truncated")
+        if (pair := (vars(options)[f"{kind}_below"], vars(options)[f"{kind}_above"]))
+        != (None, None)
+    }
+    settings = {"errors": options.errors, "nu": options.nu, "missing": options.missing, **limits}
+    return jb.models.linear(options.formula, table, prior=_prior(options), **settings)
+
+
+def _average(options: argparse.Namespace) -> int:
+    settings = {
+        name: vars(options)[name] for name in ("model_prior", "always", "method", "missing")
+    }
+    table, prior = _read(options), _prior(options)
+    result = jb.average(options.formula, table, prior=prior, **settings, **_running(options))
+    print(result)
+    _write(options, result)
+    return 0 if result.converged else 1
+
+
+def _read(options: argparse.Namespace) -> Any:
+    """The table, once it is clear that the results can be written."""
+    files = [path.resolve() for path in (options.file, options.summary, options.draws) if path]
+    if len(set(files)) < len(files):
+        raise InputError("The table, --summary and --draws must be different files.")
+    for path in files[1:]:
+        if not path.parent.is_dir():
+            raise InputError(f"Cannot write {path}: its folder does not exist.")
+    reading = {name: vars(options)[name] for name in ("sheet", "decimal", "encoding")}
+    table = jb.read_table(options.file, **reading)
+    if options.plots:
+        options.plots.mkdir(parents=True, exist_ok=True)
+    return table
+
+
+def _prior(options: argparse.Namespace) -> Any:
+    if options.g is None:
+        return options.prior and _PRIORS[options.prior]()
+    if options.prior not in (None, "g"):
+        raise InputError(f"--g goes with --prior g, not with {options.prior}.")
+    return jb.priors.G(options.g)
+
+
+def _running(options: argparse.Namespace) -> dict[str, Any]:
+    given = {name: vars(options)[name] for name in ("seed", "chains", "max_time", "device")}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _write(options: argparse.Namespace, result: Any) -> None:
+    if options.summary:
+        write_csv(result.summary().rename_axis("parameter"), options.summary)
+    if not (options.draws or options.plots):
+        return
+    fit = result if isinstance(result, jb.Fit) else result.sample(seed=options.seed)
+    if options.draws:
+        fit.save(options.draws)
+    if options.plots and hasattr(result, "plot"):
+        result.plot().savefig(options.plots / "inclusion.png", dpi=150)
+
+
+def _number_or_text(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _info(_: argparse.Namespace) -> int:
+    import platform
+    from importlib.metadata import version
+
+    from jbayes.engine.layout import describe_devices, find_devices
+
+    print(f"jbayes {__version__} on Python {platform.python_version()}, {platform.platform()}")
+    print(f"Device: {describe_devices(find_devices(None))}")
+    print(", ".join(f"{name} {version(name)}" for name in _PACKAGES))
+    return 0
 
 
 def _demo(options: argparse.Namespace) -> int:

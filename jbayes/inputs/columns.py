@@ -38,7 +38,7 @@ def as_frame(table: Any, argument: str = "data") -> Any:
 def places(index: Any, chosen: Any) -> str:
     """Rows for a message. A table read from a file is indexed by line."""
     labels = index[np.asarray(chosen)]
-    noun = "line" if index.name == "line" else "row"
+    noun = "line" if getattr(index, "name", None) == "line" else "row"
     return f"{noun}{'s' * (len(labels) > 1)} {listing(labels[:8])}" + (
         f" and {len(labels) - 8:,} more" if len(labels) > 8 else ""
     )

@@ -95,12 +95,11 @@ def design(formula: str, data: Any, *, missing: str = "error", extra: Sequence[s
 
 def require_finite(X: np.ndarray, labels: Sequence[str], index: Any) -> None:
     with np.errstate(all="ignore"):
-        suspects = np.flatnonzero(~np.isfinite(X.sum(0)))
+        suspects = np.flatnonzero(~np.isfinite(X.sum(0))).tolist()
     for column in suspects:
         if (bad := ~np.isfinite(X[:, column])).any():
-            raise InputError(
-                f"{labels[column]} is infinite or undefined in {columns.places(index, bad)}."
-            )
+            where = columns.places(index, bad)
+            raise InputError(f"{labels[column]} is missing, infinite or undefined in {where}.")
 
 
 def missing_responses(y: np.ndarray) -> list[str]:

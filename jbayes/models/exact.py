@@ -41,7 +41,7 @@ class Exact:
         self.model = model
 
     def marginals(self) -> Mapping[str, Marginal]:
-        """The posterior law of each quantity: scalars, or vectors labelled by the model's coords."""
+        """The law of each quantity: a scalar, or a vector labelled by the model's coords."""
         raise NotImplementedError
 
     def draw(self, generator: np.random.Generator, count: int) -> dict[str, np.ndarray]:

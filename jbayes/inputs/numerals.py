@@ -1,0 +1,76 @@
+"""Numbers written as text, with either decimal mark and with or without thousands separators."""
+
+import re
+from typing import Any
+
+from jbayes.errors import InputError
+
+_GAPS = "'’ "
+_EITHER_WAY = r"[-+−]?[1-9]\d{0,2}[.,]\d{3}"
+
+
+def _pattern(mark: str) -> str:
+    grouping = "[" + {".": ",", ",": "."}[mark] + _GAPS + "]"
+    whole, point = rf"(?:\d+|[1-9]\d{{0,2}}(?:{grouping}\d{{3}})+)", re.escape(mark)
+    return rf"[-+−]?(?:{whole}(?:{point}\d*)?|{point}\d+)(?:[eE][-+]?\d+)?"
+
+
+_PATTERNS = {mark: _pattern(mark) for mark in ".,"}
+
+
+def is_number(text: str) -> bool:
+    return any(re.fullmatch(pattern, text) for pattern in _PATTERNS.values())
+
+
+def has_commas(table: Any) -> bool:
+    texts = (column.dropna().astype(str) for _, column in table.items() if column.dtype.kind == "O")
+    return any(text.str.fullmatch(r"\s*[-+−]?[\d.]*,[\d,.]+\s*").any() for text in texts)
+
+
+def parsed(table: Any, decimal: str | None, separator: str) -> Any:
+    """The table with each column of text that holds only numbers converted."""
+    import pandas as pd
+
+    found = [table.iloc[:, position] for position in range(table.shape[1])]
+    texts = {i: _strings(column) for i, column in enumerate(found) if column.dtype.kind == "O"}
+    fits = {
+        i: [m for m in decimal or ".," if text.str.fullmatch(_PATTERNS[m]).all()]
+        for i, text in texts.items()
+    }
+    # A column that reads either way follows those that do not.
+    shown = {marks[0] for marks in fits.values() if len(marks) == 1}
+    for position, marks in fits.items():
+        text, column = texts[position], found[position]
+        if not marks:
+            # Its message about a stray word should not blame the numbers around it.
+            if (decimal or "".join(shown) or separator) in (",", ";") and separator != ",":
+                numbers = text[text.str.fullmatch(r"[-+]?\d+,\d+")]
+                found[position] = column.mask(
+                    column.index.isin(numbers.index), numbers.str.replace(",", ".")
+                )
+            continue
+        mark = marks[0] if len(marks) == 1 else _chosen(text, shown, separator)
+        plain = text.str.replace(rf"[^-+−\deE{mark}]", "", regex=True)
+        plain = plain.str.replace(",", ".").str.replace("−", "-")
+        values = column.astype(object).mask(column.index.isin(plain.index), plain.astype(object))
+        if values.dropna().map(type).isin([str, int, float]).all():
+            found[position] = pd.to_numeric(values)
+    return pd.concat(found, axis=1)
+
+
+def _strings(column: Any) -> Any:
+    """The cells that are text. A workbook's column may hold true numbers beside them."""
+    known = column.dropna()
+    return (known[known.map(type) == str] if known.dtype == object else known).astype(str)  # noqa: E721
+
+
+def _chosen(text: Any, shown: set[str], separator: str) -> str:
+    doubtful = text[text.str.fullmatch(_EITHER_WAY)]
+    if len(shown) == 1 or doubtful.empty:
+        return min(shown, default=".")
+    if separator == ";" and doubtful.str.contains(",").all():
+        return ","
+    raise InputError(
+        f"{doubtful.iloc[0]} in the column {text.name}, line {doubtful.index[0]}, may have a "
+        'decimal mark or a thousands separator. Set the option decimal to "." or ",".'
+    )

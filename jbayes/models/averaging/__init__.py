@@ -1,0 +1,1 @@
+"""Averaging over the subsets of a regression's terms, under g-priors."""

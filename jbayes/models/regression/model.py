@@ -1,0 +1,249 @@
+"""`linear`: regression with normal or Student-t errors."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from jbayes import priors
+from jbayes.errors import InputError, known_names, listing, number_between
+from jbayes.inputs.formulas import Design, require_finite
+from jbayes.model.data import as_arrays
+from jbayes.model.supports import interval, positive, real
+from jbayes.models.builtin import BuiltIn, numbers
+from jbayes.models.regression import arrays, density, gibbs, limits, reduction, wording
+from jbayes.models.regression.posterior import LinearPosterior
+from jbayes.samplers.gibbs import Gibbs
+
+MOST_COEFFICIENTS = 10_000
+# A quantity with an entry for more rows than this gets running summaries, not stored draws.
+_MOST_STORED = 200
+_LIMITS = ("censored", "truncated")
+
+
+def linear(
+    formula: Any,
+    data: Any,
+    *,
+    prior: priors.Prior | None = None,
+    errors: str = "normal",
+    nu: float | None = None,
+    nu_prior: tuple[float, float] = (2, 0.1),
+    censored: tuple[Any, Any] | None = None,
+    truncated: tuple[Any, Any] | None = None,
+    missing: str = "error",
+    intercept: bool | None = None,
+) -> "Linear":
+    """y = X beta + sigma × error, from a formula and a table or as `linear(X, y)`.
+
+    Missing responses are predicted, as `y_missing`.
+
+    Args:
+        formula: Such as "y ~ x + C(group)"; or the matrix X.
+        data: A data frame or a dict of columns; or the vector y.
+        prior: One from `jb.priors`. The default is `Jeffreys()`; for a truncated response, which
+            needs a proper prior, it is a weak g-prior on the scale of the data.
+        errors: "normal" or "t". With t errors sigma is their scale, and each record has a `weight`.
+        nu: The degrees of freedom of t errors. By default they are learnt.
+        nu_prior: The shape and rate of the gamma prior of nu − 1, if nu is learnt.
+        censored: (low, high). A response at or beyond a limit is known only to lie beyond it.
+            A limit is None, a number, a column's name or one number a row; a blank is no limit.
+        truncated: (low, high), likewise. Records outside the limits were never collected.
+        missing: "drop" leaves out the rows that lack a predictor; by default they are an error.
+        intercept: For arrays: False keeps a column of ones from being put first.
+    """
+    known_names("errors", [errors], ("normal", "t"))
+    if not isinstance(prior, priors.Prior | None) or type(prior) is priors.Informative:
+        raise InputError(
+            "prior must be one from jb.priors, with its parentheses, such as "
+            f"jb.priors.ZellnerSiow(), not {prior!r}."
+        )
+    if nu is not None and errors != "t":
+        raise InputError('nu is for t errors; add errors="t".')
+    given = {
+        n: pair for n, pair in zip(_LIMITS, (censored, truncated), strict=True) if pair is not None
+    }
+    if len(given) > 1:
+        raise InputError("A response can be censored or truncated, but not both.")
+    table, named = limits.with_open_ends(data, given)
+    design = arrays.design_of(formula, table, intercept, missing, named)
+    if len(design.labels) > MOST_COEFFICIENTS:
+        raise InputError(
+            f"The model has {len(design.labels):,} coefficients, and the limit is "
+            f"{MOST_COEFFICIENTS:,}. Use jb.models.mixed or jb.models.markers."
+        )
+    values: dict[str, Any] = {"X": design.X, "y": design.y}
+    values |= {name: limits.by_row(name, pair, design) for name, pair in given.items()}
+    if nu is not None:
+        values["nu"] = number_between("nu", nu)
+    elif errors == "t":
+        pair = numbers("nu_prior", nu_prior, 2)
+        values["nu_prior"] = np.array([number_between("nu_prior", value) for value in pair])
+    if prior is None:
+        prior = priors.Jeffreys() if truncated is None else limits.weak_prior(design)
+    if isinstance(prior, priors.ZellnerSiow | priors.HyperG) and design.labels == ["Intercept"]:
+        # With no slope there is no g to learn.
+        prior = priors.G(intercept=prior.intercept, precision=prior.precision)
+    name = formula if isinstance(formula, str) else f"y on {len(design.labels):,} columns"
+    return Linear(name, design, prior, values)
+
+
+class Linear(BuiltIn):
+    """A linear model. `jb.models.linear` makes one."""
+
+    def __init__(self, name: str, design: Design, prior: priors.Prior, values: Any) -> None:
+        data, seen = _reduced(values, prior, design), ~np.isnan(design.y)
+        form, rows, heavy = data["canonical"], len(data["y"]), bool({"nu", "nu_prior"} & set(data))
+        params = {"beta": real(len(design.labels)), "sigma": positive()}
+        dims, coords = {"beta": ["term"]}, {"term": design.labels}
+        flat = reduction.belief_of(prior, design, rows).flat
+        words, tails = wording.describe(prior, form, design), {}
+        if density.is_plain(data):
+            tails = {"beta": np.where(form.scaled | flat, form.df, math.inf), "sigma": form.df}
+        if form.mixing is not None:
+            params["g"], tails["g"] = positive(), form.mixed.sum() / 2 + form.mixing.shape
+        if "nu_prior" in data:
+            params["nu"] = interval(density.LOWEST_NU, math.inf)
+            words["nu − 1"] = "Gamma(shape {:.6g}, rate {:.6g})".format(*data["nu_prior"])
+        if "X_missing" in data:
+            params["y_missing"], dims["y_missing"] = real(len(data["X_missing"])), ["missing_row"]
+            coords["missing_row"] = _unique_labels(design, ~seen)
+            tails |= {"y_missing": form.df} if density.is_plain(data) else {}
+        sizes = {name: support.size for name, support in params.items()} | {"beta": 1}
+        if heavy:
+            dims["weight"], coords["row"] = ["row"], _unique_labels(design, seen)
+            sizes["weight"], tails["weight"] = rows, math.inf
+        normalized = wording.improper_part(form, flat, design)
+        errors = f"t errors (nu = {data['nu']:g})" if "nu" in data else "t errors"
+        super().__init__(
+            f"Linear model {name}, with {errors if heavy else 'normal errors'}; {rows:,} rows",
+            words,
+            density.log_density,
+            params,
+            data,
+            log_likelihood=density.log_likelihood,
+            sample_prior=density.sample_prior if normalized is True else None,
+            simulate=density.simulate,
+            derived=density.weights if heavy else None,
+            dims=dims,
+            coords=coords,
+            init=gibbs.start,
+            sampler=gibbs.sweep(data),
+            keep=[name for name, size in sizes.items() if size <= _MOST_STORED],
+            normalized=normalized,
+            tail_index=tails,
+        )
+        self.design, self.prior, self._name = design, prior, name
+        self.remarks += design.remarks + self._remarks()
+
+    @property
+    def g(self) -> float | None:
+        """The value of g, if the prior has one that is fixed or estimated."""
+        fixed = isinstance(self.prior, priors.G | priors.EmpiricalBayesG)
+        slopes = len(self.design.labels) > self.design.has_intercept
+        return 1 / float(self.data["canonical"].weight[-1]) if fixed and slopes else None
+
+    @property
+    def observed_rows(self) -> Any:
+        """The labels of the rows that have a response."""
+        return self.design.index[~np.isnan(self.design.y)]
+
+    def exact(self) -> LinearPosterior:
+        if not density.is_plain(self.data):
+            raise InputError(
+                "t errors, censoring and truncation have no closed form. Use jb.sample(model)."
+            )
+        return LinearPosterior(self)
+
+    def gibbs(self, blocks: str | Sequence[Any] = "joint") -> Gibbs:
+        """A Gibbs sampler that works on sufficient statistics. The joint one is the default.
+
+        Args:
+            blocks: "joint"; "terms"; "single", for one coefficient at a time; or a list of blocks,
+                each a term or label, or a list of them. What is left out forms a last block.
+        """
+        every = range(len(self.design.labels))
+        chosen: list[list[int]] | None = None
+        if isinstance(blocks, str):
+            known_names("blocks", [blocks], ("joint", "terms", "single"))
+            if blocks != "joint":
+                chosen = (
+                    [[c] for c in every] if blocks == "single" else [*self.design.terms.values()]
+                )
+        else:
+            chosen = [reduction.columns_of("blocks", block, self.design) for block in blocks]
+            named = [column for block in chosen for column in block]
+            if len(set(named)) < len(named):
+                raise InputError("blocks names a coefficient twice.")
+            chosen.append([column for column in every if column not in named])
+        sampler = gibbs.sweep(self.data, chosen and [block for block in chosen if block])
+        if sampler is None or (chosen and not density.is_plain(self.data)):
+            raise InputError("This model has no such Gibbs sampler. Use its default, or jb.NUTS().")
+        return sampler
+
+    def with_data(self, data: Mapping[str, Any]) -> Self:
+        """The same model with other values of "y", "X" (the whole design matrix) or the limits."""
+        known_names("data", data, self.data)
+        values = {n: v for n, v in (self.data | dict(data)).items() if n not in ("canonical", "Z")}
+        values = as_arrays(values)
+        X, y = (np.asarray(values[name], float) for name in ("X", "y"))
+        if X.shape != (*y.shape, len(self.design.labels)):
+            raise InputError(
+                f"X must have a row for each y, and the columns {listing(self.design.labels)}; "
+                f"their shapes are {X.shape} and {y.shape}."
+            )
+        design = self.design
+        if X.shape == self.data["X"].shape and "X_missing" in self.data:
+            require_finite(y[:, None], ["y"], self.observed_rows)
+        else:
+            values.pop("X_missing", None)
+            index = design.index if len(y) == len(design.y) else np.arange(len(y))
+            design = dataclasses.replace(design, X=X, y=y, index=index, remarks=[])
+        require_finite(X, design.labels, np.arange(len(y)))
+        require_finite(np.where(np.isnan(y), 0, y)[:, None], ["y"], np.arange(len(y)))
+        return type(self)(self._name, design, self.prior, values | {"X": X, "y": y})
+
+    def data_for(self, new: Any) -> dict[str, Any]:
+        """New rows are predicted without censoring or truncation."""
+        X = self.design.encode(new)
+        data = {name: value for name, value in self.data.items() if name not in (*_LIMITS, "Z")}
+        return data | {"X": X, "y": np.zeros(len(X))}
+
+    def _remarks(self) -> list[str]:
+        remarks = []
+        if "censored" in self.data:
+            side = density.censored_side(self.data)
+            remarks.append(f"Censored: {(side < 0).sum():,} below and {(side > 0).sum():,} above.")
+        if "truncated" in self.data:
+            remarks.append("The response is truncated.")
+        if (
+            isinstance(self.prior, priors.EmpiricalBayesG)
+            and (self.g or 1) < 2 * reduction.SMALLEST_G
+        ):
+            remarks.append("g is estimated as 0, which holds the slopes at their prior mean.")
+        return remarks
+
+
+def _reduced(values: Any, prior: priors.Prior, design: Design) -> dict[str, Any]:
+    """The model's data: the observed rows, and the canonical form."""
+    data, seen = dict(values), ~np.isnan(values["y"])
+    if not seen.all():
+        data |= {name: data[name][:, seen] for name in _LIMITS if name in data}
+        data |= {"X": data["X"][seen], "y": data["y"][seen], "X_missing": data["X"][~seen]}
+    if "censored" in data:
+        data["y"] = np.clip(data["y"], *data["censored"])
+        if reduction.precision_kernel(prior)[1] == 0 and density.censored_side(data).all():
+            raise InputError("Every response is censored, so only a proper prior will do.")
+    data["canonical"] = reduction.reduce(data["X"], data["y"], prior, design)
+    if not density.is_plain(data):
+        limits.require_proper(data, prior, design)
+        data["Z"] = data["X"] @ data["canonical"].from_z
+    return data
+
+
+def _unique_labels(design: Design, chosen: np.ndarray) -> Any:
+    """The table's labels for some rows, or their positions if those labels repeat."""
+    labels = np.asarray(design.index[chosen])
+    return labels if len(set(labels.tolist())) == len(labels) else np.flatnonzero(chosen)

@@ -1,0 +1,182 @@
+"""Priors for linear models. They are plain values; docs/regression.md compares them.
+
+A `mean`, `sd` or `scale` is one number for all coefficients, a vector, or a dict by label or term.
+`precision` is the (shape, rate) of a gamma prior on 1/sigma²; without it, p(sigma) ∝ 1/sigma.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from jbayes.errors import InputError, number_between
+
+__all__ = [
+    "ConjugateNormal",
+    "EmpiricalBayesG",
+    "Flat",
+    "G",
+    "HyperG",
+    "HyperGOverN",
+    "IndependentNormal",
+    "Jeffreys",
+    "PartitionedG",
+    "Reference",
+    "ZellnerSiow",
+]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """p(beta, sigma²) ∝ (sigma²)^−k. k = 1/2 is flat in beta and sigma."""
+
+    k: float
+
+    def __post_init__(self) -> None:
+        number_between("k", self.k, -math.inf)
+
+
+@dataclass(frozen=True)
+class Jeffreys(Reference):
+    """p(beta, sigma²) ∝ 1/sigma². Its intervals are the classical confidence intervals."""
+
+    k: float = 1
+
+
+@dataclass(frozen=True)
+class Flat(Reference):
+    """Flat in beta and sigma²."""
+
+    k: float = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Informative:
+    """A normal prior on some or all coefficients."""
+
+    mean: Any = 0.0
+    precision: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        _check_pair("precision", self.precision, "(shape, rate)", 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConjugateNormal(Informative):
+    """beta | sigma ~ N(mean, sigma² V), with V = `cov` or diag(`scale`²).
+
+    A coefficient whose scale is infinite, or is left out of a dict, has a flat prior.
+    """
+
+    scale: Any = None
+    cov: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.scale is None) == (self.cov is None):
+            raise InputError("ConjugateNormal needs either scale or cov, in units of sigma.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndependentNormal(Informative):
+    """beta ~ N(mean, `cov` or diag(`sd`²)), whatever sigma is.
+
+    A coefficient whose sd is infinite, or is left out of a dict, has a flat prior.
+    """
+
+    sd: Any = None
+    cov: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.sd is None) == (self.cov is None):
+            raise InputError("IndependentNormal needs either sd or cov.")
+
+
+@dataclass(frozen=True)
+class Zellner(Informative):
+    """Slopes | sigma, g ~ N(mean, g sigma² (X'X)⁻¹) for the centred predictors X.
+
+    The intercept is flat, unless `intercept` = (m, v) gives the mean response at the predictors'
+    means the prior N(m, v sigma²).
+    """
+
+    _: KW_ONLY
+    intercept: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_pair("intercept", self.intercept, "(mean, variance over sigma²)", -math.inf)
+
+
+@dataclass(frozen=True)
+class G(Zellner):
+    """Zellner's g-prior with a fixed g: by default the number of rows, or one record's worth."""
+
+    g: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.g is not None:
+            number_between("g", self.g)
+
+
+@dataclass(frozen=True)
+class PartitionedG(Zellner):
+    """A g for each block of terms, such as `{("a", "b"): math.inf, "c": 10}`.
+
+    Each block is made orthogonal to those before it, and then shrinks by its own g / (1 + g).
+    An infinite g makes a block flat. `mean` is on the scale of the columns as given.
+    """
+
+    blocks: Mapping[Any, float]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.blocks, Mapping):
+            raise InputError('blocks must be a dict such as {("a", "b"): 100, "c": 10}.')
+        for terms, g in self.blocks.items():
+            if g != math.inf:
+                number_between(f"The g of {terms}", g)
+
+
+@dataclass(frozen=True)
+class EmpiricalBayesG(Zellner):
+    """The g that maximises the marginal likelihood, max(F − 1, 0), then taken as known."""
+
+    def __post_init__(self) -> None:
+        if self.intercept is not None or self.precision is not None:
+            raise InputError("EmpiricalBayesG takes no prior for the intercept or the precision.")
+
+
+@dataclass(frozen=True)
+class ZellnerSiow(Zellner):
+    """1/g ~ Gamma(1/2, rate n/2), which makes the slopes Cauchy."""
+
+
+@dataclass(frozen=True)
+class HyperG(Zellner):
+    """p(g) ∝ (1 + g)^(−a/2), for a > 2 (Liang et al. 2008)."""
+
+    a: float = 3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        number_between("a", self.a, 2)
+
+
+@dataclass(frozen=True)
+class HyperGOverN(HyperG):
+    """p(g) ∝ (1 + g/n)^(−a/2). Unlike hyper-g, it finds a true null model as n grows."""
+
+
+Prior = Reference | Informative
+
+
+def _check_pair(name: str, pair: Any, meaning: str, lowest_first: float) -> None:
+    if pair is None:
+        return
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise InputError(f"{name} must be a pair {meaning}, not {pair!r}.")
+    number_between(f"{name}[0]", pair[0], lowest_first)
+    number_between(f"{name}[1]", pair[1])

@@ -1,0 +1,67 @@
+"""The `jbayes` command."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from regression_cases import simulated
+
+import jbayes as jb
+from jbayes.cli import main
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    simulated().to_csv("data.csv", sep=";", decimal=",", index=False)
+    return tmp_path
+
+
+def test_fit_writes_what_the_library_computes(capsys):
+    outputs = ["--summary", "out.csv", "--draws", "out.nc", "--seed", "1"]
+    assert main(["fit", "data.csv", "y ~ a + group", "--prior", "zellner-siow", *outputs]) == 0
+    model = jb.models.linear("y ~ a + group", simulated(), prior=jb.priors.ZellnerSiow())
+    expected = jb.exact(model).summary()
+    pd.testing.assert_frame_equal(pd.read_csv("out.csv", index_col=0).rename_axis(None), expected)
+    assert jb.load("out.nc").summary().index.equals(expected.index)
+    assert "beta[group[T.w]]" in capsys.readouterr().out
+
+
+def test_fit_samples_when_it_must_and_fails_when_it_has_not_converged(capsys):
+    command = ["fit", "data.csv", "y ~ a", "--censored-below", "-1", "--seed", "1"]
+    assert main(command) == 0
+    assert f"Censored: {(simulated()['y'] <= -1).sum()} below" in capsys.readouterr().out
+    assert main([*command, "--target-ess", "1e9", "--max-time", "0.5"]) == 1
+    assert "NOT CONVERGED" in capsys.readouterr().out
+
+
+def test_average(folder):
+    options = ["--g", "9", "--always", "b", "--summary", "out.csv", "--plots", "plots"]
+    assert main(["average", "data.csv", "y ~ .", *options]) == 0
+    expected = jb.average("y ~ .", simulated(), prior=jb.priors.G(9), always="b").summary()
+    np.testing.assert_allclose(pd.read_csv("out.csv", index_col=0), expected)
+    assert (folder / "plots" / "inclusion.png").stat().st_size > 5000
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.csv", "y ~ a"], "no file"),
+        (["data.csv", "y ~ grop"], "Did you mean 'group'"),
+        (["data.csv", "y ~ a + I(2 * a)"], "collinear"),
+        (["data.csv", "y ~ a", "--nu", "4"], "--errors t"),
+        (["data.csv", "y ~ a", "--prior", "best"], "invalid choice"),
+        (["data.csv", "y ~ a", "--summary", "./data.csv"], "different files"),
+        (["data.csv", "y ~ a", "--draws", "absent/out.nc"], "folder does not exist"),
+        (["data.csv", "y ~ a", "--errors", "t", "--sampler", "exact"], "no closed form"),
+    ],
+)
+def test_errors_are_one_line(capsys, arguments, message):
+    assert main(["fit", *arguments]) == 2
+    out, err = capsys.readouterr()
+    assert out == "" and err.count("\n") == 1 and message in err
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    assert f"jax {jax.__version__}" in capsys.readouterr().out

@@ -1,0 +1,100 @@
+"""Tables as people save them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jbayes as jb
+from jbayes.inputs.tables import write_csv
+
+CLEAN = {"größe": [1.5, 1200.25, -3.0], "n": [7, 8, 9], "group": ["a b", "None", "c"]}
+
+
+def read(folder, text, **options):
+    path = folder / "table.csv"
+    path.write_bytes(text.encode() if isinstance(text, str) else text)
+    return jb.read_table(path, **options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "größe,n,group\n1.5,7,a b\n1200.25,8,None\n-3,9,c",
+        "\ufeffgröße;n;group\r\n1,5;7;a b\r\n1.200,25;8;None\r\n-3;9;c\r\n;;\r\n",
+        "größe\tn\tgroup\t\n1,5\t7\ta b\t\n1 200,25\t8\tNone\t\n−3\t9\tc\t\n",
+        'Trial 7, spring\n\n gro\u0308ße , n ,group\n1.5, 7,a b \n\n"1,200.25",8,None\n-3,9,c\n',
+        "Title,,,\n,,,\n,größe,n,group\n,1.5,7,a b\n,,,\n,1.20025e3,8,None\n,-3,9,c\n",
+        '# Made today, by me, here\ngröße,n,group\n"1,5",7,a b\n"1200,25",8,None\n-3,9,c\n',
+        "sep=;\ngröße;n;group\n1.5;7;a b\n1200.25;8;None\n-3;9;c\n",
+    ],
+)
+def test_variants_give_the_clean_table(tmp_path, text):
+    assert read(tmp_path, text).to_dict("list") == CLEAN
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    st.lists(st.floats(-1e12, 1e12, allow_subnormal=False), min_size=1, max_size=6),
+    st.sampled_from([(",", "."), (";", ","), ("\t", "."), ("\t", ",")]),
+    st.sampled_from(["", "A title\n", "A title, or two\n\n", "\n\n"]),
+)
+def test_numbers_survive_any_dialect(tmp_path_factory, values, dialect, title):
+    table = pd.DataFrame({"x": values, "half": 0.5})
+    text = title + table.to_csv(sep=dialect[0], decimal=dialect[1], index=False)
+    np.testing.assert_allclose(read(tmp_path_factory.mktemp("t"), text), table, 1e-11, 1e-15)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('x,y\n"1,234",1\n"2,500",2\n', "1,234 in the column x, line 2"),
+        ("x;y\n1.234;1\n2.500;2\n", "thousands"),
+        ("x,y\n1,2\n1,5,3\n4,5\n", "more cells .* line 3"),
+        ("1,2\n3,4\n", "names of the columns"),
+        ("id,y\na,1\nb,2\nTotal,3\n", "line 4"),
+        ("x,y\n", "no rows"),
+        ("\n\n", "empty"),
+        ("größe,y\n1,2\n".encode("cp1252"), "not utf-8"),
+        ("x,y\n1,2\n".encode("utf-16"), "not utf-8"),
+    ],
+)
+def test_what_is_ambiguous_or_broken_is_named(tmp_path, text, message):
+    with pytest.raises(jb.InputError, match=message):
+        read(tmp_path, text)
+
+
+def test_options_settle_what_is_ambiguous(tmp_path):
+    assert read(tmp_path, "x;y\n1.234;1\n", decimal=",")["x"].tolist() == [1234]
+    assert read(tmp_path, "x;y\n1.234;0,5\n")["x"].tolist() == [1234]
+    assert "größe" in read(tmp_path, "größe,y\n1,2\n".encode("cp1252"), encoding="cp1252")
+
+
+def test_a_stray_word_is_reported_with_its_line(tmp_path):
+    table = read(tmp_path, "Title\ny;x\n1;1,5\n\n2;n.d.\n3;2,5\n4;NA\n")
+    with pytest.raises(jb.InputError, match=r"has 'n\.d\.' in line 5\."):
+        jb.models.linear("y ~ x", table, missing="drop")
+
+
+def test_workbooks_and_parquet(tmp_path):
+    table = pd.DataFrame(CLEAN)
+    table.set_index("größe").to_parquet(tmp_path / "t.parquet")
+    assert jb.read_table(tmp_path / "t.parquet").to_dict("list") == CLEAN
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        typed = table.assign(größe=["1,5", 1200.25, -3])
+        typed.to_excel(book, sheet_name="data", startrow=2, startcol=1, index=False)
+        book.sheets["data"]["A1"] = "A title"
+        table[:1].to_excel(book, sheet_name="other")
+    assert jb.read_table(tmp_path / "t.xlsx", sheet="data").to_dict("list") == CLEAN
+    with pytest.raises(jb.InputError, match="sheets data, other"):
+        jb.read_table(tmp_path / "t.xlsx")
+    for name in ("bad.xlsx", "bad.parquet"):
+        (tmp_path / name).write_text("x,y\n1,2\n")
+        with pytest.raises(jb.InputError, match="Cannot read"):
+            jb.read_table(tmp_path / name)
+
+
+def test_exported_text_stays_text(tmp_path):
+    write_csv(pd.DataFrame({"@a": [-1.5], "b": ["+1"]}, index=["=1+1"]), tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text("utf-8-sig").split() == [",'@a,b", "'=1+1,-1.5,'+1"]
