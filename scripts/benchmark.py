@@ -9,9 +9,9 @@ import platform
 import warnings
 
 import jax
+from benchmarks import default, engine
 
 import jbayes as jb
-from benchmarks import default, engine
 from jbayes.engine.layout import describe_devices, find_devices
 
 SUITES = {

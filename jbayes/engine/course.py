@@ -121,7 +121,10 @@ class Course:
             return
         # An ESS from few draws is a rough guide, and a second check costs more than a margin.
         needs = [plan.required_ess / max(v.ess, 1) for v in failing]
-        needs = [max(n * (1.2 if n > 1.5 else 1.07), 2 * (v in deep)) for n, v in zip(needs, failing, strict=True)]
+        needs = [
+            max(n * (1.2 if n > 1.5 else 1.07), 2 * (v in deep))
+            for n, v in zip(needs, failing, strict=True)
+        ]
         growth = min(max(needs), 3 if deep else 16)
         left = (plan.evaluations - self.evaluations) / cost / self.thin
         most = min(plan.most_draws, room, self.draws + int(left))

@@ -14,8 +14,8 @@ from jbayes.engine.chunk import Kernel
 from jbayes.engine.layout import Layout, workers
 from jbayes.engine.plan import Plan, key_data
 from jbayes.engine.run import Run, Snapshot
-from jbayes.engine.starts import Init, find_starts, has_usable_gradient
-from jbayes.engine.survey import LARGEST_CLIMB, Survey
+from jbayes.engine.starts import Init, Starts, find_starts, has_usable_gradient
+from jbayes.engine.survey import LARGEST_CLIMB, SCOUTS, Survey
 from jbayes.engine.workers import Workers
 from jbayes.errors import InputError, known_names
 from jbayes.model.checks import trace_checked
@@ -77,29 +77,25 @@ class Job:
 
     def start(self, plan: Plan, init: Any, keys: np.ndarray) -> tuple["Job", Run]:
         """A run at its first iteration, and the job: another, if the default sampler had to change."""
-        sampler, target = self.kernel.sampler, self.kernel.target
+        target = self.kernel.target
         chains = plan.chains or _chains_in(init, target) or self._default_chains(len(keys))
         layout = Layout.choose(len(keys), chains, self._work(), self.devices)
         warmup = (plan.warmup or 100) * plan.keep_warmup
         store.require_room(self.shapes, layout, (plan.draws or 64) + warmup)
-        with precision(self.dtype):
-            given = Init.parse(init, self.model.init, target, chains)
         team = self._workers(layout)
-        survey = Survey(team, sampler.needs_gradient or given is None) if sampler.parts() else None
-        if survey and self.reason == _SMOOTH:
-            if not has_usable_gradient(survey, target.space, keys):
-                return self.as_chosen(_NO_GRADIENT).start(plan, init, keys)
-        elif survey and sampler.needs_gradient and not survey.has_gradient:
-            raise InputError(
-                f"{sampler} needs the gradient of log_density, which JAX cannot take "
-                f"({survey.why_no_gradient}). Use jb.AdaptiveMetropolis()."
-            )
-        starts = find_starts(team, survey, given, bits.derive(keys, 0))
-        if len(starts.failed) == len(keys):
-            raise InputError(starts.failed[0] + non_finite_entries(target.data))
+        if self.reason == _SMOOTH and not has_usable_gradient(
+            Survey(team, True), target.space, keys
+        ):
+            return self.as_chosen(_NO_GRADIENT).start(plan, init, keys)
+        starts = self._starts(team, init, keys)
         run = self._run(team, dataclasses.replace(plan, chains=chains), keys, starts.guess)
         run.start(starts)
         return self, run
+
+    def scout(self, target: Target, init: Any, keys: np.ndarray) -> Starts:
+        """Starts alone, for a target that differs from the job's."""
+        team = self._workers(Layout(1, SCOUTS, SCOUTS, 1))
+        return self._starts(team.with_kernel(self.kernel.replace(target=target)), init, keys)
 
     def as_chosen(self, reason: str) -> "Job":
         """The job with the default sampler that `reason` once led to."""
@@ -122,6 +118,22 @@ class Job:
             "sampler": str(kernel.sampler),
             "sampler's code or settings": fingerprint((kernel.sampler, kernel.digest)),
         }
+
+    def _starts(self, team: Workers, init: Any, keys: np.ndarray) -> Starts:
+        sampler, target = self.kernel.sampler, self.kernel.target
+        with precision(self.dtype):
+            given = Init.parse(init, self.model.init, target, team.layout.chains)
+        needs_gradient = any(part.needs_gradient for part in sampler.parts())
+        survey = Survey(team, needs_gradient or given is None) if sampler.parts() else None
+        if survey and sampler.needs_gradient and not survey.has_gradient:
+            raise InputError(
+                f"{sampler} needs the gradient of log_density, which JAX cannot take "
+                f"({survey.why_no_gradient}). Use jb.AdaptiveMetropolis()."
+            )
+        starts = find_starts(team, survey, given, bits.derive(keys, 0))
+        if len(starts.failed) == len(keys):
+            raise InputError(starts.failed[0] + non_finite_entries(target.data))
+        return starts
 
     def _run(self, team: Workers, plan: Plan, keys: np.ndarray, guess: Guess) -> Run:
         model, space = self.model, self.model.space

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jbayes.engine.survey import SCOUTS, Survey
+from jbayes.engine.survey import Survey
 from jbayes.numerics.ascent import Climb, curvature_at
 from jbayes.numerics.metric import Dense
 from jbayes.samplers.protocol import Guess
@@ -45,7 +45,9 @@ def rough_guess(points: np.ndarray, gradients: np.ndarray | None) -> Guess:
     return guess.replace(scale=np.where((scale > 1e-100) & (scale < 1e100), scale, 1.0))
 
 
-def explore(survey: Survey, points: np.ndarray, rough: Guess, noise: np.ndarray, nudge: float) -> Report:
+def explore(
+    survey: Survey, points: np.ndarray, rough: Guess, noise: np.ndarray, nudge: float
+) -> Report:
     """`noise` is standard normal, shaped like `points`. `nudge` suits the arithmetic's precision."""
     size = points.shape[2]
     scouts, best, metric, volume, peaked = _ascend(survey, points, rough.scale, nudge)
@@ -92,7 +94,9 @@ def _ascend(
         best = _take(scouts, rank.argmax(axis=1)[:, None])
         metric, volume, peaked = curvature_at(survey, best, nudge)
         known = metric.describe()["covariance"]
-        covariance = np.where(peaked[..., None, None], known, _bold(np.ones_like(scale), scouts.gradient))
+        covariance = np.where(
+            peaked[..., None, None], known, _bold(np.ones_like(scale), scouts.gradient)
+        )
         scouts = survey.climb(scouts.point, covariance, iterations)
         highest = np.where(scouts.arrived, scouts.value, -np.inf).max(axis=1, keepdims=True)
         best = best._replace(arrived=np.abs(highest - best.value) < 0.1)

@@ -2,24 +2,30 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from jbayes.errors import ConvergenceWarning, InputError, known_names, listing
+from jbayes.errors import ConvergenceWarning, InputError, known_names, listing, whole_number
+from jbayes.inference import mapping, prediction, printing, storage
 from jbayes.inference import outcome as outcomes
-from jbayes.inference import printing, storage
+from jbayes.inference.mapping import Estimate
 from jbayes.inference.outcome import Outcome
+from jbayes.inference.prediction import DIC
 from jbayes.model.labels import check_labels, labels_of
 from jbayes.model.model import Model
 from jbayes.model.space import check_name
-from jbayes.results import netcdf, tables, verdict
+from jbayes.results import netcdf, plots, tables, verdict
 from jbayes.results.draws import Draws, for_users, from_users
+from jbayes.results.verdict import Verdict
 from jbayes.samplers.protocol import Sampler
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
+
+Names = str | Sequence[str] | None
 
 
 class Fit:
@@ -72,6 +78,36 @@ class Fit:
         check_labels(plain.shapes, own_dims, own_coords)
         return cls(Outcome(plain, verdict.judge(plain)), model).warned()
 
+    @classmethod
+    def of_independent(
+        cls,
+        values: Mapping[str, np.ndarray],
+        model: Model,
+        source: str,
+        problems: Sequence[str] = (),
+        acceptance: float | None = None,
+    ) -> "Fit":
+        """One chain of draws (last axis) that are independent by construction, so need no checks."""
+        draws = Draws(
+            {name: array[None, ..., None] for name, array in values.items()},
+            np.zeros(1, int),
+            counts={} if acceptance is None else {"acceptance": np.full((1, 1), acceptance)},
+            iterations=int(acceptance is not None),
+            dims={name: dims for name, dims in model.dims.items() if name in values},
+            coords=model.coords,
+        )
+        judged = Verdict({str(i): problem for i, problem in enumerate(problems)}, ess=draws.length)
+        return cls(Outcome(draws, [judged], {"source": f"{draws.length:,} {source}"}), model)
+
+    @property
+    def raw(self) -> Draws:
+        """The draws in the library's own layout, which may change between versions."""
+        return self._draws
+
+    @property
+    def raw_verdict(self) -> Verdict:
+        return self._outcome.verdicts[0]
+
     @property
     def draws(self) -> dict[str, np.ndarray]:
         """Read-only arrays (chain, draw, *shape) on the natural scale."""
@@ -90,17 +126,17 @@ class Fit:
     @property
     def converged(self) -> bool:
         """Whether the draws passed every check in docs/diagnostics.md."""
-        return self._outcome.verdicts[0].converged
+        return self.raw_verdict.converged
 
     @property
     def problems(self) -> list[str]:
         """What is wrong and what to try. It is empty if the fit has converged."""
-        return list(self._outcome.verdicts[0].failures.values())
+        return list(self.raw_verdict.failures.values())
 
     @property
     def notes(self) -> list[str]:
         """Things to know that do not invalidate the draws, such as restarts and NaN proposals."""
-        return list(self._outcome.verdicts[0].notes)
+        return list(self.raw_verdict.notes)
 
     @property
     def acceptance_rate(self) -> float:
@@ -142,21 +178,103 @@ class Fit:
         """Pass it to `sample` to repeat the run."""
         return self._outcome.about.get("seed")
 
-    def summary(self, names: str | Sequence[str] | None = None) -> "pd.DataFrame":
+    def summary(self, names: Names = None) -> "pd.DataFrame":
         """A row for each scalar. A moment that does not exist is NaN; see docs/diagnostics.md."""
         return self._table(tables.summary, names)
 
-    def diagnostics(self, names: str | Sequence[str] | None = None) -> "pd.DataFrame":
+    def diagnostics(self, names: Names = None) -> "pd.DataFrame":
         """Each statistic behind `converged`, beside its limit."""
         return self._table(tables.convergence, names)
 
-    def hpd(self, prob: float = 0.95, names: str | Sequence[str] | None = None) -> "pd.DataFrame":
+    def hpd(self, prob: float = 0.95, names: Names = None) -> "pd.DataFrame":
         """The shortest interval that holds `prob` of each scalar's draws."""
         return self._table(lambda draws: tables.hpd(draws, prob), names)
 
-    def to_arviz(self) -> Any:
-        """An `InferenceData` under ArviZ 0.x and a `DataTree` under 1.x."""
-        return netcdf.to_arviz(netcdf.to_groups(self._draws))
+    def derive(self, function: Callable[..., Any], name: str = "value") -> "Fit":
+        """A fit of functions of the draws, with their own summary and diagnostics.
+
+        `function(p)` or `function(p, data)` is pure JAX for one draw. It returns a dict of
+        quantities, or a single one that is called `name`.
+        """
+        mapped = mapping.of_draw("function", function, name)
+        values = mapping.over_draws("function", mapped, self._draws, self._data)[0]
+        return self._offspring(values, "functions of the draws", judged=True)
+
+    def probability(self, event: Callable[..., Any]) -> Estimate:
+        """The posterior probability that `event(p)` or `event(p, data)` is true."""
+        return prediction.average(self.warned()._draws, self._data, event, event=True)
+
+    def average(self, function: Callable[..., Any]) -> Estimate:
+        """The posterior mean of `function(p)` or `function(p, data)`.
+
+        Given a conditional probability, density or mean, this is its Rao–Blackwell estimate.
+        """
+        return prediction.average(self.warned()._draws, self._data, function)
+
+    def predict(self, new: Any = None, *, seed: Any = 0) -> "Fit":
+        """Posterior predictive draws, for the model's data or for `new`, as a fit.
+
+        `new` is a dict of the entries of `data` that differ; for a built-in model, a table of rows.
+        Past 33 million numbers, the posterior's draws are evenly thinned first.
+        """
+        values = prediction.predict(self._draws, self.model, new, seed)
+        return self._offspring(values, "posterior predictive draws", judged=False)
+
+    def predictive_density(self, new: Any) -> Estimate:
+        """The posterior predictive density of each observation in `new`."""
+        return prediction.predictive_density(self.warned()._draws, self.model, new)
+
+    def dic(self) -> DIC:
+        """The deviance information criterion, with half the deviance's variance as its penalty."""
+        return prediction.dic(self.warned()._draws, self.model)
+
+    def loo(self, **options: Any) -> Any:
+        """Leave-one-out cross-validation by `arviz.loo`, which takes the options."""
+        import arviz
+
+        return arviz.loo(self.warned().to_arviz(log_likelihood=True), **options)
+
+    def to_arviz(self, *, log_likelihood: bool | None = None) -> Any:
+        """An `InferenceData` under ArviZ 0.x and a `DataTree` under 1.x.
+
+        By default it has the pointwise log likelihood if the model gives one and it takes under
+        33 million numbers. With True it always has, and the draws are thinned to that size.
+        """
+        draws, extra = self._draws, {}
+        available = self.model and self.model.log_likelihood and not draws.running
+        if log_likelihood or (log_likelihood is None and available):
+            pointwise, step = prediction.log_likelihood(draws, self.model)
+            if log_likelihood or step == 1:
+                draws, extra = (
+                    draws.thinned(step),
+                    {"log_likelihood": {"y": for_users(pointwise)[0]}},
+                )
+        return netcdf.to_arviz(netcdf.to_groups(draws, extra))
+
+    def plot_trace(self, names: Names = None) -> "Figure":
+        """A band for all chains and lines for four, with warm-up if it was kept."""
+        return self._titled(plots.trace(self._only(names)))
+
+    def plot_autocorrelation(self, names: Names = None, lags: int = 40) -> "Figure":
+        """Autocorrelations about the overall mean, averaged over chains."""
+        return self._titled(plots.autocorrelation(self._only(names), whole_number("lags", lags)))
+
+    def plot_density(self, names: Names = None) -> "Figure":
+        """Marginal densities of all chains, and of four sets of chains that started apart."""
+        return self._titled(plots.density(self._only(names)))
+
+    def plot_pairs(self, names: Names = None) -> "Figure":
+        """Joint densities of the first six scalars, with divergences in red."""
+        return self._titled(plots.pairs(self._only(names)))
+
+    def plot_predictive(self, *, seed: Any = 0) -> "Figure":
+        """The observations beside posterior predictive draws."""
+        few = self._draws.thinned(max(self._draws.chains * self._draws.length // 2000, 1))
+        predicted = prediction.predict(few, self.model, None, seed)
+        observed = {name: self._data[name] for name in predicted if name in self._data}
+        if not observed:
+            raise InputError(f"simulate returns {listing(predicted)}, which data does not hold.")
+        return self._titled(plots.predictive_check(observed, predicted))
 
     def extend(self, draws: int, *, progress: bool | None = None) -> "Fit":
         """A new fit with `draws` more draws a chain: the very ones that a longer run would make."""
@@ -181,13 +299,35 @@ class Fit:
     def __repr__(self) -> str:
         return printing.report(self._outcome, self.acceptance_rate)
 
-    def _table(self, columns: Any, names: str | Sequence[str] | None) -> "pd.DataFrame":
-        draws = self._draws
-        if names is not None:
-            names = [names] if isinstance(names, str) else list(names)
-            known_names("names", names, draws.shapes)
-            draws = draws.only(names)
+    @property
+    def _data(self) -> Any:
+        return self.model and self.model.data
+
+    def _only(self, names: Names) -> Draws:
+        if names is None:
+            return self._draws
+        names = [names] if isinstance(names, str) else list(names)
+        known_names("names", names, self._draws.shapes)
+        return self._draws.only(names)
+
+    def _table(self, columns: Callable[[Draws], Any], names: Names) -> "pd.DataFrame":
+        draws = self._only(names)
         return tables.frame(draws, columns(draws))
+
+    def _titled(self, figure: "Figure") -> "Figure":
+        if not self.converged:
+            figure.suptitle("NOT CONVERGED", color="tab:red", x=0.02, horizontalalignment="left")
+        return figure
+
+    def _offspring(self, values: dict[str, np.ndarray], source: str, judged: bool) -> "Fit":
+        """Whatever is wrong with a fit is wrong with what is computed from it."""
+        for name in values:
+            check_name("The result", name)
+        draws = Draws(values, self._draws.groups)
+        own = verdict.judge(draws)[0] if judged else Verdict()
+        own.failures |= self.raw_verdict.failures
+        about = {"source": f"{draws.chains:,} × {draws.length:,} {source}"}
+        return Fit(Outcome(draws, [own], about)).warned()
 
 
 def load(

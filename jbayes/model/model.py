@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.errors import InputError, listing
+from jbayes.errors import InputError, known_names, listing
 from jbayes.model import checks
 from jbayes.model.data import as_arrays, cast, warn_if_rounded
 from jbayes.model.labels import labels_of
@@ -16,7 +16,7 @@ from jbayes.model.space import Dependent, Space, check_name
 from jbayes.model.supports import Support
 from jbayes.model.target import Target
 from jbayes.numerics.records import Array, Tree, Values
-from jbayes.numerics.tracing import Traced
+from jbayes.numerics.tracing import Traced, key_shape
 
 
 class Model:
@@ -38,7 +38,8 @@ class Model:
         sampler: The sampler that `jb.sample` uses when it is given none.
         keep: The quantities whose draws `jb.sample` stores when it is not told; by default all.
         normalized: Declares that `log_density` is a proper prior times the likelihood, with every
-            constant. Only then does `jb.evidence` mean anything.
+            constant. Only then does `jb.evidence` mean anything. If all is normalised but an
+            improper part, give text that names it: models with equal text have Bayes factors.
         tail_index: For a quantity whose posterior is known to have moments only below some
             order, that order: 1 for a Cauchy law. Others are judged from their draws.
     """
@@ -58,7 +59,7 @@ class Model:
         init: Callable[[Array, Any], Values] | None = None,
         sampler: Any = None,
         keep: Sequence[str] | None = None,
-        normalized: bool = False,
+        normalized: bool | str = False,
         tail_index: Mapping[str, Any] | None = None,
     ) -> None:
         self.log_density, self.log_likelihood, self.derived = log_density, log_likelihood, derived
@@ -88,6 +89,37 @@ class Model:
         model = copy.copy(self)
         model.data = as_arrays(data)
         return model
+
+    def data_for(self, new: Any) -> Tree:
+        """The data to predict for: `new`, with any entries that it lacks taken from the model's."""
+        new = as_arrays(new, "new")
+        if isinstance(self.data, dict) and isinstance(new, dict):
+            known_names("new", new, self.data)
+            return self.data | new
+        return new
+
+    def observed(self) -> dict[str, Array]:
+        """The entries of the data that `simulate` draws."""
+        if self.simulate is None or not isinstance(self.data, dict):
+            return {}
+        shapes = self.space.shapes()
+        shapes |= derived.program.results if (derived := self.traced_derived()) else {}
+        drawn = checks.trace_checked("simulate", self.simulate, key_shape(), shapes, self.data)
+        names = drawn.program.results if isinstance(drawn.program.results, dict) else ["y"]
+        return {name: self.data[name] for name in names if name in self.data}
+
+    def require_evidence(self) -> None:
+        """Refuse unless the log density integrates to the marginal likelihood."""
+        if isinstance(self.normalized, str):
+            raise InputError(
+                f"The evidence is meaningless under an improper prior ({self.normalized}). "
+                "jb.bayes_factor compares models that share that part."
+            )
+        if not self.normalized:
+            raise InputError(
+                "The evidence needs a proper prior and a log density with all its constants. "
+                "If this model has both, declare it with normalized=True."
+            )
 
     def log_posterior(self, theta: Array, data: Tree = None) -> Array:
         """The log density of the flat unconstrained vector, Jacobians included. It is pure."""

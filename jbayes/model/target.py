@@ -33,6 +33,8 @@ class Target(Record):
     given: Values
     # Set by the engine on a CPU. Results then cannot be differentiated further.
     in_lanes: bool = static(default=False)
+    # False only to find a mode on the natural scale.
+    jacobian: bool = static(default=True)
 
     @property
     def size(self) -> int:
@@ -41,7 +43,9 @@ class Target(Record):
     def one_log_density(self, theta: Array, given: Values) -> Array:
         """The log density of one chain, Jacobian included."""
         values, log_jacobian = self.space.constrain(theta, self.data, given)
-        return self.natural_log_density({**given, **values}) + log_jacobian
+        return self.natural_log_density({**given, **values}) + (
+            log_jacobian if self.jacobian else 0
+        )
 
     def natural_log_density(self, values: Values) -> Array:
         """The user's log density at one chain's values. Latent variables are not passed on."""

@@ -47,7 +47,10 @@ def climb(evaluate: Evaluate, point: Array, covariance: Array, iterations: Array
         covariance = jnp.where(learns, updated, covariance)
         taken = better | (count == 0)
         point = jnp.where(taken, point + move, point)
-        value, gradient = jnp.where(taken, new_value, value), jnp.where(taken, new_gradient, gradient)
+        value, gradient = (
+            jnp.where(taken, new_value, value),
+            jnp.where(taken, new_gradient, gradient),
+        )
 
         parabola = expected / (2 * (expected - rise))
         shorter = length * jnp.where(parabola > 0.05, jnp.minimum(parabola, 0.5), 0.05)
@@ -55,7 +58,9 @@ def climb(evaluate: Evaluate, point: Array, covariance: Array, iterations: Array
         length = jnp.where(resting | (count == 0), length, jnp.where(better, longer, shorter))
         direction = (covariance * gradient[:, None]).sum(0)
         slope = (gradient * direction).sum(0)
-        arrived = (slope >= 0) & (slope * jnp.maximum(length, 1) < 2 * _TOLERANCE) & jnp.isfinite(value)
+        arrived = (
+            (slope >= 0) & (slope * jnp.maximum(length, 1) < 2 * _TOLERANCE) & jnp.isfinite(value)
+        )
         # A step far beyond the point's own magnitude mostly lands on a plateau or overflows.
         reach = 1 / (jnp.abs(direction) / (2 + 2 * jnp.abs(point))).max(0)
         resting |= arrived | ~(slope > 0) | (length < 1e-14 * jnp.minimum(reach, 1))

@@ -55,7 +55,10 @@ def arithmetic(equation: Any, inputs: list[Deferred]) -> Deferred | None:
         name, inputs = "mul", inputs * 2
     if name in ("neg", "copy") or (name == "integer_pow" and equation.params["y"] == 1):
         return inputs[0].times(-jnp.ones(1, inputs[0].base.dtype)) if name == "neg" else inputs[0]
-    if name not in ("mul", "div", "add", "add_any") or equation.outvars[0].aval.dtype != inputs[0].base.dtype:
+    if (
+        name not in ("mul", "div", "add", "add_any")
+        or equation.outvars[0].aval.dtype != inputs[0].base.dtype
+    ):
         return None
     left, right = inputs
     if name != "div" and left.is_number:

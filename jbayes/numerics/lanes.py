@@ -100,11 +100,17 @@ def _through_vmap(equation: Any, inputs: Sequence[Array]) -> list[Array]:
         unroll = max(min(_SCAN_UNROLL, equation.params["length"]), equation.params["unroll"])
         equation = equation.replace(params=equation.params | {"unroll": unroll})
     variables = [v for v in dict.fromkeys(v for v in equation.invars if isinstance(v, core.Var))]
-    full = {v: _spread(equation, i, x) for i, (v, x) in enumerate(zip(equation.invars, inputs, strict=True)) if isinstance(v, core.Var)}
+    full = {
+        v: _spread(equation, i, x)
+        for i, (v, x) in enumerate(zip(equation.invars, inputs, strict=True))
+        if isinstance(v, core.Var)
+    }
     axes = [-1 if full[v].shape[-1] > 1 else None for v in variables]
     args = [full[v] if axis else full[v][..., 0] for v, axis in zip(variables, axes, strict=True)]
     outputs = [core.Var(v.aval) for v in equation.outvars]
-    alone = core.Jaxpr([], variables, outputs, [equation.replace(outvars=outputs)], equation.effects, _NO_SOURCE)
+    alone = core.Jaxpr(
+        [], variables, outputs, [equation.replace(outvars=outputs)], equation.effects, _NO_SOURCE
+    )
     run = functools.partial(jax.core.eval_jaxpr, alone, [])
     return jax.vmap(run, axes, -1)(*args) if any(axes) else [_shared(x) for x in run(*args)]
 
@@ -116,14 +122,21 @@ def _elementwise(equation: Any, *inputs: Array) -> Array | None:
     if name in _OWN_VERSIONS:
         return _OWN_VERSIONS[name](inputs[0])
     divisor = inputs[-1]
-    if name == "div" and divisor.dtype.kind == "f" and divisor.shape[-1] > 1 and divisor.size < math.prod(shape):
+    if (
+        name == "div"
+        and divisor.dtype.kind == "f"
+        and divisor.shape[-1] > 1
+        and divisor.size < math.prod(shape)
+    ):
         return inputs[0] * (1 / divisor)
     return equation.primitive.bind(*(jnp.broadcast_to(x, shape) for x in inputs), **equation.params)
 
 
 def _broadcast_in_dim(equation: Any, x: Array) -> Array:
     lengths = dict(zip(equation.params["broadcast_dimensions"], x.shape, strict=False))
-    return x.reshape(*(lengths.get(i, 1) for i in range(len(equation.params["shape"]))), x.shape[-1])
+    return x.reshape(
+        *(lengths.get(i, 1) for i in range(len(equation.params["shape"]))), x.shape[-1]
+    )
 
 
 def _reshape(equation: Any, x: Array) -> Array | None:
@@ -143,7 +156,9 @@ def _reduce_sum(equation: Any, x: Array) -> Array:
 def sum_over(x: Array, axes: Sequence[int] = (0,)) -> Array:
     for axis in sorted(axes, reverse=True):
         if x.shape[axis] <= _UNROLLED_SUM:
-            x = functools.reduce(lax.add, [lax.index_in_dim(x, i, axis, False) for i in range(x.shape[axis])])
+            x = functools.reduce(
+                lax.add, [lax.index_in_dim(x, i, axis, False) for i in range(x.shape[axis])]
+            )
         else:
             x = x.sum(axis, x.dtype)
     return x
@@ -154,7 +169,12 @@ def _dot_general(equation: Any, left: Array, right: Array) -> Array | None:
     (left_sum, right_sum), batch = equation.params["dimension_numbers"]
     shapes = [v.aval.shape for v in equation.invars]
     small = max(max(shape, default=1) for shape in shapes) <= small_matrices.LARGEST
-    if not small or batch[0] or min(left.shape[-1], right.shape[-1]) == 1 or 0 in (*shapes[0], *shapes[1]):
+    if (
+        not small
+        or batch[0]
+        or min(left.shape[-1], right.shape[-1]) == 1
+        or 0 in (*shapes[0], *shapes[1])
+    ):
         return None
     dtype, summed = equation.outvars[0].aval.dtype, range(len(left_sum))
     left = jnp.moveaxis(_spread(equation, 0, left), tuple(left_sum), summed).astype(dtype)
@@ -166,11 +186,18 @@ def _dot_general(equation: Any, left: Array, right: Array) -> Array | None:
 
 def _is_small_matrix(equation: Any, x: Array) -> bool:
     shape = equation.invars[0].aval.shape
-    return len(shape) == 2 and 0 < shape[0] <= small_matrices.LARGEST and x.shape[-1] >= 8 and x.dtype.kind == "f"
+    return (
+        len(shape) == 2
+        and 0 < shape[0] <= small_matrices.LARGEST
+        and x.shape[-1] >= 8
+        and x.dtype.kind == "f"
+    )
 
 
 def _cholesky(equation: Any, x: Array) -> Array | None:
-    return small_matrices.cholesky(_spread(equation, 0, x)) if _is_small_matrix(equation, x) else None
+    return (
+        small_matrices.cholesky(_spread(equation, 0, x)) if _is_small_matrix(equation, x) else None
+    )
 
 
 def _triangular_solve(equation: Any, a: Array, b: Array) -> Array | None:
@@ -209,7 +236,9 @@ def _scatter_add(equation: Any, x: Array, indices: Array, updates: Array) -> Arr
     return equation.primitive.bind(x, indices[..., 0], updates, **options)
 
 
-_NO_SOURCE = jax.api_util.debug_info("map_lanes", lambda: None, (), {})._replace(arg_names=None, result_paths=None)
+_NO_SOURCE = jax.api_util.debug_info("map_lanes", lambda: None, (), {})._replace(
+    arg_names=None, result_paths=None
+)
 _RULES: dict[str, Callable[..., Array | None]] = {
     "broadcast_in_dim": _broadcast_in_dim,
     "cholesky": _cholesky,

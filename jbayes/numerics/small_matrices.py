@@ -35,4 +35,6 @@ def solve_triangular(matrix: Array, right: Array, lower: bool, unit_diagonal: bo
         pending = rows > k if lower else rows < k
         return jnp.where(pending, work - column * solved, jnp.where(rows == k, solved, work))
 
-    return lax.fori_loop(0, order, substitute, jnp.broadcast_to(right, (*right.shape[:2], matrix.shape[-1])))
+    return lax.fori_loop(
+        0, order, substitute, jnp.broadcast_to(right, (*right.shape[:2], matrix.shape[-1]))
+    )

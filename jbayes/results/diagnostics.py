@@ -47,7 +47,10 @@ def diagnose(draws: np.ndarray, groups: np.ndarray, rough: bool = False) -> Colu
     halves, labels = Halves.of(series[: 2 * rows]), agreement.half_chain_groups(groups)
     ess = effective_size(series[rows:]).reshape(3, rows)
     changes = (draws[:, 1:] != draws[:, :-1]).view(np.uint8)
-    moved, typical = changes.max(axis=1, initial=0), changes[..., :64].sum((1, 2)) / min(len(groups), 64)
+    moved, typical = (
+        changes.max(axis=1, initial=0),
+        changes[..., :64].sum((1, 2)) / min(len(groups), 64),
+    )
     both = {
         "r_hat": agreement.split_r_hat(halves),
         "r_hat_nested": agreement.nested_r_hat(halves, labels),
@@ -58,7 +61,10 @@ def diagnose(draws: np.ndarray, groups: np.ndarray, rough: bool = False) -> Colu
     return {
         "ess_bulk": np.where(finite, ess[0], np.nan),
         "ess_tail": np.where(finite, np.minimum(ess[1], ess[2]), np.nan),
-        **{n: np.where(finite & ~constant, np.fmax(x[:rows], x[rows:]), np.nan) for n, x in both.items()},
+        **{
+            n: np.where(finite & ~constant, np.fmax(x[:rows], x[rows:]), np.nan)
+            for n, x in both.items()
+        },
         "finite": finite,
         "constant": constant,
         "frozen": ~moved.any(axis=1) & (draws.shape[1] > 1),

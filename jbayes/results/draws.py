@@ -108,7 +108,11 @@ class Draws:
         for array in self.values.values():
             rows = array.reshape(self.datasets, -1, *array.shape[-2:])
             datasets, scalars = np.nonzero(chosen[:, first : first + rows.shape[1]])
-            arrays.append(rows[datasets, scalars] if len(scalars) < rows[..., 0, 0].size else rows.reshape(-1, *array.shape[-2:]))
+            arrays.append(
+                rows[datasets, scalars]
+                if len(scalars) < rows[..., 0, 0].size
+                else rows.reshape(-1, *array.shape[-2:])
+            )
             places.append((datasets, first + scalars))
             first += rows.shape[1]
         if any(map(len, arrays)):
@@ -118,7 +122,10 @@ class Draws:
                 column[tuple(np.hstack(places))] = found[name]
 
     def thinned(self, step: int) -> "Draws":
-        return replace(self, values={n: a[..., ::step, :] for n, a in self.values.items()})
+        values, stats = (
+            {n: a[..., ::step, :] for n, a in x.items()} for x in (self.values, self.stats)
+        )
+        return replace(self, values=values, stats=stats)
 
     def only(self, names: Sequence[str]) -> "Draws":
         values = {name: self.values[name] for name in names if name in self.values}

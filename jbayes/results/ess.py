@@ -20,7 +20,7 @@ def effective_size(series: np.ndarray) -> np.ndarray:
     means = chain_means(series)
     centred = series - means[:, None].astype(np.float32)
     small = total <= _DIRECT_SIZE
-    covariances = _lagged(centred, 0, 1) if small else _all_lags(centred)
+    covariances = _lagged(centred, 0, 1) if small else autocovariances(centred)
     within = covariances[:, 0]
     variance = within + (means.var(axis=1, ddof=1) if chains > 1 else 0)
     if length < _SHORTEST:
@@ -37,7 +37,7 @@ def effective_size(series: np.ndarray) -> np.ndarray:
             break
         rest = centred if len(active) == rows else centred[active]
         if small and lags > _DIRECT_LAGS[-1]:
-            covariances = _all_lags(rest)
+            covariances = autocovariances(rest)
         elif small:
             covariances = np.hstack([covariances, _lagged(rest, covariances.shape[1], lags)])
         unbiased = within[active, None] * length / (length - 1)
@@ -58,11 +58,13 @@ def _lagged(centred: np.ndarray, first: int, stop: int) -> np.ndarray:
     rows, length, chains = centred.shape
     flat, products = centred.reshape(rows, -1), np.empty((rows, stop - first))
     for lag in range(first, stop):
-        products[:, lag - first] = np.vecdot(flat[:, lag * chains :], flat[:, : (length - lag) * chains])
+        products[:, lag - first] = np.vecdot(
+            flat[:, lag * chains :], flat[:, : (length - lag) * chains]
+        )
     return products / (length * chains)
 
 
-def _all_lags(centred: np.ndarray) -> np.ndarray:
+def autocovariances(centred: np.ndarray) -> np.ndarray:
     """Autocovariances averaged over chains."""
     rows, length, chains = centred.shape
     if length <= min(_LONGEST_GRAM, 8 * chains):

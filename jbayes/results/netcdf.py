@@ -29,7 +29,11 @@ def to_groups(
         for field, group in _GROUPS.items()
     }
     groups |= {group: dict(arrays) for group, arrays in (extra or {}).items()}
-    return {group: _dataset(arrays, draws) for group, arrays in groups.items() if arrays}
+    return {
+        group: _dataset(arrays, draws.dims if "posterior" in group else {}, draws)
+        for group, arrays in groups.items()
+        if arrays
+    }
 
 
 def to_arviz(groups: dict[str, Any]) -> Any:
@@ -126,12 +130,12 @@ def _decode(tree: Any, path: Path) -> tuple[Draws, dict[str, Any], dict[str, Any
     return draws, header["facts"], stored["arrays"]
 
 
-def _dataset(arrays: Mapping[str, np.ndarray], draws: Draws) -> Any:
+def _dataset(arrays: Mapping[str, np.ndarray], dims: Mapping[str, Any], draws: Draws) -> Any:
     import xarray
 
     variables, coords = {}, {}
     for name, array in arrays.items():
-        own = draws.dims.get(name, [f"{name}_dim_{axis}" for axis in range(array.ndim - 2)])
+        own = dims.get(name, [f"{name}_dim_{axis}" for axis in range(array.ndim - 2)])
         variables[name] = (("chain", "draw", *own), array)
         for dim, length in zip(variables[name][0], array.shape, strict=True):
             coords[dim] = draws.coords.get(dim, np.arange(length))

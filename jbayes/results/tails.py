@@ -23,7 +23,7 @@ def tail_index(ordered: np.ndarray, ess: np.ndarray) -> np.ndarray:
         ):
             near = _hill(tail)
             if near > 0.41:
-                far, pareto = _hill(tail[-size // 5 :]), _pareto_shape(tail[1:] - tail[0])
+                far, pareto = _hill(tail[-size // 5 :]), pareto_shape(tail[1:] - tail[0])
                 if near > 0.78 and far > 0.6 and pareto > 0.6:
                     index[row] = 1
                 elif far > 0.36 and pareto > 0.37:
@@ -35,7 +35,7 @@ def _hill(tail: np.ndarray) -> float:
     return float(np.log(tail[1:] / tail[0]).mean()) if tail[0] > 0 else 0.0
 
 
-def _pareto_shape(excess: np.ndarray) -> float:
+def pareto_shape(excess: np.ndarray) -> float:
     """The shape of a generalised Pareto law for sorted excesses (Zhang and Stephens 2009)."""
     count, quartile = len(excess), excess[len(excess) // 4]
     if not quartile > 0:

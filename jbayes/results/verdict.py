@@ -42,7 +42,9 @@ class Verdict:
         return not self.failures
 
 
-def judge(draws: Draws, required_ess: float = MINIMUM_ESS, provisional: bool = False) -> list[Verdict]:
+def judge(
+    draws: Draws, required_ess: float = MINIMUM_ESS, provisional: bool = False
+) -> list[Verdict]:
     """A verdict for each data set. A `provisional` one may be rough if the ESS plainly falls short.
 
     Ranking every draw can cost more than making it. So a rough screen goes first, on a thinned

@@ -37,7 +37,7 @@ class Independence(AdaptiveMetropolis):
         if self.proposal is None:
             return super().prepare(target)
         Sampler.prepare(self, target)
-        return self.replace(proposal=_traced(self.proposal, target.size))
+        return self.replace(proposal=traced_proposal(self.proposal, target.size))
 
     def tune(self, guess: Guess) -> Any:
         return super().tune(guess) if self.proposal is None else ()
@@ -47,7 +47,7 @@ class Independence(AdaptiveMetropolis):
     ) -> tuple[WalkState, Info]:
         size, chains = state.position.shape
         if self.proposal is not None:
-            given = _traced(self.proposal, size)
+            given = traced_proposal(self.proposal, size)
             proposal = each_chain(given.draw, bits.split(key, chains))
             correction = each_chain(given.log_density, state.position)
             correction -= each_chain(given.log_density, proposal)
@@ -88,7 +88,7 @@ def _log_t(white: Array) -> Array:
     return -power * log(_DEGREES_OF_FREEDOM + (white * white).sum(0))
 
 
-def _traced(proposal: Any, size: int) -> _TracedProposal:
+def traced_proposal(proposal: Any, size: int) -> _TracedProposal:
     if isinstance(proposal, _TracedProposal):
         return proposal
     from numpyro.distributions import Distribution, constraints

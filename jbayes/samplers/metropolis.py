@@ -28,6 +28,9 @@ def accept(key: Array, current: Tree, proposed: Tree, correction: Array = 0.0) -
     invalid = ~(proposed.log_density < jnp.inf)
     log_ratio = proposed.log_density - current.log_density + correction
     probability = jnp.where(invalid | jnp.isnan(log_ratio), 0, jnp.exp(jnp.minimum(log_ratio, 0)))
-    moves = computed_once(variates.uniform(key, probability.shape, stream=_DECISION_STREAM)) < probability
+    moves = (
+        computed_once(variates.uniform(key, probability.shape, stream=_DECISION_STREAM))
+        < probability
+    )
     chosen = jax.tree.map(lambda new, old: jnp.where(moves, new, old), proposed, current)
     return chosen, {"acceptance": probability, "invalid": invalid}

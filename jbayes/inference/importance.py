@@ -1,0 +1,238 @@
+"""Importance and rejection sampling, each with a check of its weights."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jbayes.engine.plan import checked_seed, key_data
+from jbayes.errors import ConvergenceWarning, InputError, number_between, whole_number
+from jbayes.inference import flat
+from jbayes.inference.fit import Fit
+from jbayes.inference.mapping import DrawMap, Estimate
+from jbayes.inference.modes import laplace
+from jbayes.model.model import Model
+from jbayes.numerics import bits
+from jbayes.results import tables
+from jbayes.results.diagnostics import QUANTILES
+from jbayes.results.draws import Draws
+from jbayes.results.tails import pareto_shape
+from jbayes.results.verdict import MINIMUM_ESS
+from jbayes.samplers.independence import traced_proposal
+
+_LARGEST_PARETO_K = 0.7
+_MOST_PROPOSALS = 10**8
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """The result of `importance_sample`."""
+
+    model: Model
+    # Parameters and derived quantities, with draws last.
+    values: dict[str, np.ndarray]
+    log_weights: np.ndarray
+
+    @property
+    def weights(self) -> np.ndarray:
+        """They sum to 1."""
+        relative = np.exp(self.log_weights - self.log_weights.max())
+        return relative / relative.sum()
+
+    @property
+    def ess(self) -> float:
+        return float(1 / np.sum(self.weights**2))
+
+    @property
+    def pareto_k(self) -> float:
+        """The shape of the weights' tail (Vehtari et al. 2024). Above 0.7 nothing is reliable."""
+        return _tail_shape(self.weights)
+
+    @property
+    def problems(self) -> list[str]:
+        found = []
+        if self.pareto_k > _LARGEST_PARETO_K:
+            found.append(f"Pareto k is {self.pareto_k:.2f}; use a proposal with heavier tails.")
+        if self.ess < MINIMUM_ESS:
+            found.append(
+                f"The effective sample size is {self.ess:.0f}; draw more, or use jb.sample."
+            )
+        return found
+
+    @property
+    def converged(self) -> bool:
+        return not self.problems
+
+    @property
+    def log_evidence(self) -> Estimate:
+        """The model must be declared `normalized`."""
+        self.model.require_evidence()
+        count = len(self.log_weights)
+        value = np.logaddexp.reduce(self.log_weights) - math.log(count)
+        return Estimate(float(value), math.sqrt(max(1 / self.ess - 1 / count, 0)))
+
+    def summary(self) -> Any:
+        """Weighted moments and quantiles, with the standard error of each mean."""
+        weights = self.weights
+        rows = np.vstack([v.reshape(-1, len(weights)) for v in self.values.values()])[
+            :, weights > 0
+        ]
+        weights = weights[weights > 0]
+        mean = rows @ weights
+        squares = (rows - mean[:, None]) ** 2
+        quantiles = np.quantile(
+            rows, list(QUANTILES.values()), axis=1, weights=weights, method="inverted_cdf"
+        )
+        columns = {
+            "mean": mean,
+            "sd": np.sqrt(squares @ weights),
+            **dict(zip(QUANTILES, quantiles, strict=True)),
+        }
+        values = {name: value[None, ..., None] for name, value in self.values.items()}
+        labelled = Draws(values, np.zeros(1, int), dims=self.model.dims, coords=self.model.coords)
+        return tables.frame(labelled, columns | {"mcse": np.sqrt(squares @ weights**2)})
+
+    def resample(self, draws: int | None = None, *, seed: Any = None) -> Fit:
+        """Unweighted draws: by default as many as the effective size, and never more."""
+        count = max(int(self.ess), 1) if draws is None else whole_number("draws", draws)
+        if count > max(self.ess, 1):
+            raise InputError(
+                f"draws is at most the effective size, {self.ess:.0f}; more would repeat."
+            )
+        generator = np.random.default_rng(checked_seed(seed))
+        # Systematic resampling adds the least noise.
+        chosen = np.searchsorted(
+            np.cumsum(self.weights), (np.arange(count) + generator.random()) / count
+        )
+        chosen = generator.permutation(chosen.clip(max=len(self.log_weights) - 1))
+        values = {name: value[..., chosen] for name, value in self.values.items()}
+        return Fit.of_independent(values, self.model, "resampled importance draws", self.problems)
+
+    def __repr__(self) -> str:
+        head = f"{len(self.log_weights):,} weighted draws; ESS {self.ess:,.0f}, Pareto k {self.pareto_k:.2f}"
+        verdict = " ".join(["NOT RELIABLE.", *self.problems]) if self.problems else "Reliable."
+        return f"{head}\n{self.summary()}\n{verdict}"
+
+
+def importance_sample(
+    model: Model, proposal: Any = None, *, draws: int = 20_000, seed: Any = None
+) -> Weighted:
+    """Weighted independent draws. A `ConvergenceWarning` says if the weights are unreliable.
+
+    Args:
+        model: A model with continuous parameters.
+        proposal: A NumPyro distribution over the flat unconstrained vector. By default it is a
+            Student t with 4 degrees of freedom around the Laplace approximation.
+        draws: How many to propose.
+        seed: An int or a JAX key.
+    """
+    propose = _proposer(model, proposal)
+    theta, log_weights = propose(whole_number("draws", draws, 100), key_data(checked_seed(seed)))
+    result = Weighted(model, flat.natural(model, theta), log_weights)
+    if result.problems:
+        warnings.warn(" ".join(result.problems), ConvergenceWarning, stacklevel=2)
+    return result
+
+
+def rejection_sample(
+    model: Model,
+    proposal: Any = None,
+    *,
+    draws: int = 4000,
+    log_bound: float | None = None,
+    seed: Any = None,
+) -> Fit:
+    """Independent draws from the posterior by rejection. `Fit.acceptance_rate` gives the yield.
+
+    Args:
+        model: A model with continuous parameters.
+        proposal: As for `importance_sample`. Its tails must be at least as heavy as the posterior's.
+        draws: How many to accept.
+        log_bound: A bound on log posterior − log proposal; a proposal that breaks it is an error.
+            By default it is the largest value seen (Caffo et al. 2002), and the fit has not
+            converged if the ratio looks unbounded.
+        seed: An int or a JAX key.
+    """
+    propose, count, key = (
+        _proposer(model, proposal),
+        whole_number("draws", draws),
+        key_data(checked_seed(seed)),
+    )
+    bound = -math.inf if log_bound is None else number_between("log_bound", log_bound, -math.inf)
+    kept, scores, proposed = np.zeros((model.size, 0)), np.zeros(0), 0
+    batch, generator, problems = (
+        max(2**22 // (model.size + 60), 1000),
+        np.random.default_rng(key),
+        [],
+    )
+    while len(scores) < count:
+        theta, log_weights = propose(batch, bits.derive(key, proposed))
+        if log_bound is not None and log_weights.max() > bound + 1e-9:
+            raise InputError(
+                f"log_bound is too low: a proposal had the log ratio {log_weights.max():.6g}."
+            )
+        if (
+            not proposed
+            and log_bound is None
+            and _tail_shape(np.exp(log_weights - log_weights.max())) > 0.2
+        ):
+            problems.append(
+                "The ratio of posterior to proposal looks unbounded; use heavier tails."
+            )
+        # A proposal passes if its score exceeds the bound, so a bound that rises rejudges them all.
+        bound, proposed = max(bound, log_weights.max()), proposed + batch
+        kept, scores = (
+            np.hstack([kept, theta]),
+            np.append(scores, log_weights + generator.exponential(size=batch)),
+        )
+        kept, scores = kept[:, scores > bound], scores[scores > bound]
+        if proposed * count > _MOST_PROPOSALS * (len(scores) + 3):
+            raise InputError(
+                f"Only {len(scores):,} of {proposed:,} proposals were accepted, which is too few for "
+                f"{count:,} draws. Use a closer proposal, or jb.sample."
+            )
+    values = flat.natural(model, kept[:, :count])
+    return Fit.of_independent(
+        values, model, "draws by rejection", problems, len(scores) / proposed
+    ).warned()
+
+
+def _proposer(
+    model: Model, proposal: Any
+) -> Callable[[int, np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    """A function of a count and key data that gives points and their log weights."""
+    flat.require_smooth(model, "Importance or rejection sampling")
+    if proposal is None:
+        from numpyro.distributions import MultivariateStudentT
+
+        normal = laplace(model)
+        triangle = np.linalg.qr(normal.metric.factor.T, mode="r").T
+        proposal = MultivariateStudentT(4.0, normal.mean, triangle * np.sign(np.diagonal(triangle)))
+    traced = traced_proposal(proposal, model.size)
+
+    def draw(key: Any, *_: Any) -> Any:
+        theta = traced.draw(key)
+        return theta, traced.log_density(theta)
+
+    mapped = DrawMap("proposal", draw, {"": np.zeros(1)}, None)
+
+    def propose(count: int, key: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        theta, log_proposal = mapped({"": np.zeros(count)}, key)
+        log_weights = flat.log_posterior(model, theta) - log_proposal
+        if not np.isfinite(log_weights.max()):
+            raise InputError("The posterior is zero at every proposal, or infinite at some.")
+        return theta, log_weights
+
+    return propose
+
+
+def _tail_shape(weights: np.ndarray) -> float:
+    size = int(min(len(weights) / 5, 3 * math.sqrt(len(weights))))
+    tail = np.sort(weights)[-size - 1 :]
+    if tail[-1] - tail[0] < 1e-9 * tail[-1]:
+        return -math.inf
+    excess = tail[1:] - tail[0]
+    return pareto_shape(excess) if excess[size // 4] > 0 else math.inf

@@ -1,0 +1,158 @@
+"""A NumPyro model as a `Model`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes.errors import InputError, known_names
+from jbayes.model import checks, numpyro_sites
+from jbayes.model.data import as_arrays
+from jbayes.model.model import Model
+from jbayes.model.space import Dependent
+from jbayes.numerics.records import Array, Tree, Values
+
+
+def from_numpyro(
+    fn: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    normalized: bool = False,
+) -> Model:
+    """Make a `Model` of a NumPyro model and the arguments to call it with.
+
+    Deterministic sites become derived quantities, and observed sites give the pointwise log
+    likelihood and predictive draws. Arrays and floats go in `data`, under their arguments' names.
+    Plain ints, text, and arrays that set a shape stay fixed. A "/" in a site's name becomes ".".
+
+    Discrete latent sites, `numpyro.param`, mutable state and subsampling are refused.
+
+    Args:
+        fn: The NumPyro model.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        normalized: Declares that every prior is proper and every factor normalised, for evidence.
+    """
+    if not callable(fn) or not isinstance(args, tuple | list):
+        raise InputError("from_numpyro takes a function and a tuple: from_numpyro(model, (x, y)).")
+    try:
+        bound = inspect.signature(fn).bind(*args, **(kwargs or {}))
+    except TypeError as error:
+        raise InputError(f"args and kwargs do not fit the model: {error}.") from error
+    bound.apply_defaults()
+    return NumPyroModel(fn, dict(bound.arguments), normalized)
+
+
+class NumPyroModel(Model):
+    def __init__(self, fn: Callable[..., Any], arguments: dict[str, Any], normalized: bool) -> None:
+        self._fn, self._arguments = fn, arguments
+        # Trace as many arguments as the model allows: all arrays, floats alone, or none.
+        for kinds in ("biuf", "f", ""):
+            data = _traceable(arguments, kinds) or {}
+            try:
+                checks.trace_checked("The NumPyro model", self._inspect, data)
+                break
+            except InputError as error:
+                if not kinds or error.__cause__ is None:
+                    raise
+        self._static = {name for name in arguments if name not in data}
+        super().__init__(
+            self._log_density,
+            self._supports,
+            data,
+            log_likelihood=self._log_likelihood if self._observed else None,
+            simulate=self._simulate if self._observed else None,
+            sample_prior=self._sample_prior,
+            derived=self._derived if self._deterministic else None,
+            normalized=normalized,
+        )
+
+    def with_data(self, data: Tree) -> Any:
+        """The model with some or all arguments replaced, given by name."""
+        known_names("data", data, self._arguments)
+        return NumPyroModel(self._fn, _merged(self._arguments, data), bool(self.normalized))
+
+    def data_for(self, new: Any) -> Tree:
+        """Arguments by name. Observations that are left out are not needed for a prediction."""
+        known_names("new", new, self._arguments)
+        if fixed := self._static & set(new):
+            raise InputError(
+                f"{sorted(fixed)[0]} sets a shape in the model, so it cannot change here."
+            )
+        unknown = {name: None for name in self._observed.values() if name in self.data}
+        return self.data | unknown | as_arrays(dict(new), "new")
+
+    def _call(self, data: Tree) -> Any:
+        bound = inspect.signature(self._fn).bind_partial()
+        bound.arguments.update(_merged(self._arguments, data))
+        return self._fn(*bound.args, **bound.kwargs)
+
+    def _inspect(self, data: Tree) -> None:
+        sites = numpyro_sites.run(self._call, data, {})
+        self._supports, self._observed = {}, {}
+        for name, site in numpyro_sites.latent(sites).items():
+            support = numpyro_sites.support_of(site)
+            if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(support)):
+                like = jax.tree.map(lambda leaf: np.zeros(np.shape(leaf)), support)
+                support = Dependent(support.shape, like, functools.partial(self._support, name))
+            self._supports[name] = support
+        if not self._supports:
+            raise InputError("The NumPyro model has no latent site, so there is nothing to sample.")
+        for name, site in numpyro_sites.observed(sites).items():
+            sources = [argument for argument, value in data.items() if value is site["value"]]
+            self._observed[name] = sources[0] if sources else name
+        self._deterministic = [n for n, site in sites.items() if site["type"] == "deterministic"]
+
+    def _support(self, name: str, values: Values, data: Tree) -> Any:
+        return numpyro_sites.support_of(numpyro_sites.run(self._call, data, values)[name])
+
+    def _log_density(self, p: Values, data: Tree) -> Array:
+        total = 0.0
+        for name, site in numpyro_sites.run(self._call, data, p).items():
+            if site["type"] == "sample":
+                total += numpyro_sites.log_prob(site).sum()
+            if isinstance(self._supports.get(name), Dependent):
+                # In a Gibbs sweep another block may move this site's bounds past its value.
+                total += jnp.where(jnp.all(site["fn"].support(site["value"])), 0, -jnp.inf)
+        return total
+
+    def _log_likelihood(self, p: Values, data: Tree) -> Array:
+        sites = numpyro_sites.run(self._call, data, p)
+        return jnp.concatenate([numpyro_sites.log_prob(sites[n]).ravel() for n in self._observed])
+
+    def _derived(self, p: Values, data: Tree) -> Values:
+        sites = numpyro_sites.run(self._call, data, p)
+        return {name: sites[name]["value"] for name in self._deterministic}
+
+    def _simulate(self, key: Array, p: Values, data: Tree) -> Values:
+        sites = numpyro_sites.run(self._call, data, p, key, redraw=self._observed)
+        return {entry: sites[name]["value"] for name, entry in self._observed.items()}
+
+    def _sample_prior(self, key: Array, data: Tree) -> Values:
+        sites = numpyro_sites.run(self._call, data, {}, key)
+        return {name: sites[name]["value"] for name in self._supports}
+
+
+def _traceable(value: Any, kinds: str) -> Tree:
+    """The part of an argument that can be data, or None."""
+    if isinstance(value, dict):
+        parts = {name: _traceable(part, kinds) for name, part in value.items()}
+        return {name: part for name, part in parts.items() if part is not None} or None
+    if hasattr(value, "columns") or not (hasattr(value, "shape") or isinstance(value, float)):
+        return None
+    kind = np.asarray(value).dtype.kind
+    return as_arrays(value) if kind in kinds and (kind == "f" or np.ndim(value)) else None
+
+
+def _merged(arguments: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
+    nested = {
+        name: _merged(arguments[name], part)
+        for name, part in data.items()
+        if isinstance(part, dict) and isinstance(arguments.get(name), dict)
+    }
+    return {**arguments, **data, **nested}
