@@ -2,7 +2,7 @@
 
 import jax
 
-from jbayes import datasets, densities, models, priors, random
+from jbayes import conjugate, datasets, densities, models, priors, random
 from jbayes.errors import ConvergenceWarning, InputError
 from jbayes.inference.fit import Fit, load
 from jbayes.inference.sample import sample
@@ -39,6 +39,7 @@ __all__ = [
     "Sampler",
     "__version__",
     "average",
+    "conjugate",
     "covariance",
     "datasets",
     "densities",

@@ -92,6 +92,7 @@ def test_new_rows_keep_levels_and_centres():
         ("y ~ x +", {}, "cannot be used"),
         ("y ~ y + x", {}, "both sides"),
         ("y ~ x", {"x ": X}, "Several columns"),
+        ("y ~ g", {"g": ["a", "b", "A.", "b", "a"]}, "levels 'a', 'A.'"),
         ("y ~ g", {"g": ["a"] * 5}, "one level"),
     ],
 )

@@ -100,6 +100,7 @@ def by_content(column: Any) -> Any:
     if distinct.map(type).isin([bool, np.bool_]).all():
         return numeric(column)
     if not distinct.astype(str).str.fullmatch(_NUMBER_LIKE).any():
+        _require_one_spelling(column.name, distinct.astype(str))
         return categories(column)
     remedy = f"If its values are categories, write C({column.name})."
     try:
@@ -112,6 +113,15 @@ def by_content(column: Any) -> Any:
             "Otherwise convert it with pandas.to_numeric."
         )
     return values
+
+
+def _require_one_spelling(name: str, levels: Any) -> None:
+    keys = levels.str.normalize("NFKC").str.casefold().str.rstrip(".,;")
+    if (repeated := keys[keys.duplicated()]).size:
+        raise InputError(
+            f"The column {name} has the levels {listing(map(repr, levels[keys == repeated.iloc[0]]))}. "
+            f"Spell them alike or, if they do differ, write C({name})."
+        )
 
 
 def _is_text(column: Any) -> bool:

@@ -111,6 +111,8 @@ def _read_sheet(path: Path, sheet: str | None) -> tuple[list[str], Any]:
     options = {"header": None, "dtype": object, "na_values": _MISSING, "keep_default_na": False}
     sheets = pd.read_excel(path, sheet_name=sheet and [sheet], engine="openpyxl", **options)
     filled = {name: cells for name, cells in sheets.items() if cells.notna().any(axis=None)}
+    # A sheet of notes has one column.
+    filled = {name: cells for name, cells in filled.items() if cells.shape[1] > 1} or filled
     if len(filled) > 1:
         raise InputError(f"it has the sheets {listing(filled)}. Choose one with the option sheet.")
     cells = next(iter(filled.values()), pd.DataFrame())

@@ -16,7 +16,19 @@ _REMOTE = 1e29
 @jax.custom_jvp
 def incomplete_beta(a: Array, b: Array, x: Array) -> Array:
     """The beta law's distribution function. JAX's own has no derivative in a or b."""
-    return special.betainc(a, b, x)
+    return _incomplete_beta(a, b, x)
+
+
+def _incomplete_beta(a: Array, b: Array, x: Array) -> Array:
+    """Near the centre of a narrow law JAX's continued fraction stops short; a series steps in."""
+    total = a + b
+    z = (x * total - a) * jnp.sqrt((total + 1) / (a * b))
+    skew = 2 * (b - a) / (total + 2) * jnp.sqrt((total + 1) / (a * b))
+    excess = (1.5 * skew**2 * (total + 2) - 6) / (total + 3)
+    series = skew / 6 * (z**2 - 1) + excess / 24 * z * (z**2 - 3)
+    series += skew**2 / 72 * z * (z**4 - 10 * z**2 + 15)
+    narrow = (jnp.minimum(a, b) > 1e5) & (jnp.abs(z) < 3)
+    return jnp.where(narrow, special.ndtr(z) - stats.norm.pdf(z) * series, special.betainc(a, b, x))
 
 
 def _by_difference(function: Callable[[Array], Array], at: Array) -> Array:
@@ -25,8 +37,8 @@ def _by_difference(function: Callable[[Array], Array], at: Array) -> Array:
 
 
 incomplete_beta.defjvps(
-    lambda t, _, a, b, x: t * _by_difference(lambda a: special.betainc(a, b, x), a),
-    lambda t, _, a, b, x: t * _by_difference(lambda b: special.betainc(a, b, x), b),
+    lambda t, _, a, b, x: t * _by_difference(lambda a: _incomplete_beta(a, b, x), a),
+    lambda t, _, a, b, x: t * _by_difference(lambda b: _incomplete_beta(a, b, x), b),
     lambda t, _, a, b, x: t * jnp.where((x > 0) & (x < 1), stats.beta.pdf(x, a, b), 0),
 )
 
