@@ -4,6 +4,12 @@ import jax
 
 from jbayes import conjugate, datasets, densities, models, priors, random
 from jbayes.errors import ConvergenceWarning, InputError
+from jbayes.inference.evidence import bayes_factor, evidence
+from jbayes.inference.importance import importance_sample, rejection_sample
+from jbayes.inference.modes import laplace, optimize
+from jbayes.inference.prior import prior_predictive
+from jbayes.inference.sensitivity import sensitivity
+from jbayes.model.from_numpyro import from_numpyro
 from jbayes.inference.fit import Fit, load
 from jbayes.inference.sample import sample
 from jbayes.inputs.tables import read_table
@@ -46,7 +52,7 @@ __all__ = [
     "exact",
     "integer",
     "interval",
-    "load",
+    "load", "bayes_factor", "evidence", "importance_sample", "rejection_sample", "laplace", "optimize", "prior_predictive", "sensitivity", "from_numpyro",
     "models",
     "ordered",
     "positive",

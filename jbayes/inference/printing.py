@@ -21,9 +21,10 @@ def report(outcome: Outcome, acceptance: float) -> str:
             f"is at most {np.nanmax(draws.diagnostics['r_hat_nested']):.3f}."
         )
     lines = [*origin(outcome, acceptance), "", table(draws.labels, columns), ""]
-    lines.append(
-        "Converged." if verdict.converged else "NOT CONVERGED: do not use these estimates."
-    )
+    if not verdict.converged:
+        lines.append("NOT CONVERGED: do not use these estimates.")
+    elif "source" not in outcome.about:
+        lines.append("Converged.")
     lines += [bullet(sentence) for sentence in verdict.failures.values()]
     return "\n".join(lines + [bullet(f"Note: {sentence}") for sentence in notes])
 
