@@ -5,14 +5,15 @@ import jax
 from jbayes import conjugate, datasets, densities, models, priors, random
 from jbayes.errors import ConvergenceWarning, InputError
 from jbayes.inference.evidence import bayes_factor, evidence
+from jbayes.inference.fit import Fit, load
 from jbayes.inference.importance import importance_sample, rejection_sample
+from jbayes.inference.many import Fits, sample_many
 from jbayes.inference.modes import laplace, optimize
 from jbayes.inference.prior import prior_predictive
-from jbayes.inference.sensitivity import sensitivity
-from jbayes.model.from_numpyro import from_numpyro
-from jbayes.inference.fit import Fit, load
 from jbayes.inference.sample import sample
+from jbayes.inference.sensitivity import sensitivity
 from jbayes.inputs.tables import read_table
+from jbayes.model.from_numpyro import from_numpyro
 from jbayes.model.model import Model
 from jbayes.model.supports import covariance, integer, interval, ordered, positive, real, simplex
 from jbayes.models.averaging.average import average
@@ -25,6 +26,8 @@ from jbayes.samplers.independence import Independence
 from jbayes.samplers.nuts import NUTS
 from jbayes.samplers.protocol import Clock, Sampler
 from jbayes.samplers.random_walk import AdaptiveMetropolis, RandomWalk
+from jbayes.studies.calibration import calibrate
+from jbayes.studies.study import load_study, study
 from jbayes.version import __version__
 
 jax.config.update("jax_enable_x64", True)
@@ -36,6 +39,7 @@ __all__ = [
     "Clock",
     "ConvergenceWarning",
     "Fit",
+    "Fits",
     "Gibbs",
     "Independence",
     "InputError",
@@ -45,22 +49,35 @@ __all__ = [
     "Sampler",
     "__version__",
     "average",
+    "bayes_factor",
+    "calibrate",
     "conjugate",
     "covariance",
     "datasets",
     "densities",
+    "evidence",
     "exact",
+    "from_numpyro",
+    "importance_sample",
     "integer",
     "interval",
-    "load", "bayes_factor", "evidence", "importance_sample", "rejection_sample", "laplace", "optimize", "prior_predictive", "sensitivity", "from_numpyro",
+    "laplace",
+    "load",
+    "load_study",
     "models",
+    "optimize",
     "ordered",
     "positive",
+    "prior_predictive",
     "priors",
     "random",
     "read_table",
     "real",
+    "rejection_sample",
     "sample",
+    "sample_many",
+    "sensitivity",
     "simplex",
     "static",
+    "study",
 ]

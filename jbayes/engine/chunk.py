@@ -103,7 +103,10 @@ def advance(
         stats = {} if watch.log_density is None else {"lp": watch.log_density}
         if "divergences" in after:
             stats["diverging"] = after["divergences"] > before["divergences"]
-        return Records({name: values[name] for name in kernel.stored}, stats)
+        # Where memory is short enough for `keep`, nothing else may grow with the draws.
+        return Records(
+            {name: values[name] for name in kernel.stored}, {} if kernel.unstored else stats
+        )
 
     def iterate(iteration: Array, pair: tuple[Tree, Any]) -> tuple[Tree, Any]:
         state, info = step(iteration, pair[0])

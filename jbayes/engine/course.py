@@ -13,7 +13,7 @@ _RETRIES = 3
 _RESTS = 5
 _REST_TRANSITIONS = 1024
 # Failures that more draws will not cure.
-_INCURABLE = ("finite", "outside", "start")
+_INCURABLE = ("finite", "outside", "start", "modes")
 _GAINS = {"learn": 1.0, "last": 1.0, "settle": 0.6, "rest": 0.0, "draw": 0.0}
 
 

@@ -1,7 +1,8 @@
 """A model, a sampler and data, checked and traced: everything that is fixed during a run."""
 
+import copy
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,15 +50,23 @@ class Job:
     dtype: Any
     # Why the sampler was chosen, if the user left that to us.
     reason: str
+    # How many tiles may run at once. It shapes the layout, and so the draws.
+    workers: int
 
     @staticmethod
     def prepare(
-        model: Model, sampler: Any, stacked: Tree, keep: Any, devices: list[Any], dtype: Any
+        models: Sequence[Model], sampler: Any, keep: Any, devices: list[Any], dtype: Any
     ) -> "Job":
-        """`stacked` is None for the model's own data."""
+        """The first model gives the code, and each gives a data set."""
+        model = models[0]
         if not isinstance(model, Model):
             raise InputError(f"model must be a jb.Model, not {type(model).__name__}.")
         sampler, reason = _chosen(model, sampler)
+        data = cast(_stacked(models), dtype)
+        if len(models) > 1:
+            # Stacking may have widened a type, as when one data set holds 1 and another 1.5.
+            model = copy.copy(model)
+            model.data = jax.tree.map(lambda array: array[0, ...], data)
         with precision(dtype):
             target, derived = model.target(), model.traced_derived()
             prepared = _prepared(sampler, target, dtype)
@@ -69,17 +78,14 @@ class Job:
         stored = _stored(keep, shapes if model.keep is None else model.keep, shapes | hidden)
         unstored = tuple(name for name in shapes if name not in stored)
         kernel = Kernel(prepared, target, derived, stored, unstored, 0, digest)
-        data = (
-            jax.tree.map(lambda x: np.asarray(x)[None], target.data) if stacked is None else stacked
-        )
         kept = {name: (shapes | hidden)[name] for name in stored}
-        return Job(model, kernel, cast(data, dtype), kept, devices, np.dtype(dtype), reason)
+        return Job(model, kernel, data, kept, devices, np.dtype(dtype), reason, workers(devices))
 
     def start(self, plan: Plan, init: Any, keys: np.ndarray) -> tuple["Job", Run]:
         """A run at its first iteration, and the job: another, if the default sampler had to change."""
         target = self.kernel.target
         chains = plan.chains or _chains_in(init, target) or self._default_chains(len(keys))
-        layout = Layout.choose(len(keys), chains, self._work(), self.devices)
+        layout = Layout.choose(len(keys), chains, self._work(), self._on_cpu, self.workers)
         warmup = (plan.warmup or 100) * plan.keep_warmup
         store.require_room(self.shapes, layout, (plan.draws or 64) + warmup)
         team = self._workers(layout)
@@ -119,6 +125,15 @@ class Job:
             "sampler's code or settings": fingerprint((kernel.sampler, kernel.digest)),
         }
 
+    def init_fingerprint(self, init: Any, chains: int) -> str:
+        with precision(self.dtype):
+            given = Init.parse(init, self.model.init, self.kernel.target, chains)
+        return fingerprint(given and (given.values, given.one_a_chain, init and given.function))
+
+    @property
+    def _on_cpu(self) -> bool:
+        return bool(self.devices[0].platform == "cpu")
+
     def _starts(self, team: Workers, init: Any, keys: np.ndarray) -> Starts:
         sampler, target = self.kernel.sampler, self.kernel.target
         with precision(self.dtype):
@@ -150,7 +165,7 @@ class Job:
         )
 
     def _workers(self, layout: Layout) -> Workers:
-        budget = _BUFFER_BYTES["cpu" if self.devices[0].platform == "cpu" else "accelerator"]
+        budget = _BUFFER_BYTES["cpu" if self._on_cpu else "accelerator"]
         kernel = self.kernel.replace(buffer_bytes=budget // min(layout.batch, 8))
         return Workers(kernel, self.data, layout, self.devices, self.dtype)
 
@@ -163,16 +178,37 @@ class Job:
         return max([kernel.target.size, *(program.largest_array() for program in programs)])
 
     def _default_chains(self, datasets: int) -> int:
-        sampler, count = self.kernel.sampler, workers(self.devices)
+        sampler, count = self.kernel.sampler, self.workers
         if datasets > 1:
             return min(16, sampler.width(self._work())) if sampler.parts() else 4
-        if self.devices[0].platform != "cpu":
+        if not self._on_cpu:
             return count * int(np.clip(2 ** int(np.log2(2**24 / self._work())), 32, 4096))
         width = sampler.width(self._work())
         if sampler.needs_gradient and self.kernel.target.size > LARGEST_CLIMB:
             # With no mode to start from, warm-up is long, and every chain pays for it.
             width = min(width, 8)
         return max(count, 2) * max(min(width, _MOST_DEFAULT_CHAINS // count), 1)
+
+
+def _stacked(models: Sequence[Model]) -> Tree:
+    first, structure = jax.tree.flatten_with_path(models[0].data)
+    if len(models) == 1:
+        return structure.unflatten([np.asarray(leaf)[None] for _, leaf in first])
+    rows = []
+    for index, model in enumerate(models):
+        leaves, own = jax.tree.flatten(model.data)
+        if own != structure:
+            raise InputError(
+                f"Data set {index} has other entries than the first: {own}, not {structure}."
+            )
+        for (path, like), leaf in zip(first, leaves, strict=True):
+            if leaf.shape != like.shape:
+                raise InputError(
+                    f"data{jax.tree_util.keystr(path)} has the shape {leaf.shape} in data set {index} "
+                    f"and {like.shape} in the first. Fit each size in its own call, or pad and mask."
+                )
+        rows.append(leaves)
+    return structure.unflatten([np.stack(column) for column in zip(*rows, strict=True)])
 
 
 def model_fingerprints(target: Target, derived: Traced | None, data: Tree) -> dict[str, str]:

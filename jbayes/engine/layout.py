@@ -33,15 +33,14 @@ class Layout:
     batch: int
 
     @staticmethod
-    def choose(datasets: int, chains: int, work: int, devices: list[Any]) -> "Layout":
+    def choose(datasets: int, chains: int, work: int, on_cpu: bool, workers: int) -> "Layout":
         """`work` is the size of the largest array that one chain's step makes."""
-        on_cpu = devices[0].platform == "cpu"
         lanes = _TILE_ENTRIES["cpu" if on_cpu else "accelerator"] // work
         if datasets > 1:
             batch = max(1, (min(lanes, 2 * _WIDEST_ON_CPU) if on_cpu else lanes) // chains)
-            return Layout(datasets, chains, chains, _even_share(datasets, batch, workers(devices)))
+            return Layout(datasets, chains, chains, _even_share(datasets, batch, workers))
         widest = min(max(lanes, 32), _WIDEST_ON_CPU) if on_cpu else max(lanes, 1)
-        return Layout(1, chains, _even_share(chains, widest, workers(devices)), 1)
+        return Layout(1, chains, _even_share(chains, widest, workers), 1)
 
     def tiles(self) -> list[Tile]:
         corners = [

@@ -48,8 +48,8 @@ class Run:
         first = self.kernel.sampler.first_window(self.kernel.target.size)
         self.course = Course(max(first, 32 // self.layout.chains))
         self.recorder = Recorder(chains, self.course, plan.keep_warmup)
-        # By data set: "notes" to report, and "failures" that the draws cannot show.
-        self.remarks: dict[str, dict[str, Any]] = {"notes": {}, "failures": {}}
+        # By data set: "notes" to report, "doubts" that draws cannot show, and why it was "refused".
+        self.remarks: dict[str, dict[str, Any]] = {"notes": {}, "doubts": {}, "refused": {}}
         self.groups = np.zeros(self.layout.chains, int)
         self.restarts = np.zeros((self.layout.datasets, len(_RESTART_REASONS)), int)
         # The sampler's counts in this window, or in all kept draws.
@@ -60,9 +60,14 @@ class Run:
     def start(self, starts: Starts) -> None:
         self.groups = starts.groups
         self.remarks["notes"] = {str(i): notes for i, notes in starts.notes.items()}
-        self.remarks["failures"] = {str(i): s for i, s in (starts.doubts | starts.failed).items()}
+        self.remarks["doubts"] = {str(i): doubt for i, doubt in starts.doubts.items()}
+        self.refuse(starts.failed)
         self.chains.start(starts.theta)
         self.course.begin(self.plan)
+
+    def refuse(self, reasons: dict[int, str]) -> None:
+        """Mark data sets as failed whose places others have taken."""
+        self.remarks["refused"] |= {str(index): reason for index, reason in reasons.items()}
 
     def go(self, progress: Progress, interrupted: Callable[["Run"], bool]) -> None:
         """Run until done, out of time, or `interrupted`, which is asked after every chunk."""
@@ -84,6 +89,10 @@ class Run:
 
     def draws(self) -> Draws:
         """The draws so far."""
+        for array in self.recorder.records.values.values():
+            array[[int(index) for index in self.remarks["refused"]]] = (
+                np.nan if array.dtype.kind == "f" else 0
+            )
         return dataclasses.replace(
             self._labels,
             groups=self.groups,
@@ -112,8 +121,9 @@ class Run:
         arrays = jax.tree.structure(self._changing()).unflatten(map(np.array, snapshot.arrays))
         self.chains.carry, self.chains.tuning, recorder.running, recorder.watch = arrays[:4]
         self.groups, self.restarts, self.counts = arrays[4:]
-        recorder.records = recorder.records._replace(values=draws.values, stats=draws.stats)
-        recorder.warmup = draws.warmup
+        if self.course.draws:
+            recorder.records = recorder.records._replace(values=draws.values, stats=draws.stats)
+        recorder.warmup = draws.warmup or recorder.warmup
         if self.course.stage != "done":
             recorder.make_room()
 
@@ -219,14 +229,19 @@ class Run:
             return self._judged[1:]
         draws = self.draws()
         verdicts = verdict.judge(draws, self.plan.required_ess, provisional)
-        if not (provisional and all("ess" in judged.failures for judged in verdicts)):
+        if not (
+            provisional
+            and np.mean([bool({"ess", "finite"} & set(v.failures)) for v in verdicts]) > 0.5
+        ):
             self._judged = self.course.iteration, draws, verdicts
         return draws, verdicts
 
     def _annotated(self, index: int, judged: Verdict) -> Verdict:
         failures, notes = dict(judged.failures), list(self.remarks["notes"].get(str(index), []))
-        if str(index) in self.remarks["failures"]:
-            failures = {"start": self.remarks["failures"][str(index)]}
+        if str(index) in self.remarks["refused"]:
+            return Verdict({"start": self.remarks["refused"][str(index)]})
+        if str(index) in self.remarks["doubts"]:
+            failures["modes"] = self.remarks["doubts"][str(index)]
         for count, reason in zip(self.restarts[index], _RESTART_REASONS, strict=True):
             if count:
                 notes.append(f"Warm-up restarted {count:,} of the chains, which {reason}.")
@@ -244,5 +259,5 @@ class Run:
 
     def _live(self) -> np.ndarray:
         live = np.ones(self.layout.datasets, bool)
-        live[[int(index) for index in self.remarks["failures"]]] = False
+        live[[int(index) for index in self.remarks["refused"]]] = False
         return live if live.any() else ~live

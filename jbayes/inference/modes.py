@@ -126,7 +126,7 @@ def _search(
     model: Model, jacobian: bool, init: Any, optimizer: Any, steps: int, seed: Any
 ) -> tuple[Mode, Dense | None]:
     flat.require_smooth(model, "Finding a mode")
-    job = Job.prepare(model, HMC(), None, None, find_devices(None)[:1], np.float64)
+    job = Job.prepare([model], HMC(), None, find_devices(None)[:1], np.float64)
     target = job.kernel.target.replace(jacobian=jacobian)
     with host_arithmetic():
         starts = job.scout(target, init, dataset_keys(checked_seed(seed), 1))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jbayes.engine import signals, store
+from jbayes.engine.checkpoint import Checkpoint
 from jbayes.engine.job import Job, dataset_keys
 from jbayes.engine.layout import describe_devices
 from jbayes.engine.progress import Progress
@@ -42,11 +43,32 @@ def host_arithmetic() -> Iterator[None]:
         yield
 
 
-def finish(job: Job, run: Run, progress: bool | None, began: float) -> Outcome:
-    """After Ctrl-C the draws so far are returned; with none yet, the interrupt passes on."""
-    bar = Progress(progress)
-    with contextlib.closing(bar), signals.held(signal.SIGINT) as arrived:
-        run.go(bar, lambda _: bool(arrived))
+def finish(
+    job: Job,
+    run: Run,
+    progress: bool | None,
+    began: float,
+    checkpoint: Checkpoint | None = None,
+    interruptible: bool = True,
+) -> Outcome:
+    """After Ctrl-C the draws so far are returned; with none yet, the interrupt passes on.
+
+    With a checkpoint, SIGTERM waits until the run has been saved.
+    """
+    numbers = [signal.SIGINT] * interruptible + [signal.SIGTERM] * (checkpoint is not None)
+    with contextlib.closing(Progress(progress)) as bar, signals.held(*numbers) as arrived:
+
+        def after_chunk(run: Run) -> bool:
+            if checkpoint and run.course.stage != "done":
+                checkpoint.save_if_due(run)
+            return bool(arrived)
+
+        was_done = run.course.stage == "done"
+        run.go(bar, after_chunk)
+        if checkpoint and not was_done:
+            checkpoint.save(run)
+    if signal.SIGTERM in arrived:
+        signal.raise_signal(signal.SIGTERM)
     course = run.course
     if course.stage != "done":
         if course.draws == 0:

@@ -1,14 +1,12 @@
 """`sample`: draws from one posterior."""
 
-import time
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jbayes.engine.job import Job, dataset_keys
-from jbayes.engine.layout import find_devices
 from jbayes.engine.plan import Plan
 from jbayes.inference.fit import Fit
-from jbayes.inference.outcome import finish, host_arithmetic
+from jbayes.inference.launch import Options, run_to_the_end
 from jbayes.model.model import Model
 from jbayes.samplers.protocol import Sampler
 
@@ -27,6 +25,7 @@ def sample(
     keep_warmup: bool = False,
     target_ess: float | None = None,
     max_time: float | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     device: Any = None,
     dtype: Any = None,
     progress: bool | None = None,
@@ -50,6 +49,7 @@ def sample(
         target_ess: The bulk and tail ESS that every quantity needs: 1,000 by default, or 400 if
             `draws` is given.
         max_time: Seconds after which the run stops; 1,800 by default if `draws` is not given.
+        checkpoint: A folder in which the run is saved as it goes. The same call resumes it.
         device: "cpu", "gpu", "tpu", "gpu:1", a JAX device or a list of them.
         dtype: "float64", the default, or "float32".
         progress: True or False; by default a bar shows in terminals and notebooks only.
@@ -57,10 +57,6 @@ def sample(
     Returns:
         A `Fit`. If it has not converged, a `ConvergenceWarning` says why.
     """
-    began = time.perf_counter()
     plan = Plan.checked(seed, chains, warmup, draws, thin, keep_warmup, target_ess, max_time, dtype)
-    job = Job.prepare(model, sampler, None, keep, find_devices(device), plan.dtype)
-    with host_arithmetic():
-        job, run = job.start(plan, init, dataset_keys(plan.seed, 1))
-        outcome = finish(job, run, progress, began)
-    return Fit(outcome, model).warned()
+    options = Options(init, keep, device, progress, checkpoint, seed is not None)
+    return Fit(run_to_the_end([model], sampler, plan, options), model).warned()

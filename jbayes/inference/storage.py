@@ -39,7 +39,7 @@ def load(path: str | os.PathLike[str], model: Model | None, sampler: Sampler | N
         raise InputError("A sampler is of use only with its model: pass model= too.")
     if model is not None and snapshot and (sampler is not None or about["reason"]):
         devices, kept = find_devices(None), list(draws.values)
-        job = Job.prepare(model, sampler, None, kept, devices, about["dtype"]).as_chosen(
+        job = Job.prepare([model], sampler, kept, devices, about["dtype"]).as_chosen(
             about["reason"]
         )
         require_same(about, job.fingerprints(), str(path))
@@ -51,7 +51,7 @@ def load(path: str | os.PathLike[str], model: Model | None, sampler: Sampler | N
 
 
 def identity(job: Job) -> dict[str, Any]:
-    return {"fingerprints": job.fingerprints(), "versions": _versions()}
+    return {"fingerprints": job.fingerprints(), "versions": versions()}
 
 
 def require_same(stored: dict[str, Any], fingerprints: dict[str, str], what: str) -> None:
@@ -59,7 +59,7 @@ def require_same(stored: dict[str, Any], fingerprints: dict[str, str], what: str
     for part, value in fingerprints.items():
         if stored["fingerprints"][part] == value:
             continue
-        if "code" in part and stored["versions"] != _versions():
+        if "code" in part and stored["versions"] != versions():
             # The same Python code traces to another program under another JAX.
             warnings.warn(
                 f"{what} was made under {stored['versions']}, so the {part} could not be checked.",
@@ -71,5 +71,5 @@ def require_same(stored: dict[str, Any], fingerprints: dict[str, str], what: str
             )
 
 
-def _versions() -> str:
+def versions() -> str:
     return f"jbayes {__version__} and JAX {jax.__version__}"

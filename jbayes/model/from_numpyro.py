@@ -75,7 +75,17 @@ class NumPyroModel(Model):
     def with_data(self, data: Tree) -> Any:
         """The model with some or all arguments replaced, given by name."""
         known_names("data", data, self._arguments)
-        return NumPyroModel(self._fn, _merged(self._arguments, data), bool(self.normalized))
+        merged = _merged(
+            self.data, {n: _traceable(v, "biuf") for n, v in data.items() if n not in self._static}
+        )
+        same = not self._static & set(data) and jax.tree.map(np.shape, merged) == jax.tree.map(
+            np.shape, self.data
+        )
+        if same:
+            return super().with_data(merged)
+        return NumPyroModel(
+            self._fn, _merged(_merged(self._arguments, self.data), data), bool(self.normalized)
+        )
 
     def data_for(self, new: Any) -> Tree:
         """Arguments by name. Observations that are left out are not needed for a prediction."""

@@ -61,7 +61,7 @@ class Exact:
         """A row for each scalar. A moment that does not exist is NaN."""
         import pandas as pd
 
-        labels, columns = self._table(names)
+        labels, columns = self.table(names)
         return pd.DataFrame(columns, index=labels)
 
     def predict(self, new: Any = None, prob: float = 0.95) -> "pd.DataFrame":
@@ -76,9 +76,12 @@ class Exact:
         return Fit.from_draws(chain, model=self.model)
 
     def __repr__(self) -> str:
-        return f"{self.model!r}\n\nExact posterior:\n{printing.table(*self._table(None))}"
+        return f"{self.model!r}\n\nExact posterior:\n{printing.table(*self.table())}"
 
-    def _table(self, names: str | Sequence[str] | None) -> tuple[list[str], dict[str, np.ndarray]]:
+    def table(
+        self, names: str | Sequence[str] | None = None
+    ) -> tuple[list[str], dict[str, np.ndarray]]:
+        """The rows and columns of `summary`, without pandas."""
         marginals = self.marginals()
         chosen = list(marginals if names is None else [names] if isinstance(names, str) else names)
         known_names("names", chosen, marginals)

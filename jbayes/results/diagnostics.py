@@ -43,6 +43,10 @@ def diagnose(draws: np.ndarray, groups: np.ndarray, rough: bool = False) -> Colu
     # For each quantity: spread, location, and being in the lower and in the upper tail.
     series = np.empty((4, *flat.shape), np.float32)
     constant = (_squash if rough else _rank)(flat, series) & finite
+    if draws.shape[1] % 2 and not rough:
+        # The tails' cuts count the middle draws, which the halves leave out.
+        low, high = np.quantile(draws * 1.0, [0.05, 0.95], axis=(1, 2), method="lower")[..., None]
+        series[2], series[3] = flat <= low, flat > high
     series = series.reshape(-1, *split.shape[1:])
     halves, labels = Halves.of(series[: 2 * rows]), agreement.half_chain_groups(groups)
     ess = effective_size(series[rows:]).reshape(3, rows)

@@ -23,10 +23,10 @@ def tail_index(ordered: np.ndarray, ess: np.ndarray) -> np.ndarray:
         ):
             near = _hill(tail)
             if near > 0.41:
-                far, pareto = _hill(tail[-size // 5 :]), pareto_shape(tail[1:] - tail[0])
-                if near > 0.78 and far > 0.6 and pareto > 0.6:
+                far, pareto = _hill(tail[-max(size // 16, 20) :]), pareto_shape(tail[1:] - tail[0])
+                if near > 0.78 and far > 0.5 and pareto > 0.6:
                     index[row] = 1
-                elif far > 0.36 and pareto > 0.37:
+                elif far > 0.3 and pareto > 0.37:
                     index[row] = min(index[row], 2)
     return index
 

@@ -58,7 +58,7 @@ def judge(
     if step > 1 and (smallest_ess(table) < 2 * required_ess).any():
         table = draws.rough_diagnostics()
     short = (smallest_ess(table) < 0.98 * required_ess) & np.isfinite(table["r_hat_nested"])
-    if not (provisional and short.any(axis=1).all()):
+    if not (provisional and (short | ~table["finite"]).any(axis=1).mean() > 0.5):
         cleared = (
             (table["ess_bulk"] > 1.15 * required_ess)
             & (table["ess_tail"] > 1.005 * required_ess)

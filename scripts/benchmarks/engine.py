@@ -7,15 +7,8 @@ import jbayes as jb
 from benchmarks import measure
 from benchmarks.jax_peers import WORKERS, NumPyroNUTS, blackjax_chains
 from benchmarks.measure import ours, show, side_by_side, timed
-from benchmarks.posteriors import BEETLE_MOMENTS, beetles
+from benchmarks.posteriors import BEETLE_MOMENTS, BEETLE_PROPOSAL, beetles
 
-PROPOSAL = np.array(
-    [
-        [0.000292, -0.003546, -0.007856],
-        [-0.003546, 0.074733, 0.117809],
-        [-0.007856, 0.117809, 0.241551],
-    ]
-)
 CHAINS, WARMUP, DRAWS = 1024, 500, 2000
 
 
@@ -33,13 +26,13 @@ def _random_walk(model: jb.Model, start: np.ndarray, repeats: int) -> None:
     steps = CHAINS * (WARMUP + DRAWS)
     runs = {
         "jbayes RandomWalk": ours(
-            model, jb.RandomWalk(PROPOSAL), chains=CHAINS, warmup=WARMUP, draws=DRAWS
+            model, jb.RandomWalk(BEETLE_PROPOSAL), chains=CHAINS, warmup=WARMUP, draws=DRAWS
         )
     }
     if measure.installed("blackjax"):
         import blackjax
 
-        factor = jnp.linalg.cholesky(PROPOSAL)
+        factor = jnp.linalg.cholesky(BEETLE_PROPOSAL)
         walk = blackjax.normal_random_walk(model.log_posterior, factor)
         runs["BlackJAX"] = blackjax_chains(model, walk, start, WARMUP + DRAWS)
     scores = {name: lambda seed, run=run: steps / run(seed).seconds for name, run in runs.items()}
@@ -89,7 +82,12 @@ def _nuts(model: jb.Model, repeats: int) -> None:
 def _summary(model: jb.Model) -> None:
     import arviz
 
-    fit = jb.sample(model, jb.AdaptiveMetropolis(), chains=4096, warmup=500, draws=1000, seed=1)
-    data = fit.to_arviz()
-    seconds = {"jbayes": timed(fit.summary)[0], "ArviZ": timed(lambda: arviz.summary(data))[0]}
+    def fit(seed: int) -> jb.Fit:
+        return jb.sample(model, jb.AdaptiveMetropolis(), chains=4096, draws=1000, seed=seed)
+
+    def theirs(seed: int) -> float:
+        data = fit(seed).to_arviz()
+        return timed(lambda: arviz.summary(data))[0]
+
+    seconds = side_by_side({"jbayes": lambda seed: timed(fit(seed).summary)[0], "ArviZ": theirs}, 3)
     show("Summary of 4,096 × 1,000 draws", seconds, "s", "ArviZ")

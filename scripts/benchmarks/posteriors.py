@@ -33,6 +33,14 @@ def beetles() -> jb.Model:
     return jb.Model(log_density, params, jb.datasets.beetles())
 
 
+# Twice the covariance that Carlin and Louis estimated from a first run.
+BEETLE_PROPOSAL = np.array(
+    [
+        [0.000292, -0.003546, -0.007856],
+        [-0.003546, 0.074733, 0.117809],
+        [-0.007856, 0.117809, 0.241551],
+    ]
+)
 BEETLE_MOMENTS = {
     "mu": (1.81024, 0.011734),
     "log_sigma": (-3.98299, 0.18813),

@@ -1,0 +1,1 @@
+"""Simulation studies and calibration, in one process or on a cluster."""

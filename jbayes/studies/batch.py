@@ -1,0 +1,218 @@
+"""Fitting one batch of a study, and the rows of its table."""
+
+import dataclasses
+import hashlib
+import inspect
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jbayes.engine.job import Job
+from jbayes.engine.layout import find_devices
+from jbayes.engine.plan import Plan
+from jbayes.errors import InputError, listing
+from jbayes.inference.many import Fits, stand_in
+from jbayes.inference.outcome import finish, host_arithmetic
+from jbayes.inference.sample import sample
+from jbayes.model.model import Model
+from jbayes.models.exact import Exact
+from jbayes.results import tables
+from jbayes.results.diagnostics import Columns
+from jbayes.studies.design import Condition, Design, Task
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+NUMBERS = (*tables.ESTIMATES, "mcse", "ess_bulk", "ess_tail", "r_hat")
+SETTINGS = ("chains", "warmup", "draws", "thin", "target_ess", "keep", "device", "dtype")
+# A batch is tiled for this many workers on every machine, so that the machine changes no draw.
+_WORKERS = {"cpu": 2, "accelerator": 1}
+
+
+class Results(NamedTuple):
+    labels: list[str]
+    # Arrays (replicate, scalar).
+    columns: Columns
+    problems: list[str]
+    failed: set[int]
+    # Each replicate's fit or exact posterior.
+    fits: Any
+
+
+def fit_batch(design: Design, task: Task) -> "pd.DataFrame":
+    import pandas as pd
+
+    datasets = design.datasets(task.condition, task.replicates)
+    built, sampler = _built(design, task.condition, task.method, datasets)
+    if all(isinstance(item, InputError) for item in built):
+        # A whole batch that fails is a mistake in the study; a lone replicate may be bad luck.
+        if len(built) >= 10:
+            raise InputError(f"The method {task.method!r} refused every data set: {built[0]}")
+        labels = list(
+            fit_batch(design, Task(task.condition, task.method, range(10)))["parameter"].unique()
+        )
+        results = Results(labels, {}, [str(item) for item in built], set(range(len(built))), None)
+    elif any(isinstance(item, Exact) for item in built):
+        results = _exactly(built)
+    else:
+        results = _by_sampling(design, task, built, sampler)
+
+    count, width = len(built), len(results.labels)
+    failed = np.isin(np.arange(count), list(results.failed))
+    status = np.where(
+        failed, "failed", np.where(np.array(results.problems) != "", "unconverged", "converged")
+    )
+    table: dict[str, Any] = {
+        **task.condition,
+        "method": task.method,
+        "replicate": np.repeat(task.replicates, width),
+        "parameter": np.tile(results.labels, count),
+        "truth": _truths([truth for _, truth in datasets], results.labels, task.method).ravel(),
+    }
+    for name in NUMBERS:
+        table[name] = np.where(
+            failed[:, None], np.nan, results.columns.get(name, np.full(width, np.nan))
+        ).ravel()
+    table |= {"status": np.repeat(status, width), "problem": np.repeat(results.problems, width)}
+    for name, statistic in design.statistics.items():
+        values = [
+            np.nan if failed[i] else _number(name, statistic(results.fits[i], *datasets[i]))
+            for i in range(count)
+        ]
+        table[name] = np.repeat(values, width)
+    return pd.DataFrame(table)
+
+
+def fingerprints(design: Design, condition: Condition, method: str) -> dict[str, str]:
+    """What a stored cell must share with a study that adds to it. It also tries the method out."""
+    datasets = design.datasets(condition, range(10))
+    built, sampler = _built(design, condition, method, datasets)
+    good = [item for item in built if not isinstance(item, InputError)]
+    if not good:
+        raise InputError(f"The method {method!r} refused every data set: {built[0]}")
+    found = {"simulated data": _rounded_hash(datasets[0])}
+    if isinstance(good[0], Exact):
+        return found | {"posterior": _rounded_hash(good[0].table()[1])}
+    first, second = (_job(design, [model], sampler).fingerprints() for model in (good[0], good[-1]))
+    if any(first[part] != second[part] for part in first if part != "data"):
+        raise InputError(
+            f"The method {method!r} builds other code for each data set, so they cannot be fitted "
+            "together. Pass the data as jb.Model's data, and read them from the `data` argument."
+        )
+    return found | first | {"data": _rounded_hash(good[0].data)}
+
+
+def plan_of(design: Design) -> Plan:
+    defaults = {name: p.default for name, p in inspect.signature(sample).parameters.items()}
+    fields = inspect.signature(Plan.checked).parameters
+    # The clock must decide nothing, or a slow worker would change results.
+    chosen = defaults | design.settings | {"seed": design.seed, "max_time": 1e12}
+    return Plan.checked(**{name: chosen[name] for name in fields})
+
+
+def _built(
+    design: Design, condition: Condition, method: str, datasets: list[Any]
+) -> tuple[list[Any], Any]:
+    """For each data set a model, its exact posterior or the error that refused it; the sampler."""
+    built, sampler, solvable = [], None, None
+    for data, _ in datasets:
+        try:
+            item = design.methods[method](data, **condition)
+            if isinstance(item, tuple) and len(item) == 2:
+                item, sampler = item
+            if solvable is None:
+                solvable = sampler is None and _has_closed_form(item)
+            built.append(item.exact() if solvable else item)
+        except InputError as error:
+            built.append(error)
+        if not isinstance(built[-1], Model | Exact | InputError):
+            raise InputError(
+                f"The method {method!r} must return a model, or a model and a sampler, "
+                f"not {type(built[-1]).__name__}."
+            )
+    return built, sampler
+
+
+def _has_closed_form(model: Any) -> bool:
+    try:
+        return hasattr(model, "exact") and isinstance(model.exact(), Exact)
+    except InputError:
+        return False
+
+
+def _exactly(built: list[Any]) -> Results:
+    failed = {i for i, item in enumerate(built) if isinstance(item, InputError)}
+    good = next(item for item in built if isinstance(item, Exact))
+    parts = [(good if i in failed else item).table() for i, item in enumerate(built)]
+    if any(labels != parts[0][0] for labels, _ in parts):
+        raise InputError("The replicates of one condition must all have the same parameters.")
+    columns = {name: np.stack([part[name] for _, part in parts]) for name in tables.ESTIMATES}
+    problems = [str(item) if i in failed else "" for i, item in enumerate(built)]
+    return Results(parts[0][0], columns, problems, failed, built)
+
+
+def _by_sampling(design: Design, task: Task, built: list[Any], sampler: Any) -> Results:
+    models, refused = stand_in(built)
+    keys = design.keys(task.condition, task.replicates, task.method)
+    with host_arithmetic():
+        job, run = _job(design, models, sampler).start(plan_of(design), None, keys)
+        run.refuse(refused)
+        outcome = finish(job, run, False, time.perf_counter(), interruptible=False)
+    problems = [" ".join(verdict.failures.values()) for verdict in outcome.verdicts]
+    failed = {
+        i
+        for i, verdict in enumerate(outcome.verdicts)
+        if {"start", "finite"} & set(verdict.failures)
+    }
+    return Results(
+        outcome.draws.labels, tables.summary(outcome.draws), problems, failed, Fits(outcome, models)
+    )
+
+
+def _job(design: Design, models: list[Model], sampler: Any) -> Job:
+    devices = find_devices(design.settings.get("device"))
+    job = Job.prepare(models, sampler, design.settings.get("keep"), devices, plan_of(design).dtype)
+    kind = "cpu" if devices[0].platform == "cpu" else "accelerator"
+    return dataclasses.replace(job, workers=_WORKERS[kind])
+
+
+def _truths(truths: list[Mapping[str, Any]], labels: list[str], method: str) -> np.ndarray:
+    """A true value goes by a quantity's name, or by one scalar's label such as "beta[x]"."""
+    table, matched = np.full((len(truths), len(labels)), np.nan), False
+    for name in truths[0]:
+        rows = [i for i, label in enumerate(labels) if name in (label, label.partition("[")[0])]
+        values = np.array([np.ravel(truth[name]) for truth in truths], float)
+        if rows and values.shape[1] != len(rows):
+            raise InputError(
+                f"truth[{name!r}] has {values.shape[1]} values, but the method {method!r} has "
+                f"{listing(labels[row] for row in rows)}."
+            )
+        if rows:
+            table[:, rows], matched = values, True
+    if truths[0] and not matched:
+        raise InputError(
+            f"truth names {listing(truths[0])}, but the method {method!r} has {listing(labels)}."
+        )
+    return table
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"The statistic {name!r} must return one number, not {value!r}."
+        ) from error
+
+
+def _rounded_hash(tree: Any) -> str:
+    """Machines of a cluster may differ in the last digits, so two rounded sums stand for an array."""
+    arrays = [np.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+    numbers = [np.abs(a[np.isfinite(a)] * 1.0).ravel() for a in arrays if a.dtype.kind in "biuf"]
+    sums = [
+        f"{x.size} {x.sum():.6g} {x @ np.arange(x.size):.6g}" for x in numbers if x.sum() > 1e-9
+    ]
+    return hashlib.sha256(" ".join(sums).encode()).hexdigest()
