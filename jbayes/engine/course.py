@@ -43,7 +43,8 @@ class Course:
     memory: float = 1.0
     # The scalar with the smallest ESS, when that was all that the last check found wanting.
     weakest: int | None = None
-    # Why the run ended before it had converged, if it did.
+    out_of_budget: bool = False
+    # A sentence, if the clock or the user ended warm-up or the draws early.
     cut_short: str = ""
 
     @property
@@ -132,10 +133,7 @@ class Course:
         outliers = len(failing) <= len(verdicts) / 2 and (self.failed_streak > 2 or min(needs) > 8)
         if wanted < 1.05 * self.draws or outliers or (diverging and self.failed_streak > 1):
             self.stage = "done"
-            self.cut_short = (
-                f"The run ended after {self.iteration:,} iterations without converging, at its "
-                "budget. To go on regardless, set warmup and draws, or call extend."
-            )
+            self.out_of_budget = True
         else:
             self.draw_more(wanted - self.draws)
 

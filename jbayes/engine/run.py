@@ -245,9 +245,14 @@ class Run:
         for count, reason in zip(self.restarts[index], _RESTART_REASONS, strict=True):
             if count:
                 notes.append(f"Warm-up restarted {count:,} of the chains, which {reason}.")
-        if self.course.cut_short and failures:
+        if self.course.out_of_budget and failures:
+            failures["budget"] = (
+                f"The run ended after {self.course.iteration:,} iterations without converging, at "
+                "its budget. To go on regardless, set warmup and draws, or call extend."
+            )
+        elif self.course.cut_short and failures:
             failures["budget"] = self.course.cut_short
-        elif self.course.cut_short and self.course.iteration < self.course.stop:
+        elif self.course.cut_short:
             notes.append(self.course.cut_short)
         return Verdict(failures, notes + judged.notes, judged.ess)
 

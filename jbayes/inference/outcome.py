@@ -102,6 +102,6 @@ def extend(outcome: Outcome, draws: int, progress: bool | None) -> Outcome:
         run.plan = dataclasses.replace(
             run.plan, draws=total, target_ess=run.plan.required_ess, max_time=None
         )
-        run.course.cut_short = ""
+        run.course.cut_short, run.course.out_of_budget = "", False
         run.course.draw_more(count)
         return finish(job, run, progress, began)

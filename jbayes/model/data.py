@@ -10,6 +10,7 @@ import numpy as np
 from jbayes.errors import InputError, listing
 from jbayes.numerics.records import Tree
 
+_LARGEST_COPY = 2**27
 _warned_of_float32 = False
 
 
@@ -76,7 +77,7 @@ def _as_array(name: str, leaf: Any) -> Any:
             f"{name} must hold numbers only, not {type(leaf).__name__} of {array.dtype}. "
             "Code categories as integers, and let the functions capture other settings."
         )
-    if array.flags.writeable:
+    if array.nbytes <= _LARGEST_COPY and not (array.flags.owndata and not array.flags.writeable):
         # A later change to the user's array must not reach a run that is then extended.
         array = array.copy()
         array.flags.writeable = False

@@ -1,0 +1,27 @@
+"""A run for the tests to kill: `python checkpointed.py FOLDER`. It saves after every short chunk."""
+
+import sys
+
+from cases import poisson_model
+
+import jbayes as jb
+from jbayes.engine import checkpoint, run
+
+
+def sample(folder, **changes):
+    model = poisson_model()
+    model.derived = lambda p, data: {"wait": 1 / p["rate"]}
+    settings = {"chains": 32, "warmup": 1500, "target_ess": 20_000, "thin": 1, "seed": 7}
+    settings |= {"keep": ["rate"], "keep_warmup": True, "checkpoint": folder}
+    return jb.sample(**{"model": model, "sampler": jb.AdaptiveMetropolis()} | settings | changes)
+
+
+def save_constantly(set_attribute=setattr):
+    set_attribute(checkpoint, "INTERVAL", 0)
+    set_attribute(checkpoint, "_IDLE_FOR_EACH_SECOND", 0)
+    set_attribute(run, "_CHUNK_SECONDS", 0.001)
+
+
+if __name__ == "__main__":
+    save_constantly()
+    sample(sys.argv[1])

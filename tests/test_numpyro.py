@@ -1,0 +1,102 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from conftest import errors_of_moments
+from numpyro.contrib.control_flow import scan
+from numpyro.infer.util import potential_energy
+from scipy import stats
+
+import jbayes as jb
+
+RNG = np.random.default_rng(0)
+X, GROUP = RNG.normal(size=12), np.arange(12) % 3
+Y = 1 + 2 * X + RNG.normal(size=12)
+
+
+def regression(x, y=None, prior_sd=10.0):
+    slope = numpyro.sample("slope", dist.Normal(0, prior_sd))
+    numpyro.deterministic("double", 2 * slope)
+    numpyro.sample("obs", dist.Normal(slope * x, 1), obs=y)
+
+
+def everything(group, y, count):
+    upper = numpyro.sample("upper", dist.HalfCauchy(1))
+    inside = numpyro.sample("inside", dist.Uniform(0, upper))
+    numpyro.sample("shares", dist.Dirichlet(jnp.ones(count)))
+    numpyro.sample("factor", dist.LKJCholesky(3))
+    numpyro.sample("flat", dist.ImproperUniform(dist.constraints.positive, (), (2,)))
+    with numpyro.handlers.scope(prefix="level"), numpyro.plate("groups", len(np.unique(group))):
+        effect = numpyro.sample("effect", dist.Normal(0, inside))
+
+    def step(last, _):
+        state = numpyro.sample("state", dist.Normal(last, 1))
+        return state, state
+
+    scan(step, 0.0, None, length=4)
+    numpyro.factor("penalty", -upper)
+    with numpyro.handlers.scale(scale=0.5):
+        numpyro.sample("y", dist.Normal(effect[group], 1).mask(y > 0), obs=y)
+
+
+def test_the_density_is_numpyros():
+    arguments = (GROUP, Y, 3)
+    model = jb.from_numpyro(everything, arguments)
+    assert list(model.data) == ["y"] and model.size == 16
+    theta = RNG.normal(size=16)
+    free = {n.replace(".", "/"): theta[s] for n, s in model.space.slices().items()}
+    free |= {name: free[name][0] for name in ("upper", "inside")}
+    theirs = jax.jit(lambda z: -potential_energy(everything, arguments, {}, z))(free)
+    assert jax.jit(model.log_posterior)(theta) == pytest.approx(theirs)
+    assert jax.eval_shape(model.log_likelihood, model.space.shapes(), model.data).shape == (12,)
+
+
+def test_a_regression_with_all_that_is_carried_over(compilations):
+    model = jb.from_numpyro(regression, (X,), {"y": Y}, normalized=True)
+    fit = jb.sample(model, seed=1, target_ess=4000)
+    variance = 1 / (X @ X + 0.01)
+    assert errors_of_moments(fit, "double", 2 * variance * X @ Y, 2 * variance**0.5).max() < 4
+    new = fit.predict({"x": np.array([3.0])}).derive(lambda p: p["y"][0])
+    assert (
+        errors_of_moments(new, "value", 3 * variance * X @ Y, (1 + 9 * variance) ** 0.5).max() < 4
+    )
+    evidence = jb.evidence(fit)
+    exact = stats.multivariate_normal(cov=np.eye(12) + 100 * np.outer(X, X)).logpdf(Y)
+    assert abs(evidence.value - exact) < 4 * evidence.se
+    assert fit.to_arviz().log_likelihood["y"].shape[-1] == 12
+    assert jb.prior_predictive(model, seed=1).draws["slope"].std() == pytest.approx(10, rel=0.1)
+    compilations.clear()
+    assert (
+        jb.sample(model.with_data({"y": -Y}), seed=1).draws["slope"].mean() < 0 and not compilations
+    )
+
+
+def test_a_bound_that_the_data_move():
+    model = jb.from_numpyro(lambda upper: numpyro.sample("x", dist.Uniform(0, upper)), (1.0,))
+    for upper in (1.0, 7.0):
+        fit = jb.sample(model.with_data({"upper": upper}), seed=1)
+        assert errors_of_moments(fit, "x", upper / 2, upper / 12**0.5).max() < 4
+    with pytest.raises(jb.InputError, match="bound"):
+        jb.sensitivity(fit, "upper")
+
+
+def subsampled():
+    with numpyro.plate("rows", 10, subsample_size=5):
+        numpyro.sample("x", dist.Normal())
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda: numpyro.sample("k", dist.Poisson(1.0)), "site k is a discrete"),
+        (lambda: numpyro.param("w", 1.0), "site w is a numpyro.param"),
+        (subsampled, "plate rows subsamples"),
+        (lambda: numpyro.sample("y", dist.Normal(), obs=1.0), "no latent site"),
+        (lambda x: None, "do not fit"),
+    ],
+)
+def test_what_it_cannot_handle_is_refused_by_name(model, message):
+    with pytest.raises(jb.InputError, match=message):
+        jb.from_numpyro(model)

@@ -1,0 +1,180 @@
+import os
+import signal
+import threading
+import time
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from jax.scipy.stats import norm
+from matplotlib import pyplot
+from scipy import stats
+
+import jbayes as jb
+from jbayes.studies import batch
+
+ORDER = ["n", "method", "replicate", "parameter"]
+
+
+def simulate(key, n):
+    return {"y": 2 + jb.random.normal(key, n)}, {"mu": 2.0}
+
+
+def shrunk(weight):
+    """A N(0, 1 / weight) prior on a normal mean."""
+
+    def build(data, n):
+        def draw(key, p, data):
+            return (data["y"].sum() + (n + weight) ** 0.5 * jb.random.normal(key)) / (n + weight)
+
+        return jb.Model(None, {"mu": jb.real()}, data), jb.Gibbs({"mu": draw})
+
+    return build
+
+
+def run(**changes):
+    methods = {"flat": shrunk(0), "shrunk": shrunk(4)}
+    settings = {
+        "grid": {"n": [4, 12]},
+        "replicates": 60,
+        "batch": 20,
+        "seed": 1,
+        "draws": 300,
+        "warmup": 0,
+    }
+    return jb.study(**{"simulate": simulate, "methods": methods} | settings | changes)
+
+
+def rows(study):
+    return study.table.sort_values(ORDER, ignore_index=True)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return run()
+
+
+def test_the_summary_has_the_known_operating_characteristics():
+    study = run(replicates=600, statistics={"ybar": lambda fit, data, truth: data["y"].mean()})
+    for row in study.summary().query("fits == 'all'").itertuples():
+        total = row.n + 4 * (row.method == "shrunk")
+        bias, sd, half = 2 * row.n / total - 2, row.n**0.5 / total, 1.96 / total**0.5
+        coverage = stats.norm.cdf(half, bias, sd) - stats.norm.cdf(-half, bias, sd)
+        assert abs(row.bias - bias) < 4 * row.bias_se and row.bias_se == pytest.approx(
+            sd / 600**0.5, rel=0.15
+        )
+        assert abs(row.rmse - np.hypot(bias, sd)) < 4 * row.rmse_se
+        assert abs(row.coverage - coverage) < 4 * row.coverage_se
+        assert row.width == pytest.approx(2 * half, rel=0.01) and row.replicates == 600
+    assert (study.table.groupby(["n", "replicate"])["ybar"].nunique() == 1).all()
+    assert len(study.plot("mu").axes) == 4
+    pyplot.close("all")
+
+
+def test_data_depend_on_seed_condition_and_number_alone():
+    seen = {
+        "statistics": {"first": lambda fit, data, truth: data["y"][0]},
+        "methods": {"flat": shrunk(0)},
+    }
+    few = run(grid={"n": 12}, replicates=20, **seen).table
+    more = run(grid={"n": [4, 12]}, batch=30, **seen).table.query("n == 12")
+    assert np.array_equal(few["first"], more["first"][:20]) and more["first"].nunique() == 60
+
+
+def test_jeffreys_intervals_cover_and_need_no_mcmc():
+    def regression(rng):
+        x = rng.normal(size=8)
+        return {"x": x, "y": 1 + 2 * x + 3 * rng.normal(size=8)}, {"beta": [1, 2], "sigma": 3}
+
+    study = jb.study(
+        regression, {"jeffreys": lambda d: jb.models.linear(d["x"][:, None], d["y"])}, seed=1
+    )
+    table = study.summary()
+    assert (abs(table["coverage"] - 0.95) < 3 * (0.95 * 0.05 / 1000) ** 0.5).all() and len(
+        table
+    ) == 6
+    assert study.table["ess_bulk"].isna().all()
+
+
+def test_failures_are_counted_and_summarised_both_ways():
+    def fragile(data, n):
+        if data["y"][0] > 3:
+            raise jb.InputError("too large")
+        model = jb.Model(
+            lambda p, d: norm.logpdf(d["y"], p["mu"]).sum() + 0 * jnp.log(d["y"][0] - 1),
+            {"mu": jb.real()},
+            data,
+        )
+        return model, jb.RandomWalk(1.0)
+
+    study = run(
+        methods={"fragile": fragile},
+        grid={"n": 4},
+        warmup=20,
+        draws=160,
+        statistics={"y": lambda fit, data, truth: 0},
+    )
+    status = study.table["status"].value_counts()
+    every, good = (
+        study.summary().query(f"fits == '{fits}'").iloc[0] for fits in ("all", "converged")
+    )
+    assert (every["failed"], every["unconverged"], good["replicates"]) == tuple(
+        status[["failed", "unconverged", "converged"]]
+    )
+    assert every["coverage"] <= 1 - status["failed"] / 60 < good["coverage"]
+    assert {"too large", "log_densi"} <= set(study.table["problem"].str[:9])
+
+
+def test_shards_and_restarts_change_nothing(tmp_path, plain, monkeypatch):
+    assert run(path=tmp_path, shard=(0, 3)).missing == 160
+    os.truncate(next(tmp_path.glob("*/*.parquet")), 100)
+    assert "INCOMPLETE" in repr(run(path=tmp_path, shard=(2, 3)))
+    done, fit_batch = [], batch.fit_batch
+    monkeypatch.setattr(batch, "fit_batch", lambda *args: done.append(args) or fit_batch(*args))
+    finished = run(path=tmp_path, seed=None, batch=None)
+    assert len(done) == 5 and finished.missing == 0
+    for study in finished, jb.load_study(tmp_path):
+        pd.testing.assert_frame_equal(rows(study), rows(plain), check_exact=True)
+    assert len(run(path=tmp_path, replicates=80).table) == 320 and len(done) == 9
+    for change, message in [
+        ({"seed": 2}, "seed"),
+        ({"draws": 9}, "draws"),
+        ({"methods": {"flat": shrunk(1)}}, "code"),
+    ]:
+        with pytest.raises(jb.InputError, match=message):
+            run(path=tmp_path, **change)
+
+
+def test_a_method_that_captures_its_data_is_refused():
+    def captures(data, n):
+        return jb.Model(lambda p, _: norm.logpdf(data["y"], p["mu"]).sum(), {"mu": jb.real()})
+
+    with pytest.raises(jb.InputError, match="other code for each data set"):
+        run(methods={"captures": captures})
+
+
+def test_a_cluster_that_loses_a_worker_gives_the_same_table(tmp_path, plain):
+    distributed = pytest.importorskip("distributed")
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "dashboard_address": None,
+        "host": "127.0.0.1",
+    }
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+        victim, written = next(iter(client.run(os.getpid).values())), []
+
+        def kill_midway():
+            deadline = time.monotonic() + 120
+            while not any(tmp_path.glob("*/*.parquet")) and time.monotonic() < deadline:
+                time.sleep(0.01)
+            os.kill(victim, signal.SIGKILL)
+            written.extend(tmp_path.glob("*/*.parquet"))
+
+        killer = threading.Thread(target=kill_midway)
+        killer.start()
+        study = run(client=client, path=tmp_path)
+        killer.join()
+    assert 0 < len(written) < 12
+    pd.testing.assert_frame_equal(rows(study), rows(plain), check_exact=True)
