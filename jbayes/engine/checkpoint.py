@@ -6,7 +6,6 @@ one can be fallen back from.
 """
 
 import contextlib
-import dataclasses
 import json
 import os
 import time
@@ -102,7 +101,7 @@ class Checkpoint:
         if run.course.warmup != self._first_draw or run.course.draws == 0:
             self._segments |= {"values": [], "stats": []}
             self._first_draw = run.course.warmup
-        name, fresh = f"draws-{self._number:09d}.npz", {}
+        name, fresh = f"draws-{self._number:09d}.npz", dict[str, np.ndarray]()
         for field in _FIELDS:
             arrays, segments = list(getattr(draws, field).values()), self._segments[field]
             done = segments[-1][1] if segments else 0
@@ -139,7 +138,7 @@ class Checkpoint:
             )
         self._segments, self._first_draw = index["segments"], index["facts"]["course"]["warmup"]
         files = {name: _arrays_in(self.folder / name) for name in self._segment_files()}
-        fields = {
+        fields: dict[str, Any] = {
             field: {
                 name: np.concatenate([files[file].pop(f"{field}_{i}") for file, _ in segments], -2)
                 for i, name in enumerate(index["names"][field])
@@ -149,8 +148,8 @@ class Checkpoint:
         }
         snapshot = Snapshot(index["facts"], [state[f"array_{i}"] for i in range(len(state))])
         return Saved(
-            index["header"], snapshot, dataclasses.replace(Draws({}, np.zeros(0)), **fields)
-        )  # type: ignore[arg-type]
+            index["header"], snapshot, Draws(groups=np.zeros(0), **{"values": {}} | fields)
+        )
 
     def _write(self, name: str, arrays: dict[str, Any]) -> None:
         try:

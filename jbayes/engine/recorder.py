@@ -17,6 +17,9 @@ _WATCH_BYTES = 2**28
 
 
 class Recorder:
+    records: Records
+    running: dict[str, Running]
+
     def __init__(self, chains: Chains, course: Course, keep_warmup: bool) -> None:
         self._chains, self._course, self._keep_warmup = chains, course, keep_warmup
         self._layout = chains.layout
@@ -125,7 +128,7 @@ class Recorder:
 
     def _forget(self) -> None:
         chains = self._chains
-        self.records: Records = store.allocate(chains.record_buffers, self._layout, 0, False)
+        self.records = store.allocate(chains.record_buffers, self._layout, 0, False)
         self.running = {
             name: Running.empty(moments.mean.shape[:-1], self._layout.chains)
             for name, moments in chains.carry.moments.items()

@@ -14,6 +14,7 @@ import numpy as np
 from jbayes.engine.survey import Survey
 from jbayes.numerics.ascent import Climb, curvature_at
 from jbayes.numerics.metric import Dense
+from jbayes.numerics.records import Tree
 from jbayes.samplers.protocol import Guess
 
 _ROUNDS = 4
@@ -139,5 +140,5 @@ def _colored(metric: Dense, noise: np.ndarray) -> np.ndarray:
     return metric.color(noise[..., None])[..., 0]
 
 
-def _take(tree: Climb | tuple, index: np.ndarray) -> Climb:  # type: ignore[type-arg]
+def _take(tree: Tree, index: np.ndarray) -> Tree:
     return jax.tree.map(lambda x: x[np.arange(len(index))[:, None], index], tree)

@@ -131,7 +131,7 @@ def _finite_points(
             # A small region is easier to hit from a point inside it.
             inside = points[np.arange(len(points)), good.argmax(axis=1)][:, None]
             nearby = inside + fresh * 0.7 ** (attempt - len(_RADII))
-            fresh = np.where(good.any(axis=1)[:, None, None], nearby, fresh)
+            fresh = np.where(good.any(axis=1).reshape(-1, 1, 1), nearby, fresh)
         found = usable(fresh) & ~good
         points, good = np.where(found[..., None], fresh, points), good | found
     failed = {}

@@ -78,7 +78,7 @@ class Survey:
 
     def gradient_misleads(self, points: np.ndarray) -> bool:
         """Whether the gradient fails to add up to the change in density, as on a staircase."""
-        verdicts = []
+        verdicts: list[np.ndarray] = []
         for index in range(3):
             if verdicts and not np.any(verdicts):
                 return False

@@ -29,7 +29,7 @@ def fixed_windows(iterations: int, first: int) -> list[tuple[str, int]]:
     """Growing windows to learn from, one to settle the step size, and rests with all frozen."""
     rests = [iterations // 25] * 3 if iterations >= 100 else [iterations // 10]
     settle = iterations // 8 if iterations >= 3 * first else 0
-    left, windows = iterations - sum(rests) - settle, []
+    left, windows = iterations - sum(rests) - settle, list[tuple[str, int]]()
     while left > 2.5 * (size := window_length(first, len(windows))):
         windows.append(("learn", size))
         left -= size

@@ -209,7 +209,7 @@ def _proposer(
         from numpyro.distributions import MultivariateStudentT
 
         normal = laplace(model)
-        triangle = np.linalg.qr(normal.metric.factor.T, mode="r").T
+        triangle = np.linalg.qr(normal.metric.factor.T).R.T
         proposal = MultivariateStudentT(4.0, normal.mean, triangle * np.sign(np.diagonal(triangle)))
     traced = traced_proposal(proposal, model.size)
 

@@ -1,5 +1,6 @@
 """How posterior means would move with a hyperparameter or a datum, with no refit."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -68,12 +69,12 @@ def sensitivity(fit: Fit, wrt: str | Sequence[str], of: Any = None) -> Estimate:
 
     both, few = (alpha, model.data), _spread_out(draws, 256)
     probe = DrawMap("log_density", density, few, both)
+
+    def density_at(name: str, value: np.ndarray) -> np.ndarray:
+        return probe(few, data=({**alpha, name: value}, probe.data[1]))
+
     for name in names:
-        _refuse_a_bound(
-            name,
-            lambda value, n=name: probe(few, data=({**alpha, n: value}, probe.data[1])),
-            alpha[name],
-        )  # type: ignore[misc]
+        _refuse_a_bound(name, functools.partial(density_at, name), alpha[name])
     mapped = DrawMap("log_density", terms, few, both)
     draws = draws.thinned(math.ceil(mapped.size * draws.chains * draws.length / MOST_NUMBERS))
     found, scores = mapped(flattened(draws))
@@ -97,7 +98,7 @@ def sensitivity(fit: Fit, wrt: str | Sequence[str], of: Any = None) -> Estimate:
 def _quantity(of: Any, draws: Draws, derived: Any) -> tuple[Callable[..., Values], list[str]]:
     """A function that gives the quantities afresh, since they may depend on the data; their order."""
     if callable(of):
-        chosen, order = of_draw("of", of), []
+        chosen, order = of_draw("of", of), list[str]()
     else:
         order = list(draws.values) if of is None else [of] if isinstance(of, str) else list(of)
         known_names("of", order, draws.values)

@@ -80,9 +80,9 @@ def support_of(site: Site) -> Support:
     while hasattr(plain, "base_constraint"):
         plain = plain.base_constraint
     if plain is constraints.real:
-        return supports.real(shape)
+        return supports.real(*shape)
     if plain is constraints.positive:
-        return supports.positive(shape)
+        return supports.positive(*shape)
     return supports.from_constraint(constraint, shape, f"{type(plain).__name__.strip('_')}{shape}")
 
 

@@ -99,7 +99,7 @@ def _through_vmap(equation: Any, inputs: Sequence[Array]) -> list[Array]:
     if equation.primitive.name == "scan" and len(equation.params["jaxpr"].jaxpr.eqns) <= 12:
         unroll = max(min(_SCAN_UNROLL, equation.params["length"]), equation.params["unroll"])
         equation = equation.replace(params=equation.params | {"unroll": unroll})
-    variables = [v for v in dict.fromkeys(v for v in equation.invars if isinstance(v, core.Var))]
+    variables = list(dict.fromkeys(v for v in equation.invars if isinstance(v, core.Var)))
     full = {
         v: _spread(equation, i, x)
         for i, (v, x) in enumerate(zip(equation.invars, inputs, strict=True))

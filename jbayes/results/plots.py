@@ -40,7 +40,7 @@ def autocorrelation(draws: Draws, lags: int) -> Any:
     figure, panels = _panels(draws)
     for axes, label, series in panels:
         centred = series[:, :1024] - series.mean()
-        covariances = autocovariances(np.float32(centred / (centred.std() or 1))[None])[
+        covariances = autocovariances((centred / (centred.std() or 1)).astype(np.float32)[None])[
             0, : lags + 1
         ]
         pairs = len(series) - np.arange(len(covariances))

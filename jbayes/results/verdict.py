@@ -121,7 +121,7 @@ def _judge(draws: Draws, table: Columns, required_ess: float) -> list[Verdict]:
     }
     verdicts = [Verdict(ess=float(row.min()), weakest=int(row.argmin())) for row in ess]
     for kind, rows in failed.items():
-        for index in np.flatnonzero(rows.any(axis=1)):
+        for index in np.flatnonzero(rows.any(axis=1)).tolist():
             worst_first = np.flatnonzero(rows[index])[np.argsort(ess[index, rows[index]])]
             worst = index, worst_first[0]
             verdicts[index].failures[kind] = _SENTENCES[kind].format(

@@ -144,7 +144,9 @@ class HMC(GradientSampler):
         flight = Flight(jnp.where(moved, jump, 0), growth, walled[None].astype(float))
         info |= {"invalid": info["invalid"] & ~diverged, "divergences": diverged}
         info["unstable"] = diverged | (~walled & (error > _UNSTABLE))
-        return HMCState(*chosen, paces, flight), info | {"evaluations": steps}
+        return HMCState(
+            chosen.position, chosen.log_density, chosen.gradient, paces, flight
+        ), info | {"evaluations": steps}
 
     def tune(self, guess: Guess) -> HMCTuning:
         ones = np.ones(len(guess.mean))

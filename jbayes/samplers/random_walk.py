@@ -112,7 +112,9 @@ class Walk(Sampler):
         )
         wanted = 0.234 + 0.206 / jnp.sum(moved, dtype=float)
         return WalkState(
-            *point, pace.adjust(state.pace, info["acceptance"], wanted, gain, moved)
+            point.position,
+            point.log_density,
+            pace.adjust(state.pace, info["acceptance"], wanted, gain, moved),
         ), info
 
     def _refit(
@@ -145,7 +147,7 @@ class RandomWalk(Walk):
         proposal = state.position + tuning.metric.color(variates.normal(key, state.position.shape))
         current = Point(state.position, state.log_density)
         point, info = accept(key, current, Point(proposal, target.log_density(proposal)))
-        return WalkState(*point, state.pace), info
+        return WalkState(point.position, point.log_density, state.pace), info
 
     def tune(self, guess: Guess) -> WalkTuning:
         if self.cov is None:

@@ -109,7 +109,7 @@ def plan_of(design: Design) -> Plan:
     defaults = {name: p.default for name, p in inspect.signature(sample).parameters.items()}
     fields = inspect.signature(Plan.checked).parameters
     # The clock must decide nothing, or a slow worker would change results.
-    chosen = defaults | design.settings | {"seed": design.seed, "max_time": 1e12}
+    chosen: dict[str, Any] = defaults | design.settings | {"seed": design.seed, "max_time": 1e12}
     return Plan.checked(**{name: chosen[name] for name in fields})
 
 

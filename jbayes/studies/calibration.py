@@ -80,7 +80,7 @@ class Calibration:
         for place, name in enumerate(names, 1):
             axes, ranks = figure.add_subplot(rows, columns, place), self.ranks[name]
             axes.axhspan(*np.ceil(bdtrik([0.005, 0.995], len(ranks), 1 / bins)), color="0.85")
-            axes.hist(ranks, bins, (0, 1), histtype="step", linewidth=1.5)
+            axes.hist(ranks, bins, range=(0, 1), histtype="step", linewidth=1.5)
             axes.set_title(f"{name} (p = {self.p_values[name]:.2g})", parse_math=False)
             axes.set_xlabel("rank of the true value")
         return figure
@@ -126,7 +126,10 @@ def calibrate(
         chosen = range(first, min(first + _BATCH, count))
         datasets = [model.data | {n: x[..., i] for n, x in simulated.items()} for i in chosen]
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            options = {"keep": list(truths), "seed": bits.derive(key, 2**31 + first)} | settings
+            options: Any = {
+                "keep": list(truths),
+                "seed": bits.derive(key, 2**31 + first),
+            } | settings
             fits = sample_many(model, datasets, sampler, **options)
         ran = np.array([not {"start", "finite"} & set(v.failures) for v in fits.outcome.verdicts])
         unconverged, failed = unconverged + (ran & ~fits.converged).sum(), failed + (~ran).sum()
@@ -136,7 +139,7 @@ def calibrate(
         if model.log_likelihood is not None:
             values["log likelihood"] = _log_likelihoods(model, fits, values)
         pieces.append({name: _ranks(x[..., ran], generator) for name, x in values.items()})
-    ranks = {}
+    ranks: dict[str, np.ndarray] = {}
     for name, first_piece in pieces[0].items():
         joined = np.concatenate([piece[name] for piece in pieces], axis=-1)
         labels = row_labels(name, first_piece.shape[:-1], model.dims, model.coords)
