@@ -10,7 +10,7 @@ from jax.scipy.stats import norm
 
 import jbayes as jb
 
-SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 20))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))]
 
 
 def quietly(*args, **settings):

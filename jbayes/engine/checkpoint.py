@@ -148,7 +148,7 @@ class Checkpoint:
         }
         snapshot = Snapshot(index["facts"], [state[f"array_{i}"] for i in range(len(state))])
         return Saved(
-            index["header"], snapshot, Draws(groups=np.zeros(0), **{"values": {}} | fields)
+            index["header"], snapshot, Draws(fields.pop("values", {}), np.zeros(0), **fields)
         )
 
     def _write(self, name: str, arrays: dict[str, Any]) -> None:

@@ -132,7 +132,9 @@ def _search(
         starts = job.scout(target, init, dataset_keys(checked_seed(seed), 1))
         rough = starts.guess.metric or LowRank.diagonal(starts.guess.scale)
         rough = jax.tree.map(lambda array: array[0], rough)
-        args = (target, rough, np.ascontiguousarray(starts.theta[0]), np.int64(steps))
+        # Where the starts have already climbed to a clear peak, it only needs polishing.
+        points = starts.guess.mean.T if starts.guess.trusted[0] else starts.theta[0]
+        args = (target, rough, np.ascontiguousarray(points), np.int64(steps))
         ends, heights, slopes = to_host(compiled(_ascend, args, optimizer=optimizer)(*args))
         best = np.fmax(heights, -np.inf).argmax()
         theta, metric, converged = ends[:, best], None, slopes[best] ** 2 < 2 * _TOLERANCE

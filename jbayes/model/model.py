@@ -64,7 +64,15 @@ class Model:
     ) -> None:
         self.log_density, self.log_likelihood, self.derived = log_density, log_likelihood, derived
         self.sample_prior, self.simulate, self.init = sample_prior, simulate, init
-        for name, function in vars(self).items():
+        for name in (
+            "log_density",
+            "log_likelihood",
+            "derived",
+            "sample_prior",
+            "simulate",
+            "init",
+        ):
+            function = getattr(self, name)
             if function is not None and not callable(function):
                 raise InputError(f"{name} must be a function, not {type(function).__name__}.")
         self.space = Space.of(params)

@@ -1,0 +1,75 @@
+"""Prints the API reference, from the docstrings: python scripts/api_reference.py > docs/api.md"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jbayes as jb
+from jbayes.inference.importance import Weighted
+from jbayes.inference.mapping import Estimate
+from jbayes.inference.modes import Laplace
+from jbayes.models.exact import Exact
+from jbayes.studies.calibration import Calibration
+from jbayes.studies.result import Study
+
+RESULTS = (Estimate, Exact, Laplace, Weighted, Study, Calibration)
+
+
+def signature(item: Any) -> str:
+    """Without annotations, whose text differs between versions of Python."""
+    try:
+        found = inspect.signature(item)
+    except (TypeError, ValueError):
+        return ""
+    plain = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return str(inspect.Signature(plain))
+
+
+def as_markdown(docstring: str) -> str:
+    """Turns the indented entries under "Args:" and "Returns:" into lists."""
+    lines, listing = [], False
+    for line in docstring.splitlines():
+        if line in ("Args:", "Returns:"):
+            listing = line == "Args:"
+            lines += [] if listing else ["Returns:"]
+        elif listing and line.startswith("    ") and line[4] != " ":
+            name, _, text = line.strip().partition(":")
+            lines.append(f"- `{name}`:{text}")
+        else:
+            lines.append("  " * (listing and line.startswith(" ")) + line.strip())
+    return "\n".join(lines)
+
+
+def entry(name: str, item: Any) -> Iterator[str]:
+    call = signature(item) if name.startswith("jb.") else ""
+    yield f"### `{name}{call}`\n\n{as_markdown(inspect.getdoc(item) or '')}"
+    if inspect.isclass(item) and (item is jb.Sampler or not issubclass(item, jb.Sampler)):
+        for member, value in vars(item).items():
+            function = getattr(value, "__func__", value)
+            documented = isinstance(value, property) or (
+                inspect.isfunction(function) and function.__doc__
+            )
+            if documented and not member.startswith("_"):
+                call = "" if isinstance(value, property) else signature(getattr(item, member))
+                yield f"**`.{member}{call}`** {as_markdown(inspect.getdoc(function) or '')}".strip()
+
+
+def section(prefix: str, module: Any) -> Iterator[str]:
+    yield f"## {prefix}"
+    own = [n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
+    names = [name for name in getattr(module, "__all__", own) if not name.startswith("_")]
+    items = {name: getattr(module, name) for name in sorted(names, key=str.lower)}
+    for name, item in items.items():
+        if callable(item):
+            yield from entry(f"{prefix}.{name}", item)
+    for name, item in items.items():
+        if inspect.ismodule(item):
+            yield from section(f"{prefix}.{name}", item)
+
+
+if __name__ == "__main__":
+    parts = ["# API reference", "Built from the docstrings by `scripts/api_reference.py`."]
+    parts += [*section("jb", jb), "## Results"]
+    parts += [part for result in RESULTS for part in entry(result.__name__, result)]
+    sys.stdout.buffer.write(("\n\n".join(parts) + "\n").encode())
