@@ -136,7 +136,8 @@ def _quantities(kernel: Kernel, key: Array, state: Tree) -> Values:
     values, target = dict(kernel.sampler.emit(key, state, kernel.target)), kernel.target
     if kernel.derived is not None:
         derived = kernel.derived
-        values |= each_chain(lambda one: derived.on_subset(one, target.data), values)
+        # What the sampler has at hand wins, and the compiler then drops that part of `derived`.
+        values = each_chain(lambda one: derived.on_subset(one, target.data), values) | values
     return values
 
 
