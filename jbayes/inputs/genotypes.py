@@ -1,0 +1,239 @@
+"""Genotypes from arrays, data frames and PLINK files, and the relationships that they imply."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jbayes.errors import InputError, listing, number_between
+from jbayes.inputs import ids as id_text
+from jbayes.inputs.pedigrees import ID_COLUMNS, plain_name
+from jbayes.inputs.relatives import LARGEST_MATRIX
+
+# bed-reader's code for a missing genotype.
+MISSING = -127
+# At a byte each.
+MOST_GENOTYPES = 2 * 10**10
+_PIECE = 2**22
+
+
+class Tally(NamedTuple):
+    """For each marker."""
+
+    mean: np.ndarray
+    gaps: np.ndarray
+    varies: np.ndarray
+
+
+class Genotypes:
+    """Allele counts or dosages. Whole numbers take one byte each, and dosages four.
+
+    Args:
+        values: An array or data frame, individuals × markers, with NaN where missing. A frame's
+            ids are its index, or a first column that holds text or has a name such as id.
+        ids: The id of each row, if `values` has none.
+        markers: The name of each column, if `values` has none.
+        missing: A number that stands for a missing genotype, such as −9 or 5.
+        ploidy: The widest range of the values. A wider one is refused, since it suggests a code
+            for missing genotypes.
+        chromosome: Each marker's chromosome, for a Manhattan plot.
+        position: Each marker's position on it.
+    """
+
+    def __init__(
+        self,
+        values: Any,
+        ids: Any = None,
+        markers: Any = None,
+        *,
+        missing: float | None = None,
+        ploidy: float = 2,
+        chromosome: Any = None,
+        position: Any = None,
+    ) -> None:
+        if hasattr(values, "columns"):
+            values, own_ids = _without_ids(values)
+            ids, markers = (
+                own_ids if ids is None else ids,
+                values.columns if markers is None else markers,
+            )
+        else:
+            values = _array(values)
+        count, width = _checked_shape(values.shape)
+        self.ids = (
+            None if ids is None else id_text.labels("The genotypes", _one_each("ids", ids, count))
+        )
+        self.named = markers is not None
+        self.markers = _one_each("markers", markers if self.named else range(width), width).astype(
+            str
+        )
+        names, counts = np.unique(self.markers, return_counts=True)
+        if (counts > 1).any():
+            raise InputError(f"Several markers are named {listing(names[counts > 1])}.")
+        self.chromosome = None if chromosome is None else _one_each("chromosome", chromosome, width)
+        self.position = None if position is None else _one_each("position", position, width)
+        # (marker, individual), with MISSING for a gap.
+        self.codes = _codes(values, self.markers, missing, number_between("ploidy", ploidy))
+
+    def __len__(self) -> int:
+        return self.codes.shape[1]
+
+    def __repr__(self) -> str:
+        return f"Genotypes of {len(self):,} individuals at {len(self.markers):,} markers"
+
+    def tally(self, among: Any = slice(None)) -> Tally:
+        parts = []
+        for piece in pieces(*self.codes.shape):
+            codes = self.codes[piece][:, among]
+            seen = codes != MISSING
+            count, highest = seen.sum(1), codes.max(1, keepdims=True)
+            mean = (codes * seen).sum(1, dtype=float) / np.maximum(count, 1)
+            parts.append((mean, codes.shape[1] - count, (seen & (codes != highest)).any(1)))
+        return Tally(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def centred(codes: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Less each marker's mean, which also stands in for what is missing."""
+    return (codes - mean[..., None]) * (codes != MISSING)
+
+
+def pieces(count: int, each: int) -> Iterator[slice]:
+    """Runs of rows that are small enough to hold as floats."""
+    step = max(_PIECE // max(each, 1), 1)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def as_genotypes(given: Any) -> Genotypes:
+    if isinstance(given, Genotypes):
+        return given
+    return read_plink(given) if isinstance(given, str | os.PathLike) else Genotypes(given)
+
+
+def read_plink(path: str | os.PathLike[str]) -> Genotypes:
+    """Counts of allele 1 from a PLINK 1 .bed file, with the .bim and .fam files beside it."""
+    from bed_reader import open_bed
+
+    bed = Path(path) if Path(path).suffix.lower() == ".bed" else Path(f"{os.fspath(path)}.bed")
+    if absent := [p for p in (bed, *map(bed.with_suffix, (".bim", ".fam"))) if not p.is_file()]:
+        raise InputError(f"There is no file {listing(absent)}. PLINK data are .bed, .bim and .fam.")
+    try:
+        with open_bed(bed) as file:
+            _checked_shape(file.shape)
+            names, chromosome, position = file.sid, file.chromosome, file.bp_position
+            if len(set(names)) < len(names):
+                # Unnamed variants are all called ".".
+                names = np.char.add(names, [f"#{number + 1}" for number in range(len(names))])
+            ids = file.iid if len(set(file.iid)) == len(file.iid) else file.fid + "_" + file.iid
+            values = file.read(dtype="int8", order="F")
+    except (ValueError, OSError, IndexError) as error:
+        raise InputError(
+            f"{bed} and its .bim and .fam cannot be read as PLINK data: {error}"
+        ) from error
+    return Genotypes(values, ids, names, missing=MISSING, chromosome=chromosome, position=position)
+
+
+def genomic_relationship(genotypes: Any, ploidy: float = 2) -> Any:
+    """VanRaden's first matrix, WW' / Σ 2p(1 − p), as a data frame labelled by id.
+
+    W holds the centred counts of an allele, from 0 to `ploidy`, and p its frequency in these
+    individuals. A missing genotype counts as the marker's mean.
+    """
+    import pandas as pd
+
+    genotypes = as_genotypes(genotypes)
+    if len(genotypes) > LARGEST_MATRIX:
+        raise InputError(
+            f"There are {len(genotypes):,} individuals, and a relationship matrix takes at most "
+            f"{LARGEST_MATRIX:,}. Use jb.models.markers."
+        )
+    mean, _, varies = genotypes.tally()
+    if not varies.any():
+        raise InputError("No marker varies among the individuals.")
+    matrix = np.zeros((len(genotypes),) * 2)
+    for piece in pieces(len(mean), min(len(genotypes), 2048)):
+        W = centred(genotypes.codes[piece], mean[piece])
+        matrix += W.T @ W
+    # Counts may be coded from −1.
+    lowest = min(genotypes.codes.min(initial=0, where=genotypes.codes != MISSING), 0)
+    frequency = (mean[varies] + (lowest < 0) * ploidy / 2) / number_between("ploidy", ploidy)
+    if frequency.max() >= 1 or frequency.min() <= 0:
+        raise InputError(f"The genotypes must be counts of an allele, from 0 to ploidy={ploidy:g}.")
+    matrix /= ploidy * frequency @ (1 - frequency)
+    return pd.DataFrame(matrix, genotypes.ids, genotypes.ids)
+
+
+def _without_ids(frame: Any) -> tuple[Any, Any]:
+    import pandas as pd
+
+    if frame.shape[1] > 1:
+        name, first = plain_name(frame.columns[0]), frame.iloc[:, 0]
+        is_text = (
+            first.dtype.kind not in "biuf" and pd.to_numeric(first, errors="coerce").isna().all()
+        )
+        if name in (*ID_COLUMNS, "unnamed0") or (is_text and first.is_unique):
+            return frame.iloc[:, 1:], first
+    counted = frame.index.name is None and frame.index.equals(pd.RangeIndex(len(frame)))
+    return frame, None if counted else frame.index
+
+
+def _array(values: Any) -> np.ndarray:
+    if np.ma.is_masked(values):
+        return values.astype(np.float32).filled(np.nan)
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"The genotypes must be a table of numbers: {error}") from error
+
+
+def _checked_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if len(shape) != 2 or 0 in shape:
+        raise InputError(f"The genotypes must be individuals × markers, not of shape {shape}.")
+    if shape[0] * shape[1] > MOST_GENOTYPES:
+        raise InputError(
+            f"{shape[0]:,} × {shape[1]:,} genotypes are more than the most, {MOST_GENOTYPES:,}. "
+            "Thin the markers."
+        )
+    return shape
+
+
+def _one_each(name: str, values: Any, count: int) -> np.ndarray:
+    array = np.asarray(values)
+    if array.shape != (count,):
+        raise InputError(f"{name} must have {count:,} entries, not the shape {array.shape}.")
+    return array
+
+
+def _codes(values: Any, markers: np.ndarray, missing: float | None, ploidy: float) -> np.ndarray:
+    codes = np.empty(values.shape[::-1], np.int8)
+    lows, highs = np.empty(len(codes)), np.empty(len(codes))
+    for piece in pieces(*codes.shape):
+        part = _numbers(values, piece)
+        gap = np.isnan(part) | (part == missing)
+        lows[piece] = part.min(1, where=~gap, initial=np.inf)
+        highs[piece] = part.max(1, where=~gap, initial=-np.inf)
+        part = np.where(gap, np.float32(MISSING), part)
+        if codes.dtype == np.int8 and (part != part.round().clip(MISSING, 127)).any():
+            codes = codes.astype(np.float32)
+        codes[piece] = part
+    if not highs.max() - lows.min() <= ploidy * (1 + 1e-6) or lows.min() <= MISSING:
+        raise InputError(
+            f"The genotypes run from {lows.min():g} (marker {markers[lows.argmin()]}) to "
+            f"{highs.max():g} (marker {markers[highs.argmax()]}), which is too wide for counts of "
+            "an allele. Pass jb.Genotypes(values, missing=...) if one is a code for a missing "
+            "genotype, ids= if it is an id, or ploidy= for polyploids."
+        )
+    return codes
+
+
+def _numbers(values: Any, piece: slice) -> np.ndarray:
+    """Some markers, as (marker, individual)."""
+    try:
+        if hasattr(values, "columns"):
+            return values.iloc[:, piece].to_numpy(np.float32, na_value=np.nan).T
+        return np.asarray(values[:, piece], np.float32).T
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"The genotypes must be counts of an allele, such as 0, 1 and 2: {error}"
+        ) from error

@@ -1,0 +1,232 @@
+"""Pedigrees: ordering, inbreeding, and the sparse inverse of the relationship matrix A."""
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+
+from jbayes.errors import InputError, listing
+from jbayes.inputs import ids
+
+MOST_GENERATIONS = 500
+SIRE_COLUMNS = ("sire", "father", "dad", "sireid", "fatherid")
+_DAM_COLUMNS = ("dam", "mother", "mom", "mum", "damid", "motherid")
+_GRANDSIRE_COLUMNS = ("mgs", "maternalgrandsire", "damsire")
+ID_COLUMNS = ("id", "animal", "animalid", "individual", "iid", "progeny", "offspring")
+_UNKNOWN = {"", "0", ".", "*", "-", "?", "na", "n/a", "nan", "none", "null", "unknown"}
+_SIRES_AT_ONCE = 64
+
+
+class Pedigree:
+    """Animals and their parents, checked and put in order, parents first.
+
+    Args:
+        table: A data frame with the animal, its sire and its dam, in any order of rows. Columns are
+            found by names such as id, sire or father, and dam or mother; otherwise they are these
+            three in this order. A column `mgs` in place of the dam is the maternal grandsire.
+            Unknown parents are 0, blank or NA. Parents need no row of their own.
+        selfing: Allow an individual to be both a sire and a dam, as plants may be.
+
+    Attributes:
+        ids: Every animal's id, as text.
+        parents: For each animal, the positions of its sire and dam in `ids`; −1 if unknown.
+    """
+
+    def __init__(self, table: Any, *, selfing: bool = False) -> None:
+        rows, grandsires = _rows(table)
+        # The share of an animal's genes that each of the two columns stands for.
+        self.shares = np.array([0.5, 0.25 if grandsires else 0.5])
+        names, parents = _numbered(rows)
+        both = np.intersect1d(parents[:, 0], parents[:, 1])
+        generation = _generations(names, parents)
+        if (both >= 0).any() and not (selfing or grandsires):
+            raise InputError(
+                f"The pedigree has {listing(names[both[both >= 0]])} as both a sire and a dam. "
+                "Write unknown parents as 0; for plants, pass jb.Pedigree(table, selfing=True)."
+            )
+        order = np.argsort(generation, kind="stable")
+        self.ids, self.generation = names[order], generation[order]
+        self.parents = np.append(np.argsort(order), -1)[parents[order]]
+        self.dams = np.zeros(0, int) if grandsires else np.setdiff1d(self.parents[:, 1], both)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __repr__(self) -> str:
+        return f"Pedigree of {len(self):,} animals in {self.generation[-1] + 1} generations"
+
+    @property
+    def inbreeding(self) -> Any:
+        """Each animal's inbreeding coefficient, as a Series by id."""
+        import pandas as pd
+
+        return pd.Series(self._inbreeding.copy(), pd.Index(self.ids, name="id"), name="inbreeding")
+
+    def inverse(self) -> Any:
+        """The sparse A⁻¹ in the order of `ids`, by Henderson's rules with inbreeding."""
+        from scipy import sparse
+
+        deviations = sparse.eye_array(len(self)) - self._descent
+        weights = sparse.diags_array(1 / self.mendelian_variances())
+        return (deviations.T @ weights @ deviations).tocsr()
+
+    def mendelian_variances(self) -> np.ndarray:
+        """The variance of each animal around its parents' mean, in units of the additive one."""
+        return self._mendelian(self._inbreeding)
+
+    def _mendelian(self, inbreeding: np.ndarray) -> np.ndarray:
+        inherited = np.append(1 + inbreeding, 0)[self.parents] @ self.shares**2
+        # Long selfing takes it to 0 by rounding.
+        return np.maximum(1 - inherited, 1e-10)
+
+    @functools.cached_property
+    def _descent(self) -> Any:
+        """P, for which A = (I − P)⁻¹ D (I − P)⁻ᵀ with the Mendelian variances in D."""
+        from scipy import sparse
+
+        child, side = np.nonzero(self.parents >= 0)
+        entries = self.shares[side], (child, self.parents[child, side])
+        return sparse.csr_array(entries, shape=(len(self), len(self)))
+
+    @functools.cached_property
+    def _inbreeding(self) -> np.ndarray:
+        """Generation by generation, from the columns of A for a few sires at a time."""
+        inbreeding, mated = np.zeros(len(self)), (self.parents >= 0).all(axis=1)
+        for generation in range(1, self.generation[-1] + 1):
+            young = np.flatnonzero(mated & (self.generation == generation))
+            batch = np.unique(self.parents[young, 0], return_inverse=True)[1] // _SIRES_AT_ONCE
+            mendelian = self._mendelian(inbreeding)
+            for number in np.unique(batch):
+                chosen = young[batch == number]
+                related = self._relationships(self.parents[chosen], mendelian)
+                inbreeding[chosen] = 2 * self.shares.prod() * related
+        return inbreeding
+
+    def _relationships(self, pairs: np.ndarray, mendelian: np.ndarray) -> np.ndarray:
+        """A[sire, dam] for each pair, by two passes over their ancestors (Colleau 2002)."""
+        needed, latest = np.zeros(len(self) + 1, bool), np.unique(pairs)
+        needed[-1] = True
+        while len(latest):
+            needed[latest] = True
+            latest = np.unique(self.parents[latest])
+            latest = latest[~needed[latest]]
+        kept = np.flatnonzero(needed[:-1])
+        descent, pairs = self._descent[kept][:, kept], np.searchsorted(kept, pairs)
+        ascent = descent.T.tocsr()
+        edges = [0, *(np.flatnonzero(np.diff(self.generation[kept])) + 1), len(kept)]
+        levels = list(itertools.starmap(slice, itertools.pairwise(edges)))
+        sires, which = np.unique(pairs[:, 0], return_inverse=True)
+        columns = np.zeros((len(kept), len(sires)))
+        columns[sires, np.arange(len(sires))] = 1
+        for level in reversed(levels):
+            columns[level] += ascent[level] @ columns
+        columns *= mendelian[kept, None]
+        for level in levels:
+            columns[level] += descent[level] @ columns
+        return columns[pairs[:, 1], which]
+
+
+def plain_name(column: Any) -> str:
+    return "".join(filter(str.isalnum, str(column).lower()))
+
+
+def _rows(table: Any) -> tuple[np.ndarray, bool]:
+    """Labels of (animal, sire, dam), "" where unknown, and whether the dams are grandsires."""
+    import pandas as pd
+
+    try:
+        frame = pd.DataFrame(table)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"A pedigree must be a table of id, sire and dam, not a {type(table).__name__}."
+        ) from error
+    if frame.shape[1] < 2 or frame.empty:
+        raise InputError(
+            f"A pedigree needs rows of id, sire and dam; this one has {len(frame)} rows and the "
+            f"columns {listing(frame.columns)}."
+        )
+    names = [plain_name(column) for column in frame.columns]
+    header = [column for column in frame.columns[:3] if isinstance(column, str)]
+    if any(column.lower() in _UNKNOWN or column.isdecimal() for column in header) or (
+        frame.isin(header).any(axis=None)
+    ):
+        raise InputError(
+            f"The pedigree's column names ({listing(header)}) look like an animal, or recur as "
+            "one. It needs one first line that names the columns id, sire and dam."
+        )
+    chosen = _columns(names, frame.columns)
+    rows = np.full((len(frame), 3), "", object)
+    for place, column in enumerate(chosen):
+        if column is not None:
+            rows[:, place] = ids.labels("The pedigree", frame.iloc[:, column])
+    rows = rows[(rows != "").any(axis=1)]
+    unknown = np.vectorize(lambda i: i.lower() in _UNKNOWN or not i.strip("0"), [bool])(rows)
+    if unknown[:, 0].any() or not len(rows):
+        raise InputError(
+            f"The pedigree has no id in row {listing(np.flatnonzero(unknown[:, 0]) + 1)}. "
+            "0, a blank and NA stand for an unknown parent, so no animal may have them."
+        )
+    rows[unknown] = ""
+    return rows, chosen[2] is not None and names[chosen[2]] in _GRANDSIRE_COLUMNS
+
+
+def _columns(names: list[str], given: Any) -> list[int | None]:
+    roles = (ID_COLUMNS, SIRE_COLUMNS, _DAM_COLUMNS + _GRANDSIRE_COLUMNS)
+    animal, sire, dam = (next((names.index(n) for n in role if n in names), None) for role in roles)
+    others = [place for place in range(len(names)) if place not in (animal, sire, dam)]
+    if sire is None and dam is None:
+        if len(names) == 3 and animal in (0, None):
+            return [0, 1, 2]
+    elif animal is None and len(others) == 1:
+        return [others[0], sire, dam]
+    elif (
+        animal is None and others[:1] == [0] and {sire, dam} == {1, 2} and names[0][:7] != "unnamed"
+    ):
+        return [0, sire, dam]
+    elif animal is not None and (None not in (sire, dam) or not others):
+        return [animal, sire, dam]
+    raise InputError(
+        f"It is not clear which of the pedigree's columns ({listing(given)}) are the animal and "
+        "its parents. Name them id, sire and dam."
+    )
+
+
+def _numbered(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Every id in natural order, and the positions of each one's parents."""
+    import pandas as pd
+
+    names = np.array(ids.natural_order(set(rows.ravel()) - {""}), object)
+    ids.keys("The pedigree", names)  # Refuses 7 beside 007.
+    numbers = np.unique(pd.Index(names).get_indexer(rows.ravel()).reshape(-1, 3), axis=0)
+    repeated = numbers[1:, 0][np.diff(numbers[:, 0]) == 0]
+    if len(repeated):
+        raise InputError(
+            f"The pedigree gives different parents for {listing(names[np.unique(repeated)])}."
+        )
+    parents = np.full((len(names), 2), -1)
+    parents[numbers[:, 0]] = numbers[:, 1:]
+    return names, parents
+
+
+def _generations(names: np.ndarray, parents: np.ndarray) -> np.ndarray:
+    """The longest line of known ancestors behind each animal."""
+    from scipy import sparse
+    from scipy.sparse.csgraph import connected_components
+
+    child, side = np.nonzero(parents >= 0)
+    links = sparse.csr_array(
+        (np.ones(len(child)), (child, parents[child, side])), (len(names),) * 2
+    )
+    component = connected_components(links, connection="strong")[1]
+    looped = (np.bincount(component)[component] > 1) | (links.diagonal() > 0)
+    if looped.any():
+        raise InputError(
+            f"The pedigree has a cycle: {listing(names[looped])} would be their own ancestors."
+        )
+    generation = np.zeros(len(names), int)
+    for _ in range(MOST_GENERATIONS):
+        before, generation = generation, np.append(generation, -1)[parents].max(axis=1) + 1
+        if (generation == before).all():
+            return generation
+    raise InputError(f"The pedigree is more than {MOST_GENERATIONS} generations deep.")

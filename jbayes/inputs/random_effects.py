@@ -1,0 +1,138 @@
+"""Formulas with random effects in lme4's notation, such as "y ~ x + (1 + x | subject)"."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jbayes.errors import InputError, listing
+from jbayes.inputs import columns, ids, spelling
+from jbayes.inputs.formulas import INTERCEPT, Design, design
+
+_PIECES = r"""`[^`]*`|'[^']*'|"[^"]*"|\|\||."""
+
+
+@dataclass(frozen=True)
+class RandomEffect:
+    """One (slopes | group) term. Its coefficients are correlated within a level."""
+
+    # The columns whose combinations are the levels, and each row's level.
+    group: tuple[str, ...]
+    ids: np.ndarray
+    slopes: Design
+    # The columns of `slopes.X` that belong to this term.
+    used: list[int]
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.slopes.labels[column] for column in self.used]
+
+    @property
+    def Z(self) -> np.ndarray:
+        return self.slopes.X[:, self.used]
+
+    @property
+    def is_intercept(self) -> bool:
+        return self.labels == [INTERCEPT]
+
+    def encode(self, new: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The ids and Z of new rows."""
+        frame = columns.as_frame(new, "new")
+        if absent := [name for name in self.group if name not in frame.columns]:
+            raise InputError(f"The new rows lack the column {listing(absent)}.")
+        found = group_ids([columns.tidy(frame[name]) for name in self.group])
+        return found, self.slopes.encode(frame)[:, self.used]
+
+
+def grouping_columns(formula: str) -> list[str]:
+    """The columns that stand after a bar; none in a formula of fixed effects."""
+    named = (
+        name for _, _, right in _split(formula)[1] for group in _groups(right) for name in group
+    )
+    return list(dict.fromkeys(named))
+
+
+def mixed_design(
+    formula: str, data: Any, missing: str = "error", extra: Sequence[str] = ()
+) -> tuple[Design, list[RandomEffect]]:
+    """The fixed part, and the random terms with `a/b` and `||` written out."""
+    fixed_part, bars = _split(formula)
+    frame = columns.as_frame(data)
+    names = list(frame.columns)
+    covariates = [names[p] for left, _, _ in bars for p in _columns_in(left, names)]
+    needed = list(dict.fromkeys([*grouping_columns(formula), *covariates, *extra]))
+    fixed = design(fixed_part, frame, missing=missing, extra=needed)
+    if fixed.y is None:
+        raise InputError('The formula needs a response, as in "y ~ x + (1 | group)".')
+    effects = []
+    for left, bar, right in bars:
+        slopes = design(left, frame.iloc[fixed.rows])
+        everything = list(range(len(slopes.labels)))
+        if not everything:
+            raise InputError(f"({left}{bar}{right}) has no intercept and no slope.")
+        for group in _groups(right):
+            found = group_ids([fixed.extra[name] for name in group])
+            for used in [everything] if bar == "|" else [[column] for column in everything]:
+                effects.append(RandomEffect(group, found, slopes, used))
+    return fixed, effects
+
+
+def group_ids(parts: Sequence[Any]) -> np.ndarray:
+    """One label a row, such as "A:3" for two columns."""
+    labelled = [ids.labels(f"The column {part.name}", part) for part in parts]
+    for part, found in zip(parts, labelled, strict=True):
+        if (blank := found == "").any():
+            raise InputError(f"{part.name} is missing in {columns.places(part.index, blank)}.")
+    joined = np.array([":".join(row) for row in zip(*labelled, strict=True)], object)
+    if len(set(joined)) < len(set(zip(*labelled, strict=True))):
+        names = listing(part.name for part in parts)
+        raise InputError(f"Colons in the values of {names} make their combinations ambiguous.")
+    return joined
+
+
+def _columns_in(text: str, names: list[str]) -> list[int]:
+    return spelling.positions(spelling.with_aliases(text, names))
+
+
+def _split(formula: str) -> tuple[str, list[tuple[str, str, str]]]:
+    """The fixed formula, and each random term as (left, bar, right)."""
+    if not isinstance(formula, str):
+        raise InputError(f'The formula must be text such as "y ~ (1 | group)", not {formula!r}.')
+    usage = "A random effect stands in parentheses and is added to the rest: y ~ x + (1 | group)."
+    fixed, bars, inside, depth = "", [], list[str](), 0
+    pieces = re.findall(_PIECES, formula, re.DOTALL)
+    for place, piece in enumerate(pieces):
+        depth += (piece in "({") - (piece in ")}")
+        inside.append(piece)
+        if depth > 0:
+            continue
+        found = [i for i, p in enumerate(inside) if p in ("|", "||")]
+        is_call = inside[0] == "{" or re.search(r"\w$", fixed)
+        if not found or (is_call and len(inside) > 1):
+            fixed += "".join(inside)
+        else:
+            before, after = fixed.rstrip(), "".join(pieces[place + 1 :]).lstrip()
+            alone = before[-1:] in ("+", "~") and after[:1] in ("", "+", "-")
+            if len(found) > 1 or len(inside) == 1 or not alone:
+                raise InputError(usage)
+            (bar,) = found
+            bars.append(("".join(inside[1:bar]), inside[bar], "".join(inside[bar + 1 : -1])))
+            fixed = before[:-1] if before[-1] == "+" else before + " 1"
+        inside = []
+    if depth:
+        raise InputError(f"The parentheses in {formula!r} do not match.")
+    return fixed, bars
+
+
+def _groups(text: str) -> list[tuple[str, ...]]:
+    """a/b is a, and b within a."""
+    groups, current = list[tuple[str, ...]](), list[str]()
+    for name, joint in re.findall(r"\s*(`[^`]*`|[^:/`]+)\s*([:/]|$)", text):
+        current.append(columns.clean_name(name.strip("`")))
+        if joint != ":":
+            groups.append(tuple(current))
+    if not groups or groups[-1] != tuple(current):
+        raise InputError(f"After a | comes a column, a:b or a/b, not {text.strip()!r}.")
+    return groups

@@ -1,0 +1,119 @@
+"""`Animal` and `Sire`: how the levels of a random effect are related."""
+
+from typing import Any
+
+import numpy as np
+
+from jbayes.errors import InputError, listing
+from jbayes.inputs import ids
+from jbayes.inputs.pedigrees import ID_COLUMNS, SIRE_COLUMNS, Pedigree, plain_name
+
+# Its eigendecomposition then takes some minutes and 6 GB.
+LARGEST_MATRIX = 12_000
+
+
+class Animal:
+    """Marks a random effect as the animal's own additive genetic value.
+
+    Args:
+        pedigree: A `Pedigree`, or a table that it accepts.
+        matrix: In place of a pedigree, a relationship matrix: a data frame labelled by id, such as
+            `jb.genomic_relationship` returns, or an array together with `ids`.
+        ids: The id of each row of `matrix`.
+
+    With neither, the animals are unrelated.
+    """
+
+    # The additive variance, as a multiple of this effect's.
+    multiple = 1
+
+    def __init__(self, pedigree: Any = None, *, matrix: Any = None, ids: Any = None) -> None:
+        if pedigree is not None and matrix is not None:
+            raise InputError("Give a pedigree or a matrix, not both.")
+        self.pedigree: Pedigree | None = None
+        self.matrix: np.ndarray | None = None
+        self.ids: np.ndarray | None = None
+        if matrix is not None:
+            self.matrix, self.ids = _relationship_matrix(matrix, ids)
+        elif pedigree is not None:
+            shape: Any = getattr(pedigree, "shape", ())
+            if len(shape) == 2 and shape[1] >= shape[0] > 6:
+                raise InputError("That looks like a relationship matrix; pass it as matrix=.")
+            self.pedigree = pedigree if isinstance(pedigree, Pedigree) else Pedigree(pedigree)
+            self.ids = self.pedigree.ids
+
+    @property
+    def source(self) -> str:
+        return "the pedigree" if self.matrix is None else "the relationship matrix"
+
+    def locate(self, column: str, found: np.ndarray) -> np.ndarray:
+        """The position among `ids` of each record's id."""
+        assert self.ids is not None
+        places = ids.positions(f"The column {column}", found, self.ids, self.source)
+        if self.pedigree is not None and (names_sires(column) or isinstance(self, Sire)):
+            distinct = np.unique(places)
+            if len(dams := np.intersect1d(distinct, self.pedigree.dams)):
+                raise InputError(
+                    f"{len(dams)} of the {len(distinct)} ids in the column {column} are dams in "
+                    f"the pedigree ({listing(self.ids[dams], 4)}), so the column does not hold "
+                    "the pedigree's ids of sires. Look each animal's sire up in the pedigree."
+                )
+        return places
+
+
+class Sire(Animal):
+    """Marks a random effect as that of the record's sire, which is half his breeding value.
+
+    The additive variance is four times the sire variance. The arguments are those of `Animal`.
+    """
+
+    multiple = 4
+
+
+def names_sires(column: str) -> bool:
+    return plain_name(column) in SIRE_COLUMNS
+
+
+def id_column(groups: list[str]) -> str:
+    """The grouping column that a pedigree is for, if that is plain."""
+    likely = [name for name in groups if plain_name(name) in ID_COLUMNS or names_sires(name)]
+    if len(found := likely or groups) != 1:
+        raise InputError(
+            "Name the column that holds the pedigree's ids with --animal or --sire, "
+            "and give it a term such as (1 | animal) in the formula."
+        )
+    return found[0]
+
+
+def _relationship_matrix(given: Any, names: Any) -> tuple[np.ndarray, np.ndarray]:
+    what = "The relationship matrix"
+    if len(shape := np.shape(given)) != 2 or shape[0] != shape[1] or not shape[0]:
+        raise InputError(
+            f"{what} must be square, not of shape {shape}. "
+            "If its first column holds the ids, make that the index."
+        )
+    if shape[0] > LARGEST_MATRIX:
+        raise InputError(
+            f"{what} has {shape[0]:,} rows; the most is {LARGEST_MATRIX:,}. "
+            "Use a pedigree, or jb.models.markers with the genotypes."
+        )
+    try:
+        matrix = np.array(given.toarray() if hasattr(given, "toarray") else given, float)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{what} must hold numbers only: {error}") from error
+    if names is None and not hasattr(given, "columns"):
+        raise InputError(f"{what} needs ids: pass a labelled data frame, or ids=.")
+    rows = ids.labels(what, given.columns if names is None else names)
+    if len(rows) != len(matrix):
+        raise InputError(f"{what} has {len(matrix):,} rows, but there are {len(rows):,} ids.")
+    if names is None and list(given.index) != list(range(len(rows))):
+        matrix = matrix[
+            ids.positions(f"{what}'s header", rows, ids.labels(what, given.index), "its index")
+        ]
+    if not np.isfinite(matrix).all():
+        raise InputError(f"{what} has gaps for {listing(rows[~np.isfinite(matrix).all(1)])}.")
+    if not (np.diagonal(matrix) > 0).all():
+        raise InputError(f"{what} must have a positive diagonal.")
+    if np.abs(matrix - matrix.T).max() > 1e-5 * matrix.max():
+        raise InputError(f"{what} must be symmetric. Give both of its triangles.")
+    return (matrix + matrix.T) / 2, rows
