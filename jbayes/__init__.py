@@ -12,6 +12,9 @@ from jbayes.inference.modes import laplace, optimize
 from jbayes.inference.prior import prior_predictive
 from jbayes.inference.sample import sample
 from jbayes.inference.sensitivity import sensitivity
+from jbayes.inputs.genotypes import Genotypes, genomic_relationship, read_plink
+from jbayes.inputs.pedigrees import Pedigree
+from jbayes.inputs.relatives import Animal, Sire
 from jbayes.inputs.tables import read_table
 from jbayes.model.from_numpyro import from_numpyro
 from jbayes.model.model import Model
@@ -36,17 +39,21 @@ __all__ = [
     "HMC",
     "NUTS",
     "AdaptiveMetropolis",
+    "Animal",
     "Clock",
     "ConvergenceWarning",
     "Fit",
     "Fits",
+    "Genotypes",
     "Gibbs",
     "Independence",
     "InputError",
     "MetropolisHastings",
     "Model",
+    "Pedigree",
     "RandomWalk",
     "Sampler",
+    "Sire",
     "__version__",
     "average",
     "bayes_factor",
@@ -58,6 +65,7 @@ __all__ = [
     "evidence",
     "exact",
     "from_numpyro",
+    "genomic_relationship",
     "importance_sample",
     "integer",
     "interval",
@@ -71,6 +79,7 @@ __all__ = [
     "prior_predictive",
     "priors",
     "random",
+    "read_plink",
     "read_table",
     "real",
     "rejection_sample",

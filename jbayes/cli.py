@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 
 import jbayes as jb
 from jbayes.errors import InputError
+from jbayes.inputs.random_effects import grouping_columns
+from jbayes.inputs.relatives import id_column, names_sires
 from jbayes.inputs.tables import write_csv
 from jbayes.models.regression import density
 from jbayes.version import __version__
@@ -30,6 +32,8 @@ _SAMPLERS: dict[str, Any] = {
     "hmc": lambda _: jb.HMC(),
     "metropolis": lambda _: jb.AdaptiveMetropolis(),
 }
+_GENETIC = ("pedigree", "animal", "sire", "breeding_values")
+_LINEAR_ONLY = r"(prior|g|nu)$|censored|truncated"
 _PACKAGES = ("jax", "jaxlib", "numpyro", "arviz", "numpy", "scipy", "pandas", "formulaic")
 
 
@@ -77,6 +81,12 @@ def _parser() -> argparse.ArgumentParser:
         help="by default the closed form if there is one, and else the model's own sampler",
     )
     fit.add_argument("--target-ess", type=float)
+    related = fit.add_argument_group("random effects, as in y ~ x + (1 | animal)")
+    related.add_argument("--pedigree", type=Path, metavar="FILE", help="id, sire and dam")
+    role = related.add_mutually_exclusive_group()
+    role.add_argument("--animal", metavar="COLUMN", help="the ids of an animal model")
+    role.add_argument("--sire", metavar="COLUMN", help="the ids of a sire model")
+    related.add_argument("--breeding-values", type=Path, metavar="FILE.csv")
     fit.set_defaults(run=_fit)
 
     average = commands.add_parser("average", help="average over the subsets of a formula's terms")
@@ -125,6 +135,8 @@ def _add_shared(command: argparse.ArgumentParser, priors: list[str], default: st
 
 
 def _fit(options: argparse.Namespace) -> int:
+    if grouping_columns(options.formula) or any(vars(options)[name] for name in _GENETIC):
+        return _fit_mixed(options)
     model = _model(options, _read(options))
     closed = hasattr(model, "exact") and density.is_plain(model.data)
     if options.sampler == "exact" or (options.sampler == "auto" and closed):
@@ -136,6 +148,28 @@ def _fit(options: argparse.Namespace) -> int:
     fit = jb.sample(model, sampler, target_ess=options.target_ess, **_running(options))
     print(model, fit, sep="\n\n")
     _write(options, fit)
+    return 0 if fit.converged else 1
+
+
+def _fit_mixed(options: argparse.Namespace) -> int:
+    unused = [n for n, v in vars(options).items() if v is not None and re.match(_LINEAR_ONLY, n)]
+    unused += ["errors"] * (options.errors != "normal") + ["sampler"] * (options.sampler != "auto")
+    if unused:
+        raise InputError(f"--{unused[0].replace('_', '-')} does not go with random effects.")
+    table, genetic = _read(options), {}
+    if any(vars(options)[name] for name in _GENETIC):
+        column = options.animal or options.sire or id_column(grouping_columns(options.formula))
+        kind = (
+            jb.Sire if options.sire or (not options.animal and names_sires(column)) else jb.Animal
+        )
+        pedigree = options.pedigree and jb.read_table(options.pedigree, encoding=options.encoding)
+        genetic = {column: kind(pedigree)}
+    model = jb.models.mixed(options.formula, table, genetic=genetic, missing=options.missing)
+    fit = jb.sample(model, target_ess=options.target_ess, **_running(options))
+    print(model, fit, sep="\n\n")
+    _write(options, fit)
+    if options.breeding_values:
+        write_csv(model.breeding_values(fit), options.breeding_values)
     return 0 if fit.converged else 1
 
 
@@ -163,10 +197,11 @@ def _average(options: argparse.Namespace) -> int:
 
 def _read(options: argparse.Namespace) -> Any:
     """The table, once it is clear that the results can be written."""
-    files = [path.resolve() for path in (options.file, options.summary, options.draws) if path]
+    named = ("file", "pedigree", "summary", "draws", "breeding_values")
+    files = [path.resolve() for path in map(vars(options).get, named) if path]
     if len(set(files)) < len(files):
-        raise InputError("The table, --summary and --draws must be different files.")
-    for path in files[1:]:
+        raise InputError("The tables that are read and written must be different files.")
+    for path in files[1 + bool(vars(options).get("pedigree")) :]:
         if not path.parent.is_dir():
             raise InputError(f"Cannot write {path}: its folder does not exist.")
     reading = {name: vars(options)[name] for name in ("sheet", "decimal", "encoding")}

@@ -2,6 +2,7 @@
 
 A `mean`, `sd` or `scale` is one number for all coefficients, a vector, or a dict by label or term.
 `precision` is the (shape, rate) of a gamma prior on 1/sigma²; without it, p(sigma) ∝ 1/sigma.
+`HalfT`, `InverseGamma` and `Gamma` are for the sds of mixed, marker and survival models.
 """
 
 import math
@@ -10,15 +11,19 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from jbayes.errors import InputError, number_between
+from jbayes.model.scale_priors import Gamma, HalfT, InverseGamma
 
 __all__ = [
     "ConjugateNormal",
     "EmpiricalBayesG",
     "Flat",
     "G",
+    "Gamma",
+    "HalfT",
     "HyperG",
     "HyperGOverN",
     "IndependentNormal",
+    "InverseGamma",
     "Jeffreys",
     "PartitionedG",
     "Reference",

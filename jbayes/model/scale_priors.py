@@ -1,0 +1,89 @@
+"""Priors for a standard deviation."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax.scipy.stats import t
+
+from jbayes import densities, random
+from jbayes.errors import InputError, number_between
+from jbayes.numerics.records import Array, Record
+
+
+class ScalePrior(Record):
+    def log_density(self, sd: Array) -> Array:
+        raise NotImplementedError
+
+    def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
+        raise NotImplementedError
+
+
+class HalfT(ScalePrior):
+    """The sd is `scale` times the size of a Student t (Gelman 2006). One df is the half-Cauchy."""
+
+    scale: Array
+    df: Array = 3.0
+
+    def __post_init__(self) -> None:
+        df, scale = number_between("df", self.df), number_between("scale", self.scale)
+        vars(self).update(df=df, scale=scale)
+
+    def log_density(self, sd: Array) -> Array:
+        return t.logpdf(sd / self.scale, self.df) + jnp.log(2 / self.scale)
+
+    def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
+        first, second = random.split(key)
+        weight = random.gamma(first, self.df / 2, self.df / 2, shape)
+        return self.scale * jnp.abs(random.normal(second, shape)) / jnp.sqrt(weight)
+
+    def __str__(self) -> str:
+        return f"half-t({self.df:g} df, scale {self.scale:.4g})"
+
+
+class InverseGamma(ScalePrior):
+    """The variance is inverse-gamma: the precision is Gamma(`shape`, rate `scale`), as in BUGS."""
+
+    shape: Array
+    scale: Array
+
+    def __post_init__(self) -> None:
+        shape, scale = number_between("shape", self.shape), number_between("scale", self.scale)
+        vars(self).update(shape=shape, scale=scale)
+
+    def log_density(self, sd: Array) -> Array:
+        return densities.inverse_gamma(sd**2, self.shape, self.scale) + jnp.log(2 * sd)
+
+    def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
+        return random.gamma(key, self.shape, self.scale, shape) ** -0.5
+
+    def __str__(self) -> str:
+        return f"√InverseGamma(shape {self.shape:.4g}, scale {self.scale:.4g})"
+
+
+class Gamma(ScalePrior):
+    """The variance is Gamma(`shape`, `rate`)."""
+
+    shape: Array
+    rate: Array
+
+    def __post_init__(self) -> None:
+        shape, rate = number_between("shape", self.shape), number_between("rate", self.rate)
+        vars(self).update(shape=shape, rate=rate)
+
+    def log_density(self, sd: Array) -> Array:
+        return densities.gamma(sd**2, self.shape, self.rate) + jnp.log(2 * sd)
+
+    def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
+        return random.gamma(key, self.shape, self.rate, shape) ** 0.5
+
+    def __str__(self) -> str:
+        return f"√Gamma(shape {self.shape:.4g}, rate {self.rate:.4g})"
+
+
+def scale_prior(name: str, given: Any) -> ScalePrior:
+    if not isinstance(given, ScalePrior):
+        raise InputError(
+            f"{name} must be jb.priors.HalfT(scale) or jb.priors.InverseGamma(shape, scale), "
+            f"not {given!r}."
+        )
+    return given

@@ -1,0 +1,1 @@
+"""The parts of `markers`: its packed genotypes, its priors and its sampler."""

@@ -1,0 +1,189 @@
+"""The sampler of every marker model.
+
+Given thousands of effects, sd_marker and pi can hardly move. So sd_marker also moves with the
+standardised effects held (Yu and Meng 2011), and pi moves together with a whole sweep.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes import random
+from jbayes.model.space import Space
+from jbayes.model.target import Target, each_chain
+from jbayes.models.genomic import law
+from jbayes.models.genomic.panel import Conditional
+from jbayes.models.multilevel import interweaved, terms
+from jbayes.models.multilevel.terms import UNSEEN
+from jbayes.numerics import bits, elementary
+from jbayes.numerics.records import Array, Tree, Values
+from jbayes.samplers.protocol import Clock, Info, Sampler
+
+_SCALES = ("sigma", "sd_marker", "pi")
+# A rejected pi takes its sweep with it, so most should be accepted.
+_ACCEPTANCE = 0.75
+# Iterations between fresh sums of the genomic values, whose rounding errors `stretch` compounds.
+_REFRESH_EVERY = 128
+
+
+class MarkerState(NamedTuple):
+    values: dict[str, Array]
+    # The genomic value of each record.
+    fitted: Array
+    # The log of the step for log(pi).
+    pace: Array
+
+
+class MarkerSweep(Sampler):
+    def prepare(self, target: Target) -> Sampler:
+        return self
+
+    def init(self, key: Array, theta: Array, target: Target) -> MarkerState:
+        values = {name: value for name, value in target.constrain(theta).items() if name != UNSEEN}
+        fitted = target.data["panel"].times(values["effect"]).T
+        return MarkerState(values, fitted, jnp.full(theta.shape[-1], -2.0))
+
+    def step(
+        self, key: Array, state: MarkerState, target: Target, tuning: Tree, clock: Clock
+    ) -> tuple[MarkerState, Info]:
+        data, keys, p, pace = target.data, bits.split(key, 3), dict(state.values), state.pace
+        weights = data["marker_prior"].slab.weights_given(keys[0], p["effect"] / p["sd_marker"])
+        rest = each_chain(lambda one: data["y"] - terms.predictor(one, data, data["rows"]), p)
+        given, info = (keys[1], p, weights, rest - state.fitted, data), {}
+        if "pi" in p:
+            p, residuals, moves = draw_effects_and_share(*given, jnp.exp(pace))
+            pace = jnp.clip(pace + clock.gain * (moves - _ACCEPTANCE), -8, 0)
+            info["acceptance"] = moves
+        else:
+            p["effect"], residuals, _ = draw_effects(*given)
+        effects = p.pop("effect")
+        fitted = jax.lax.cond(
+            clock.iteration % _REFRESH_EVERY == _REFRESH_EVERY - 1,
+            lambda: data["panel"].times(effects).T,
+            lambda: rest - residuals,
+        )
+        sums = (effects != 0).sum(0, dtype=float), (effects**2 / weights).sum(0)
+        others = functools.partial(draw_the_rest, space=target.space, data=data)
+        p, factor = each_chain(others, bits.split(keys[2], len(pace)), p, fitted, sums)
+        return MarkerState(p | {"effect": effects * factor}, fitted * factor, pace), info
+
+    def emit(self, key: Array, state: MarkerState, target: Target) -> Values:
+        data, p = target.data, state.values
+        genomic = law.everyone(state.fitted.T, p["effect"], data).T
+
+        def one(key: Array, p: Values, fitted: Array, genomic: Array) -> Values:
+            unseen = terms.draw_unseen(key, p, data)
+            shifted = {name: y + genomic[data["unseen_individuals"]] for name, y in unseen.items()}
+            return {**law.summaries(p, fitted, data), **shifted}
+
+        keys = bits.split(key, len(state.pace))
+        return {**p, **each_chain(one, keys, p, state.fitted, genomic), "genomic": genomic}
+
+    def freeze(self, state: MarkerState) -> MarkerState:
+        return state
+
+    def parts(self) -> list[Sampler]:
+        return []
+
+    def width(self, work: int) -> int:
+        return 8
+
+
+def draw_effects(
+    key: Array, p: Values, weights: Array, residuals: Array, data: Tree, backwards: Array = False
+) -> tuple[Array, Array, Array]:
+    """Each effect in turn, its inclusion decided with it integrated out. Also returns each r."""
+    gain, widening = _shrinkage(p, weights, data)
+    noise, bar = p["sigma"] * jnp.sqrt(gain) * random.normal(key, gain.shape), None
+    if "pi" in p:
+        chance = random.uniform(key, gain.shape, stream=1)
+        odds = chance * (1 - p["pi"]) / ((1 - chance) * p["pi"])
+        bar = elementary.log(odds**2 * widening) * p["sigma"] ** 2 / gain
+    each = Conditional(gain, noise, bar)
+    residuals, r = data["panel"].sweep(data["grams"], residuals.T, p["effect"], each, backwards)
+    return each.draw(r), residuals.T, r
+
+
+def draw_effects_and_share(
+    key: Array, p: Values, weights: Array, residuals: Array, data: Tree, step: Array
+) -> tuple[dict[str, Array], Array, Array]:
+    """Propose pi, at the same genomic variance, sweep under it, and accept or reject the two.
+
+    Markers pass from the old prior to the new one by one, each while it is integrated out. The
+    product of their ratios of marginal likelihoods is the ratio of an annealed move.
+    The reverse move visits them in the opposite order, so the direction is drawn at random.
+    """
+    (first, second), prior = bits.split(key), data["marker_prior"]
+    # A walk on log(pi), reflected at pi = 1.
+    pi = jnp.exp(-jnp.abs(jnp.log(p["pi"]) + step * random.normal(first, step.shape)))
+    new = {**p, "pi": pi, "sd_marker": p["sd_marker"] * jnp.sqrt(p["pi"] / pi)}
+    backwards = random.uniform(first, stream=1) < 0.5
+    new["effect"], after, r = draw_effects(second, new, weights, residuals, data, backwards)
+    log_ratio = log_marginals(new, weights, r, data) - log_marginals(p, weights, r, data)
+    log_ratio += prior.log_density(new) - prior.log_density(p)
+    log_ratio += jnp.log(pi / p["pi"]) / 2  # The Jacobians of log(pi) and log(sd_marker).
+    moves = jnp.log(random.uniform(first, step.shape, stream=2)) < log_ratio
+    kept = jax.tree.map(lambda x, old: jnp.where(moves, x, old), (new, after), (dict(p), residuals))
+    return *kept, moves
+
+
+def log_marginals(p: Values, weights: Array, r: Array, data: Tree) -> Array:
+    """The sum over markers of log(1 − pi + pi × the Bayes factor for being in)."""
+    gain, widening = _shrinkage(p, weights, data)
+    fit = r * r * gain / (2 * p["sigma"] ** 2)
+    rest = p["pi"] * jax.lax.rsqrt(widening) + (1 - p["pi"]) * jnp.exp(-fit)
+    return (fit + elementary.log(rest)).sum(0)
+
+
+def _shrinkage(p: Values, weights: Array, data: Tree) -> tuple[Array, Array]:
+    """An effect's conditional variance in units of sigma², and its prior variance over that."""
+    lengths = jnp.diagonal(data["grams"], axis1=1, axis2=2).reshape(-1, 1)[: len(weights)]
+    ratio = weights * (p["sd_marker"] / p["sigma"]) ** 2
+    return ratio / (1 + lengths * ratio), 1 + lengths * ratio
+
+
+def draw_the_rest(
+    key: Array,
+    p: dict[str, Array],
+    fitted: Array,
+    sums: tuple[Array, Array],
+    space: Space,
+    data: Tree,
+) -> tuple[dict[str, Array], Array]:
+    """One chain's other parameters, and a factor for all its marker effects."""
+    keys, left = bits.split(key, 3), data | {"y": data["y"] - fitted}
+    own = [name for term in data["terms"] for name in term.supports()]
+    for index, (_, update) in enumerate(interweaved.blocks(space, own, data["terms"])):
+        p = p | update(bits.fold_in(keys[0], index), p, left)
+    residuals = left["y"] - terms.predictor(p, data, data["rows"])
+    p = p | draw_scales(keys[1], p, sums, residuals @ residuals, space, data)
+    prior = data["marker_prior"]
+
+    def log_prior(factor: Array) -> Array:
+        return prior.log_density(p | {"sd_marker": p["sd_marker"] * factor})
+
+    factor = interweaved.stretch(keys[2], fitted, residuals, p["sigma"], log_prior)
+    return p | {"sd_marker": p["sd_marker"] * factor}, factor
+
+
+def draw_scales(
+    key: Array, p: Values, sums: tuple[Array, Array], misfit: Array, space: Space, data: Tree
+) -> dict[str, Any]:
+    """sigma, sd_marker and pi, given the count and the sum of squares of the effects."""
+    (count, squares), records, markers = sums, len(data["y"]), data["panel"].size
+
+    def log_density(q: Values) -> Array:
+        total = data["marker_prior"].log_density(q) + data["sigma_prior"].log_density(q["sigma"])
+        total -= records * jnp.log(q["sigma"]) + misfit / (2 * q["sigma"] ** 2)
+        total -= count * jnp.log(q["sd_marker"]) + squares / (2 * q["sd_marker"] ** 2)
+        if "pi" in q:
+            total += count * jnp.log(q["pi"]) + (markers - count) * jnp.log1p(-q["pi"])
+        return total
+
+    information = 2 * records, 2 * count + 1, 1 / (1 / (count + 1) + 1 / (markers - count + 1))
+    own = space.subset(name for name in _SCALES if name in p)
+    spreads = jnp.stack(information)[np.arange(own.size)] ** -0.5
+    return interweaved.walk(key, own, p, spreads, log_density)
