@@ -9,7 +9,7 @@ import platform
 import warnings
 
 import jax
-from benchmarks import default, engine
+from benchmarks import accuracy, default, engine, studies
 
 import jbayes as jb
 from jbayes.engine.layout import describe_devices, find_devices
@@ -17,6 +17,8 @@ from jbayes.engine.layout import describe_devices, find_devices
 SUITES = {
     "engine": lambda options: engine.run(options.repeats),
     "warm": lambda options: default.warm(options.repeats, options.only),
+    "accuracy": lambda options: accuracy.run(options.only),
+    "studies": lambda options: studies.run(options.only),
     "cold": lambda options: default.cold(options.repeats, options.only),
 }
 

@@ -9,6 +9,7 @@ from jbayes.engine.plan import Plan
 from jbayes.engine.warmup import fixed_windows, window_length
 from jbayes.results.verdict import Verdict
 
+_FEWEST_DRAWS = 64
 _RETRIES = 3
 _RESTS = 5
 _REST_TRANSITIONS = 1024
@@ -33,7 +34,9 @@ class Course:
     # The iteration at which the kept draws begin.
     warmup: int = 0
     thin: int = 1
+    # Density evaluations of a typical chain: in all, and for each iteration of the last leg.
     evaluations: float = 0.0
+    cost: float = 1.0
     # Windows in a row in which most data sets had mixed; checks in a row that more draws failed.
     mixed_streak: int = 0
     failed_streak: int = 0
@@ -68,11 +71,16 @@ class Course:
             return
         self.warmup = self.iteration
         # Draws much closer than the chains' memory cost space and time, and add nothing.
-        self.thin = plan.thin or (1 if plan.draws else max(1, int(self.memory / 4)))
-        chains = plan.chains or 1
-        expected = plan.required_ess * self.memory / self.thin / chains
-        first = max(64, min(math.ceil(expected / 8), plan.most_draws // 4))
-        self._enter("draw", (plan.draws or first + first % 2) * self.thin)
+        spacing = min(self.memory / 4, self._affordable(plan) / 2 / _FEWEST_DRAWS)
+        self.thin = plan.thin or (1 if plan.draws else max(1, int(spacing)))
+        expected = plan.required_ess * self.memory / (plan.chains or 1) / 8
+        first = min(expected, self._affordable(plan) / 2) / self.thin
+        first = max(_FEWEST_DRAWS, min(2 * math.ceil(first / 2), plan.most_draws // 4))
+        self._enter("draw", (plan.draws or first) * self.thin)
+
+    def charge(self, cost: float) -> None:
+        self.cost = cost
+        self.evaluations += cost * (self.stop - self.origin)
 
     def after_open_window(self, plan: Plan, mixed: np.ndarray, ess_a_chain: np.ndarray) -> None:
         """Queue another window, or the end of a warm-up whose length was left open."""
@@ -96,10 +104,10 @@ class Course:
             self.rests += 1
             self.queue = [self._rest(plan)]
 
-    def after_draws(self, plan: Plan, verdicts: list[Verdict], room: int, cost: float) -> None:
+    def after_draws(self, plan: Plan, verdicts: list[Verdict], room: int) -> None:
         """End the run, draw more, or return to warm-up.
 
-        `room` is the most draws that fit in memory, and `cost` the evaluations an iteration.
+        `room` is the most draws that fit in memory.
         """
         failing = [v for v in verdicts if v.failures and not set(v.failures) & set(_INCURABLE)]
         if plan.draws or not failing:
@@ -115,7 +123,7 @@ class Course:
         affordable = plan.warmup is None and self.evaluations < plan.evaluations / 2
         if (diverging or widespread) and affordable and self.retries < _RETRIES:
             # The draws so far become warm-up.
-            length = max((self.iteration - self.warmup) // 2, self.first_window)
+            length = min(self.iteration - self.warmup, int(self._affordable(plan) / 2)) // 2 + 1
             self.queue = [self._rest(plan) if diverging else ("learn", length)]
             self.retries, self.failed_streak = self.retries + 1, 0
             self.next_leg(plan)
@@ -127,7 +135,7 @@ class Course:
             for n, v in zip(needs, failing, strict=True)
         ]
         growth = min(max(needs), 3 if deep else 16)
-        left = (plan.evaluations - self.evaluations) / cost / self.thin
+        left = self._affordable(plan) / self.thin
         most = min(plan.most_draws, room, self.draws + int(left))
         wanted = min(2 * math.ceil(growth * self.draws / 2), most)
         outliers = len(failing) <= len(verdicts) / 2 and (self.failed_streak > 2 or min(needs) > 8)
@@ -140,8 +148,16 @@ class Course:
     def draw_more(self, draws: int) -> None:
         self._enter("draw", draws * self.thin)
 
+    def _affordable(self, plan: Plan) -> float:
+        """The iterations that the rest of the budget pays for."""
+        return max(plan.evaluations - self.evaluations, 0) / self.cost
+
     def _rest(self, plan: Plan) -> tuple[str, int]:
-        return "rest", max(4, round(self.memory), min(_REST_TRANSITIONS // (plan.chains or 1), 16))
+        return "rest", max(
+            4,
+            round(min(self.memory, self._affordable(plan) / 20)),
+            min(_REST_TRANSITIONS // (plan.chains or 1), 16),
+        )
 
     def _enter(self, stage: str, iterations: int) -> None:
         self.stage, self.origin, self.stop = stage, self.iteration, self.iteration + iterations

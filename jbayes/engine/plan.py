@@ -71,7 +71,7 @@ class Plan:
 
     @property
     def evaluations(self) -> float:
-        """The density evaluations a chain that an open-ended run may use; a third is for warm-up."""
+        """The density evaluations a chain that an open-ended run may use."""
         return 300_000 + 500 * self.required_ess / (self.chains or 1)
 
     @property

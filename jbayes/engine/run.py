@@ -155,7 +155,7 @@ class Run:
     def _end_window(self) -> None:
         course = self.course
         length = course.stop - course.origin
-        course.evaluations += length * self._typical("evaluations", length, default=1)
+        course.charge(self._typical("evaluations", length, default=1))
         if course.stage != "rest":
             self._adapt(length)
         else:
@@ -191,8 +191,7 @@ class Run:
 
     def _end_draws(self) -> None:
         course = self.course
-        cost = self._typical("evaluations", course.iteration - course.warmup, default=1)
-        course.evaluations += cost * (course.stop - course.origin)
+        course.charge(self._typical("evaluations", course.iteration - course.warmup, default=1))
         draws, required = self.draws(), self.plan.required_ess
         if course.weakest is not None and self.plan.draws is None:
             # While the weakest scalar is a little short, the others need no second look.
@@ -203,7 +202,7 @@ class Run:
                 return
         draws, judged = self._judge(provisional=self.plan.draws is None)
         verdicts = [self._annotated(index, each) for index, each in enumerate(judged)]
-        course.after_draws(self.plan, verdicts, store.room_for(draws), cost)
+        course.after_draws(self.plan, verdicts, store.room_for(draws))
         if course.stage not in ("draw", "done"):
             self._calm(np.array(["divergences" in v.failures for v in verdicts]))
 

@@ -89,6 +89,12 @@ def _ascend(
     """BFGS may stall, so all climb again, with the best point's curvature, until none gains."""
     iterations = 100 + 2 * points.shape[2]
     scouts = survey.climb(points, _bold(scale, survey(points)[1]), iterations)
+    result: Tree = None
+    done = np.zeros(len(points), bool)
+
+    def keep_done(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        return np.where(done.reshape(-1, *[1] * (new.ndim - 1)), old, new)
+
     for _ in range(_ROUNDS):
         height = np.fmax(scouts.value, -np.inf)
         rank = np.where(scouts.arrived | ~scouts.arrived.any(1, keepdims=True), height, -np.inf)
@@ -102,9 +108,13 @@ def _ascend(
         highest = np.where(scouts.arrived, scouts.value, -np.inf).max(axis=1, keepdims=True)
         best = best._replace(arrived=np.abs(highest - best.value) < 0.1)
         lagging = (scouts.value - height > 1) & (scouts.value < best.value - 1)
-        if (best.arrived & peaked).all() and not lagging.any():
+        # A data set that is done keeps its result, whatever the others still need.
+        latest = scouts, best, metric, volume, peaked
+        result = latest if result is None else jax.tree.map(keep_done, result, latest)
+        done |= (best.arrived & peaked)[:, 0] & ~lagging.any(axis=1)
+        if (done | ~np.isfinite(best.value[:, 0])).all():
             break
-    return scouts, best, metric, volume, peaked
+    return result
 
 
 def _bold(scale: np.ndarray, gradient: np.ndarray) -> np.ndarray:
