@@ -61,7 +61,7 @@ class Watch(NamedTuple):
     """What warm-up looks at."""
 
     parameters: Array
-    log_density: Array | None
+    height: Array | None
     observed: Tree
 
 
@@ -89,6 +89,8 @@ def advance(
         gain = order.gain * (1 + (iteration - order.origin).astype(float) / 3) ** -0.7
         step_key = bits.fold_in(key, 2 * iteration.astype(jnp.uint32))
         new, info = sampler.step(step_key, state, kernel.target, tuning, Clock(iteration, gain))
+        if (height := sampler.height(new)) is not None:
+            info = {**info, "height": height}
         counts = {k: jnp.broadcast_to(jnp.asarray(v, float), (width,)) for k, v in info.items()}
         return jax.tree.map(lambda x, old: x.astype(old.dtype), new, state), counts
 
@@ -96,11 +98,11 @@ def advance(
     def look(iteration: Array, state: Tree) -> tuple[Values, Watch]:
         values = _quantities(kernel, bits.fold_in(key, 2 * iteration.astype(jnp.uint32) + 1), state)
         watched = [values[name].reshape(-1, width) for name in kernel.target.space.names]
-        parameters = jnp.concatenate([x[:: -(-len(x) // _WATCHED)] for x in watched], dtype=float)
-        return values, Watch(parameters, sampler.log_density(state), sampler.observe(state))
+        parameters = jnp.concatenate([x[:: watch_step(len(x))] for x in watched], dtype=float)
+        return values, Watch(parameters, sampler.height(state), sampler.observe(state))
 
-    def keep(values: Values, watch: Watch, before: Any, after: Any) -> Records:
-        stats = {} if watch.log_density is None else {"lp": watch.log_density}
+    def keep(values: Values, state: Tree, before: Any, after: Any) -> Records:
+        stats = {} if (log_density := sampler.log_density(state)) is None else {"lp": log_density}
         if "divergences" in after:
             stats["diverging"] = after["divergences"] > before["divergences"]
         # Where memory is short enough for `keep`, nothing else may grow with the draws.
@@ -120,16 +122,20 @@ def advance(
         values, watch = look(stop, state)
         count = order.accumulated + index + 1
         moments = {name: m.add(values[name], count) for name, m in carry.moments.items()}
-        records = _write(records, index, keep(values, watch, before, counts))
+        records = _write(records, index, keep(values, state, before, counts))
         return Carry(state, moments), counts, records, _write(watches, index, watch)
 
     info = jax.eval_shape(step, order.iteration, carry.state)[1]
     counts = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), info)
     values, watch = jax.eval_shape(look, order.iteration, carry.state)
-    records = jax.eval_shape(keep, values, watch, info, info)
+    records = jax.eval_shape(keep, values, carry.state, info, info)
     budget = kernel.buffer_bytes
     loop = (carry, counts, _buffer(records, budget), _buffer(watch, budget // 2))
     return jax.lax.fori_loop(jnp.zeros_like(order.records), order.records, record, loop)
+
+
+def watch_step(size: int) -> int:
+    return -(-size // _WATCHED)
 
 
 def _quantities(kernel: Kernel, key: Array, state: Tree) -> Values:

@@ -134,7 +134,13 @@ class Course:
             max(n * (1.2 if n > 1.5 else 1.07), 2 * (v in deep))
             for n, v in zip(needs, failing, strict=True)
         ]
-        growth = min(max(needs), 3 if deep else 16)
+        # Among many data sets the worst estimate is mostly noise, so the run grows by steps.
+        usual = plan.required_ess / np.nanquantile(
+            [min(max(v.ess, 1), 1e300) for v in verdicts], 0.2
+        )
+        growth = min(
+            max(needs), 3 if deep else 16, max(1.3 * usual, 1.5) if len(verdicts) > 1 else 16
+        )
         left = self._affordable(plan) / self.thin
         most = min(plan.most_draws, room, self.draws + int(left))
         wanted = min(2 * math.ceil(growth * self.draws / 2), most)

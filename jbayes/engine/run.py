@@ -18,6 +18,7 @@ from jbayes.engine.plan import Plan
 from jbayes.engine.progress import Progress
 from jbayes.engine.recorder import Recorder
 from jbayes.engine.starts import Starts
+from jbayes.errors import listing
 from jbayes.model.data import cast
 from jbayes.numerics.records import Tree
 from jbayes.results import verdict
@@ -27,6 +28,8 @@ from jbayes.samplers.protocol import Window
 
 # How often the loop comes back to show progress, notice Ctrl-C and write checkpoints.
 _CHUNK_SECONDS = 0.3
+# Fewer chains than this reach no useful ESS unless each is long enough to be judged alone.
+_MANY_CHAINS, _LONG_CHAIN_ESS = 64, 6
 _RESTART_REASONS = (
     "were not finite or could not move",
     "sat where the posterior has negligible mass",
@@ -52,6 +55,9 @@ class Run:
         self.remarks: dict[str, dict[str, Any]] = {"notes": {}, "doubts": {}, "refused": {}}
         self.groups = np.zeros(self.layout.chains, int)
         self.restarts = np.zeros((self.layout.datasets, len(_RESTART_REASONS)), int)
+        # The watched values halfway through the last window that was learnt from.
+        self.midway = np.zeros((self.layout.datasets, 0, self.layout.chains))
+        self.unsettled = np.zeros((self.layout.datasets, len(self.kernel.target.space.names)), bool)
         # The sampler's counts in this window, or in all kept draws.
         self.counts = chains.blank_counts()
         self._seconds_an_iteration = _CHUNK_SECONDS / first
@@ -120,7 +126,7 @@ class Run:
         self.remarks, recorder = copy.deepcopy(snapshot.facts["remarks"]), self.recorder
         arrays = jax.tree.structure(self._changing()).unflatten(map(np.array, snapshot.arrays))
         self.chains.carry, self.chains.tuning, recorder.running, recorder.watch = arrays[:4]
-        self.groups, self.restarts, self.counts = arrays[4:]
+        self.groups, self.restarts, self.counts, self.midway, self.unsettled = arrays[4:]
         if self.course.draws:
             recorder.records = recorder.records._replace(values=draws.values, stats=draws.stats)
         recorder.warmup = draws.warmup or recorder.warmup
@@ -129,7 +135,7 @@ class Run:
 
     def _changing(self) -> Tree:
         recorded = self.recorder.running, self.recorder.watch
-        own = self.groups, self.restarts, self.counts
+        own = self.groups, self.restarts, self.counts, self.midway, self.unsettled
         return self.chains.carry, self.chains.tuning, *recorded, *own
 
     def _chunk(self) -> None:
@@ -162,6 +168,9 @@ class Run:
             troubled = warmup.troubled(self.counts, length, self.layout.datasets)
             self._calm(troubled)
             course.after_rest(self.plan, troubled)
+            if not course.queue and self.layout.chains >= _MANY_CHAINS:
+                end = self.recorder.watch.parameters[:, -1]
+                self.unsettled = warmup.unsettled(self.midway, end, self.kernel.target.space)
         if course.stage == "learn" and not course.queue:
             mixed, ess_a_chain = np.zeros(self.layout.datasets, bool), np.ones(1)
             if course.windows > 1:
@@ -188,6 +197,8 @@ class Run:
             self.restarts += warmup.restart(state, health, self.groups)
         chains.carry = chains.carry._replace(state=state)
         course.windows += 1
+        if course.stage != "settle":
+            self.midway = watch.parameters[:, watch.parameters.shape[1] // 2].copy()
 
     def _end_draws(self) -> None:
         course = self.course
@@ -239,6 +250,10 @@ class Run:
         failures, notes = dict(judged.failures), list(self.remarks["notes"].get(str(index), []))
         if str(index) in self.remarks["refused"]:
             return Verdict({"start": self.remarks["refused"][str(index)]})
+        if self.unsettled[index].any() and judged.ess < _LONG_CHAIN_ESS * self.layout.chains:
+            flagged = np.array(self.kernel.target.space.names)[self.unsettled[index]]
+            if names := [name for name in flagged if name in self._labels.continuous]:
+                failures["unsettled"] = verdict.SENTENCES["unsettled"].format(names=listing(names))
         if str(index) in self.remarks["doubts"]:
             failures["modes"] = self.remarks["doubts"][str(index)]
         for count, reason in zip(self.restarts[index], _RESTART_REASONS, strict=True):

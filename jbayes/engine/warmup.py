@@ -1,15 +1,18 @@
 """Reading a window of warm-up: which chains to learn from, which to restart, and whether to go on."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jbayes.engine.chunk import Watch
+from jbayes.engine.chunk import Watch, watch_step
 from jbayes.engine.scouts import hopeless_gap
+from jbayes.model.space import Space
 from jbayes.numerics.records import Tree
 from jbayes.results import verdict
 from jbayes.results.draws import Draws
+from jbayes.results.ranks import normal_scores
 
 # Warm-up may end once a window holds this many effective draws a chain.
 _ESS_A_CHAIN = 3.5
@@ -47,16 +50,16 @@ def health(watch: Watch, size: int, iterations: int, index: int) -> Health:
     # A chain is immobile only if the others moved between nearly all of many records.
     usual = np.median(moves, axis=1, keepdims=True) / max(watch.parameters.shape[1] - 1, 12)
     broken |= (moves == 0) & (usual > 0.9) & (iterations >= _IMMOBILE_AFTER)
-    if watch.log_density is None:
+    if watch.height is None:
         return Health(~broken, broken, np.zeros_like(broken))
-    broken |= ~np.isfinite(watch.log_density[:, -1])
-    half = watch.log_density.shape[1] // 2
-    late = np.where(broken, -np.inf, watch.log_density[:, half:].mean(axis=1))
+    broken |= ~np.isfinite(watch.height[:, -1])
+    half = watch.height.shape[1] // 2
+    late = np.where(broken, -np.inf, watch.height[:, half:].mean(axis=1))
     ranked, last = np.sort(late, axis=1), late.shape[1] - 1
     median, upper = (ranked[:, -(-last * quarters // 4), None] for quarters in (2, 3))
     usable = ~broken & ~(late < median - 8 * (upper - median) - 5 - np.sqrt(size))
     # A chain that is still climbing may be on its way to another mode, so it is left alone.
-    rise = late - watch.log_density[:, : max(half, 1)].mean(axis=1)
+    rise = late - watch.height[:, : max(half, 1)].mean(axis=1)
     gap = median - late
     hopeless = ~broken & (gap > hopeless_gap(size)) & (rise < 0.02 * gap) & (index >= 4)
     return Health(usable, broken, hopeless)
@@ -78,6 +81,27 @@ def restart(state: Tree, health: Health, groups: np.ndarray) -> np.ndarray:
             array[index] = array[index][..., source]
         counts[index] = health.broken[index].sum(), health.hopeless[index].sum()
     return counts
+
+
+def unsettled(midway: np.ndarray, end: np.ndarray, space: Space) -> np.ndarray:
+    """(data set, parameter): whether the chains spread out, or stood still, in late warm-up.
+
+    Short chains are judged by having forgotten their starts. In an improper posterior they forget
+    them too, by flying apart, and a few draws cannot show that they are still doing so.
+    The arguments are watched values, (data set, scalar, chain).
+    """
+    chains = end.shape[-1]
+    both = np.nan_to_num(np.concatenate([midway, end], axis=-1, dtype=float))
+    scores = normal_scores(both.reshape(-1, 2 * chains))[0].reshape(*end.shape[:2], 2, chains)
+    scores = scores - scores.mean(axis=-1, keepdims=True)
+    before, after = np.moveaxis(scores.std(axis=-1), -1, 0)
+    correlation = np.minimum(scores.prod(axis=2).mean(axis=-1) / before / after, 1)
+    found = (correlation > 0.85) | (
+        after / before > 1.1 + 5 * np.sqrt((1 - correlation**2) / chains)
+    )
+    sizes = (math.prod(support.shape) for support in space.supports)
+    counts = [len(range(0, size, watch_step(size))) for size in sizes]
+    return np.logical_or.reduceat(found, np.cumsum(counts) - counts, axis=1)
 
 
 def troubled(counts: dict[str, np.ndarray], iterations: int, datasets: int) -> np.ndarray:
@@ -102,4 +126,6 @@ def mixing(watch: Watch, chains: int, size: int) -> tuple[np.ndarray, np.ndarray
     each = ess / draws.chains
     steady = ~(table["drift"] > 2 * verdict.drift_limit(draws, table)).any(axis=1)
     enough = (each >= _ESS_A_CHAIN) & (each * chains >= min(50 + 2 * size, 200))
+    if watch.height is not None:
+        steady &= verdict.stragglers(watch.height.mean(axis=1)) == 0
     return enough & steady & (table["r_hat"] <= 1.5).all(axis=1, where=~table["constant"]), each

@@ -53,8 +53,16 @@ class Workers:
 
         def compile_for(device: Any) -> Compiled:
             batched = self.layout.batch > 1
+            # Where one data set's chains fill a CPU's vectors, vmap would only overflow its cache.
+            in_turn = batched and device.platform == "cpu" and self.layout.width >= 8
             return compiled(
-                _over_datasets, args, device=device, dtype=self.dtype, one=function, batched=batched
+                _over_datasets,
+                args,
+                device=device,
+                dtype=self.dtype,
+                one=function,
+                batched=batched,
+                in_turn=in_turn,
             )
 
         used = self.devices[: len(self.tiles)]
@@ -107,9 +115,18 @@ class Bound:
 
 
 def _over_datasets(
-    kernel: Kernel, data: Tree, shared: Tree, own: Tree, *, one: Callable[..., Tree], batched: bool
+    kernel: Kernel,
+    data: Tree,
+    shared: Tree,
+    own: Tree,
+    *,
+    one: Callable[..., Tree],
+    batched: bool,
+    in_turn: bool,
 ) -> Tree:
     def run(data: Tree, own: Tree) -> Tree:
         return one(kernel.replace(target=kernel.target.replace(data=data)), shared, *own)
 
+    if in_turn:
+        return jax.lax.map(lambda pair: run(*pair), (data, own))
     return (jax.vmap(run) if batched else run)(data, own)

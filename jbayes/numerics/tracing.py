@@ -7,7 +7,8 @@ A `Traced` is equal to another when their jaxprs are, and the arrays it captured
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,6 +21,8 @@ _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
 # Bookkeeping of `jit` that is slow to print and does not change the result.
 _COSMETIC = {"in_shardings", "out_shardings", "in_layouts", "out_layouts", "ctx_mesh", "sharding"}
+_inner_digests: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
+_inner_callbacks: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 class Program:
@@ -33,7 +36,7 @@ class Program:
         _digest_jaxpr(jaxpr, digest)
         self.digest = digest.hexdigest()
         # A callback's Python code is not in the jaxpr, so only its identity can stand for it.
-        self._callbacks = [e.params["callback"] for e in equations(jaxpr) if "callback" in e.params]
+        self._callbacks = _callbacks(jaxpr)
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -109,19 +112,30 @@ def fingerprint(tree: Tree) -> str:
     return digest.hexdigest()
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every equation, those inside loops and calls included."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for value in equation.params.values():
+def _callbacks(jaxpr: Any) -> list[Any]:
+    """The Python callbacks of every equation, those inside loops and calls included."""
+    if jaxpr not in _inner_callbacks:
+        found = [e.params["callback"] for e in jaxpr.eqns if "callback" in e.params]
+        for value in (value for equation in jaxpr.eqns for value in equation.params.values()):
             for inner in value if type(value) is tuple else (value,):
-                if isinstance(inner, _JAXPRS):
-                    yield from equations(inner)
+                found += _callbacks(inner) if isinstance(inner, _JAXPRS) else []
+        _inner_callbacks[jaxpr] = found
+    return _inner_callbacks[jaxpr]
 
 
 @functools.lru_cache(maxsize=1024)
 def _describe(aval: Any) -> str:
     return str(aval.str_short())
+
+
+def _inner_digest(jaxpr: Any) -> bytes:
+    """JAX reuses the jaxprs of jitted functions, so each is hashed once."""
+    if jaxpr not in _inner_digests:
+        digest = hashlib.sha256()
+        _digest_value(list(getattr(jaxpr, "consts", ())), digest)
+        _digest_jaxpr(getattr(jaxpr, "jaxpr", jaxpr), digest)
+        _inner_digests[jaxpr] = digest.digest()
+    return _inner_digests[jaxpr]
 
 
 def _digest_jaxpr(jaxpr: Any, digest: Any) -> None:
@@ -146,9 +160,7 @@ def _digest_jaxpr(jaxpr: Any, digest: Any) -> None:
 
 def _digest_value(value: Any, digest: Any) -> None:
     if isinstance(value, _JAXPRS):
-        for constant in getattr(value, "consts", ()):
-            _digest_value(constant, digest)
-        _digest_jaxpr(getattr(value, "jaxpr", value), digest)
+        digest.update(_inner_digest(value))
     elif type(value) in (tuple, list):
         digest.update(b"(")
         for item in value:

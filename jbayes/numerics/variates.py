@@ -1,5 +1,6 @@
 """Exact random variates that are fast under `vmap`. `jbayes.random` is their public face."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -31,8 +32,12 @@ def normal(key: Array, shape: Shape = (), dtype: Any = float, *, stream: Array =
     """Standard normal. Different streams of one key are independent."""
     if jnp.result_type(dtype) != jnp.float64:
         return math.sqrt(2) * jax.lax.erf_inv(2 * uniform(key, shape, dtype, stream=stream) - 1)
-    # Box–Muller. The angle's least significant bits also refine the radius, out to 8 sd.
-    high, low = bits.words(key, _shape(shape), stream)
+    return _box_muller(*bits.words(key, _shape(shape), stream))
+
+
+@jax.jit
+def _box_muller(high: Array, low: Array) -> Array:
+    # The angle's least significant bits also refine the radius, out to 8 sd.
     level = (high.astype(float) * 2.0**16 + (low & 0xFFFF).astype(float) + 0.5) * 2.0**-48
     angle = (low.astype(float) - (2.0**31 - 0.5)) * (math.pi * 2.0**-32)
     return computed_once(jnp.sqrt(-2 * log(level)) * sine(angle))
@@ -111,7 +116,12 @@ def normal_from_precision(key: Array, precision: Array, information: Array) -> A
 def _gamma_parts(key: Array, concentration: Array, size: tuple[int, ...]) -> tuple[Array, Array]:
     """Marsaglia and Tsang (2000). Below 1, Gamma(a) is Gamma(a + 1) × U^(1/a)."""
     never_small = isinstance(concentration, int | float) and concentration >= 1
-    a = jnp.asarray(concentration, float)
+    return _marsaglia_tsang(key, jnp.asarray(concentration, float), size, never_small)
+
+
+# Users' functions are traced at every call; under `jit` this long one is traced once a shape.
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _marsaglia_tsang(key: Array, a: Array, size: tuple[int, ...], never_small: bool) -> Array:
     d = jnp.where(a < 1, a + 1, a) - 1 / 3
     spread = jax.lax.rsqrt(9 * d)
 

@@ -24,6 +24,8 @@ def tail_index(ordered: np.ndarray, ess: np.ndarray) -> np.ndarray:
             near = _hill(tail)
             if near > 0.41:
                 far, pareto = _hill(tail[-max(size // 16, 20) :]), pareto_shape(tail[1:] - tail[0])
+                if far < 0.4 * near:
+                    continue  # A spike beside a slab, not a power law.
                 if near > 0.78 and far > 0.5 and pareto > 0.6:
                     index[row] = 1
                 elif far > 0.3 and pareto > 0.37:

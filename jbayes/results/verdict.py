@@ -100,6 +100,18 @@ def drift_limit(draws: Draws, table: Columns) -> np.ndarray:
     return DRIFT_TOLERANCE + (quantile / np.sqrt(counts))[which]
 
 
+def stragglers(heights: np.ndarray) -> np.ndarray:
+    """How many chains' mean log density, (data set, chain), is lower than chance allows.
+
+    Ranks hide a few chains that are very far out, though they ruin the mean. Whatever the tails of a
+    posterior, those of its log density fall about exponentially.
+    """
+    chains, ranked = heights.shape[1], np.sort(heights, axis=1)
+    median, low = ranked[:, chains // 2, None], ranked[:, -(-chains // 10) - (chains == 1), None]
+    with np.errstate(invalid="ignore"):
+        return (heights < median - (median - low + 1) * (math.log(chains) + 5)).sum(axis=1)
+
+
 def _alarm(column: np.ndarray) -> float:
     # Each scalar is tested twice: for location and for spread.
     return FALSE_ALARM / (2 * column.shape[1])
@@ -124,13 +136,19 @@ def _judge(draws: Draws, table: Columns, required_ess: float) -> list[Verdict]:
         for index in np.flatnonzero(rows.any(axis=1)).tolist():
             worst_first = np.flatnonzero(rows[index])[np.argsort(ess[index, rows[index]])]
             worst = index, worst_first[0]
-            verdicts[index].failures[kind] = _SENTENCES[kind].format(
+            verdicts[index].failures[kind] = SENTENCES[kind].format(
                 names=listing((draws.labels[row] for row in worst_first), 4),
                 ess=ess[worst],
                 required=required_ess,
                 r_hat=table["r_hat_nested"][worst],
                 limit=limit[worst],
                 stuck=table["stuck"][worst],
+            )
+    if "height" in draws.counts:
+        behind = stragglers(draws.counts["height"] / draws.iterations)
+        for index in np.flatnonzero(behind).tolist():
+            verdicts[index].failures["stragglers"] = SENTENCES["stragglers"].format(
+                count=behind[index]
             )
     for kind, counts in draws.counts.items():
         for index, fails, sentence in _remarks(kind, counts.sum(axis=1), draws):
@@ -152,11 +170,11 @@ def _remarks(kind: str, counts: np.ndarray, draws: Draws) -> Iterator[tuple[int,
         fails = kind == "outside"
         if kind == "divergences":
             fails = counts[index] > DIVERGENCE_TOLERANCE * total
-        sentence = _SENTENCES["few divergences" if kind == "divergences" and not fails else kind]
+        sentence = SENTENCES["few divergences" if kind == "divergences" and not fails else kind]
         yield int(index), fails, sentence.format(count=count, names=name)
 
 
-_SENTENCES = {
+SENTENCES = {
     "finite": (
         "Some draws of {names} are NaN or infinite. Look for an improper posterior, or for a "
         "conditional or derived quantity that is undefined there."
@@ -177,6 +195,14 @@ _SENTENCES = {
     "drift": (
         "Late draws of {names} differ from early ones. Try a longer warm-up. "
         "If that fails, the posterior may be improper in that parameter."
+    ),
+    "unsettled": (
+        "Late in warm-up the chains were still spreading out in {names}, or hardly moving. Try a "
+        "longer warm-up. If that fails, the posterior is improper in that parameter."
+    ),
+    "stragglers": (
+        "{count:,} of the chains stayed where the density is far lower than the others found. Try "
+        "a longer warm-up. If that fails, they may be in a minor mode."
     ),
     "ess": (
         "The effective sample size of {names} is too small ({ess:,.0f}; {required:,.0f} needed). "

@@ -141,6 +141,9 @@ class Gibbs(Sampler):
     def emit(self, key: Array, state: GibbsState, target: Target) -> Values:
         return state.values
 
+    def height(self, state: GibbsState) -> Array | None:
+        return self.parts()[-1].height(state.inner[-1]) if state.inner else None
+
     def describe(self, tuning: Tree) -> dict[str, Any]:
         pairs = zip(self._sampled(), tuning, strict=True)
         return {f"{b.label}: {k}": v for b, t in pairs for k, v in b.update.describe(t).items()}

@@ -49,5 +49,5 @@ def pool(pace: Pace, window: Window) -> tuple[Pace, np.ndarray]:
     median = np.sqrt(sides[0] * sides[1].astype(float))
     median = np.where(np.isfinite(median), median, 1.0)
     relative = pace.factor / median
-    outlier = (relative < 0.1) & (window.stage == "learn")
+    outlier = ((relative < 0.1) | ~usable) & (window.stage == "learn")
     return Pace(np.where(outlier, relative, 1.0), np.zeros_like(pace.streak)), median[..., 0]

@@ -157,6 +157,10 @@ class Sampler(Record):
         """Each chain's log density on the unconstrained scale, if the state has it at hand."""
         return getattr(state, "log_density", None)
 
+    def height(self, state: Tree) -> Array | None:
+        """The log density, or anything near it, by which chains that lag far behind are found."""
+        return self.log_density(state)
+
     def describe(self, tuning: Tree) -> dict[str, Any]:
         """The tuning as users see it in `Fit.tuning`."""
         return {}

@@ -54,7 +54,7 @@ def zellner_siow(replicates: int, path: str | None = None) -> float:
         model = jb.models.linear(data["x"], data["y"], prior=jb.priors.ZellnerSiow())
         return model, model.sampler
 
-    settings = {"chains": 4, "warmup": 25, "draws": 250, "seed": 1, "path": path}
+    settings = {"chains": 1, "warmup": 100, "draws": 1000, "seed": 1, "path": path}
     seconds = timed(
         lambda: jb.study(simulate, {"gibbs": method}, None, replicates, **settings).summary()
     )[0]
@@ -103,7 +103,7 @@ def logistic() -> None:
         table_of({"x": x[None]})[["ess_bulk", "ess_tail"]].min(axis=None) for x in draws[:100]
     ]
     print(
-        f"Median ESS {our_ess.median():.0f} and {np.median(their_ess):.0f}; {fits.converged.sum()} converged"
+        f"ESS {our_ess.median():.0f} and {np.median(their_ess):.0f}; {fits.converged.sum()} converged"
     )
     rates = {
         "jbayes": our_ess.median() / mine,
