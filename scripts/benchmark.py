@@ -9,7 +9,7 @@ import platform
 import warnings
 
 import jax
-from benchmarks import accuracy, default, engine, studies
+from benchmarks import accelerator, accuracy, default, engine, studies
 
 import jbayes as jb
 from jbayes.engine.layout import describe_devices, find_devices
@@ -19,6 +19,7 @@ SUITES = {
     "warm": lambda options: default.warm(options.repeats, options.only),
     "accuracy": lambda options: accuracy.run(options.only),
     "studies": lambda options: studies.run(options.only),
+    "accelerator": lambda options: accelerator.run(),
     "cold": lambda options: default.cold(options.repeats, options.only),
 }
 

@@ -12,7 +12,7 @@ import numpy as np
 from jbayes.engine import store
 from jbayes.engine.chains import Chains
 from jbayes.engine.chunk import Kernel
-from jbayes.engine.layout import Layout, workers
+from jbayes.engine.layout import Layout, on_cpu, workers
 from jbayes.engine.plan import Plan, key_data
 from jbayes.engine.run import Run, Snapshot
 from jbayes.engine.starts import Init, Starts, find_starts, has_usable_gradient
@@ -132,7 +132,7 @@ class Job:
 
     @property
     def _on_cpu(self) -> bool:
-        return bool(self.devices[0].platform == "cpu")
+        return on_cpu(self.devices)
 
     def _starts(self, team: Workers, init: Any, keys: np.ndarray) -> Starts:
         sampler, target = self.kernel.sampler, self.kernel.target

@@ -13,6 +13,7 @@ from jbayes.numerics.threads import cores
 
 # The entries of a tile's largest array: what a core's cache, or an accelerator's memory, holds well.
 _TILE_ENTRIES = {"cpu": 2**18, "accelerator": 2**27}
+CPU_PLATFORMS = ("cpu",)
 _WIDEST_ON_CPU = 512
 
 
@@ -101,13 +102,18 @@ def find_devices(device: Any) -> list[Any]:
     return devices
 
 
+def on_cpu(devices: list[Any]) -> bool:
+    """Every choice that suits a CPU but not an accelerator asks here."""
+    return devices[0].platform in CPU_PLATFORMS
+
+
 def workers(devices: list[Any]) -> int:
     """Threads share one CPU device, which needs one compilation and no flags."""
-    return max(cores(), len(devices)) if devices[0].platform == "cpu" else len(devices)
+    return max(cores(), len(devices)) if on_cpu(devices) else len(devices)
 
 
 def describe_devices(devices: list[Any]) -> str:
-    if devices[0].platform == "cpu":
+    if on_cpu(devices):
         return f"CPU, {cores()} core{'s' * (cores() > 1)}"
     return f"{len(devices)} × {devices[0].device_kind}"
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jbayes.engine.chunk import Kernel
-from jbayes.engine.layout import Layout, Tile, workers
+from jbayes.engine.layout import Layout, Tile, on_cpu, workers
 from jbayes.model.data import cast
 from jbayes.numerics.programs import Compiled, compiled
 from jbayes.numerics.records import Tree
@@ -54,7 +54,7 @@ class Workers:
         def compile_for(device: Any) -> Compiled:
             batched = self.layout.batch > 1
             # Where one data set's chains fill a CPU's vectors, vmap would only overflow its cache.
-            in_turn = batched and device.platform == "cpu" and self.layout.width >= 8
+            in_turn = batched and on_cpu(self.devices) and self.layout.width >= 8
             return compiled(
                 _over_datasets,
                 args,
@@ -89,7 +89,7 @@ class Workers:
         return call
 
     def _hold(self, kernel: Kernel) -> None:
-        in_lanes = self.devices[0].platform == "cpu"
+        in_lanes = on_cpu(self.devices)
         self.kernel = kernel.replace(target=kernel.target.replace(data=None, in_lanes=in_lanes))
         self._kernels = {device: jax.device_put(self.kernel, device) for device in self.devices}
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jbayes.engine.job import Job
-from jbayes.engine.layout import find_devices
+from jbayes.engine.layout import find_devices, on_cpu
 from jbayes.engine.plan import Plan
 from jbayes.errors import InputError, listing
 from jbayes.inference.many import Fits, stand_in
@@ -175,7 +175,7 @@ def _by_sampling(design: Design, task: Task, built: list[Any], sampler: Any) -> 
 def _job(design: Design, models: list[Model], sampler: Any) -> Job:
     devices = find_devices(design.settings.get("device"))
     job = Job.prepare(models, sampler, design.settings.get("keep"), devices, plan_of(design).dtype)
-    kind = "cpu" if devices[0].platform == "cpu" else "accelerator"
+    kind = "cpu" if on_cpu(devices) else "accelerator"
     return dataclasses.replace(job, workers=_WORKERS[kind])
 
 
