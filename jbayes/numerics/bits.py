@@ -42,7 +42,8 @@ def words(key: Array, shape: tuple[int, ...], stream: Array = 0) -> tuple[Array,
 def fold_in(key: Array, number: Array) -> Array:
     """`jax.random.fold_in`, for an array of numbers too."""
     halves = _threefry(_halves(key), np.uint32(0), jnp.asarray(number, np.uint32))
-    return as_key(jnp.stack(halves, axis=-1))
+    # Without the barrier XLA derives a key again in each use, which slows a Gibbs draw tenfold.
+    return as_key(jax.lax.optimization_barrier(jnp.stack(halves, axis=-1)))
 
 
 def split(key: Array, count: int = 2) -> Array:
