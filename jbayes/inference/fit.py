@@ -95,6 +95,7 @@ class Fit:
             iterations=int(acceptance is not None),
             dims={name: dims for name, dims in model.dims.items() if name in values},
             coords=model.coords,
+            tail_index=model.tail_index,
         )
         judged = Verdict({str(i): problem for i, problem in enumerate(problems)}, ess=draws.length)
         return cls(Outcome(draws, [judged], {"source": f"{draws.length:,} {source}"}), model)
