@@ -22,6 +22,7 @@ from jbayes.model.supports import covariance, integer, interval, ordered, positi
 from jbayes.models.averaging.average import average
 from jbayes.models.exact import exact
 from jbayes.numerics.records import static
+from jbayes.numerics.threads import widen_xla_pool
 from jbayes.samplers.gibbs import Gibbs
 from jbayes.samplers.hastings import MetropolisHastings
 from jbayes.samplers.hmc import HMC
@@ -34,6 +35,7 @@ from jbayes.studies.study import load_study, study
 from jbayes.version import __version__
 
 jax.config.update("jax_enable_x64", True)
+widen_xla_pool()
 
 __all__ = [
     "HMC",

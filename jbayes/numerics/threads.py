@@ -25,6 +25,16 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
+def widen_xla_pool() -> None:
+    """Give XLA more CPU threads than there are programs running at once, if it has not started.
+
+    A large batch of Cholesky factors or triangular solves hands work to XLA's pool and waits for
+    it. With a program on each core and a pool of that size, all threads wait for ever.
+    """
+    if cores() > 1:
+        os.environ.setdefault("PJRT_NPROC", str(2 * cores()))
+
+
 def in_parallel(function: Callable[[T], R], items: Iterable[T], workers: int = 0) -> list[R]:
     """`[function(item) for item in items]` on `workers` threads, by default one a core."""
     items = list(items)
