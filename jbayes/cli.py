@@ -232,8 +232,19 @@ def _write(options: argparse.Namespace, result: Any) -> None:
     fit = result if isinstance(result, jb.Fit) else result.sample(seed=options.seed)
     if options.draws:
         fit.save(options.draws)
-    if options.plots and hasattr(result, "plot"):
-        result.plot().savefig(options.plots / "inclusion.png", dpi=150)
+    if options.plots:
+        import matplotlib
+
+        matplotlib.use("agg")
+        plots = {"density": fit.plot_density}
+        if fit is result:
+            plots["trace"] = fit.plot_trace
+        if fit.model and fit.model.simulate:
+            plots["predictive"] = fit.plot_predictive
+        if hasattr(result, "inclusion"):
+            plots["inclusion"] = result.plot
+        for name, plot in plots.items():
+            plot().savefig(options.plots / f"{name}.png", dpi=150)
 
 
 def _number_or_text(text: str) -> float | str:

@@ -9,7 +9,7 @@ import platform
 import warnings
 
 import jax
-from benchmarks import accelerator, accuracy, default, engine, studies
+from benchmarks import accelerator, accuracy, default, engine, regression, studies
 
 import jbayes as jb
 from jbayes.engine.layout import describe_devices, find_devices
@@ -20,6 +20,7 @@ SUITES = {
     "accuracy": lambda options: accuracy.run(options.only),
     "studies": lambda options: studies.run(options.only),
     "accelerator": lambda options: accelerator.run(),
+    "regression": lambda options: regression.run(options.repeats, options.only),
     "cold": lambda options: default.cold(options.repeats, options.only),
 }
 

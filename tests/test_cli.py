@@ -17,13 +17,14 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_fit_writes_what_the_library_computes(capsys):
-    outputs = ["--summary", "out.csv", "--draws", "out.nc", "--seed", "1"]
+def test_fit_writes_what_the_library_computes(capsys, folder):
+    outputs = ["--summary", "out.csv", "--draws", "out.nc", "--plots", "p", "--seed", "1"]
     assert main(["fit", "data.csv", "y ~ a + group", "--prior", "zellner-siow", *outputs]) == 0
     model = jb.models.linear("y ~ a + group", simulated(), prior=jb.priors.ZellnerSiow())
     expected = jb.exact(model).summary()
     pd.testing.assert_frame_equal(pd.read_csv("out.csv", index_col=0).rename_axis(None), expected)
     assert jb.load("out.nc").summary().index.equals(expected.index)
+    assert {path.stem for path in (folder / "p").iterdir()} == {"density", "predictive"}
     assert "beta[group[T.w]]" in capsys.readouterr().out
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -274,6 +275,25 @@ def test_arrays_and_new_data_match_the_formula():
 def test_improper_posteriors_and_bad_arguments(table, options, message):
     with pytest.raises(jb.InputError, match=message):
         jb.models.linear("y ~ a + b", table, **options)
+
+
+def test_draws_predict_new_rows_as_the_closed_form_does():
+    posterior, new = exact(formula="exp(y / 9) ~ a + group"), simulated(3, seed=1)
+    fit, expected = posterior.sample(20_000, seed=jax.random.key(1)), posterior.predict(new)
+    drawn = fit.predict(new.drop(columns="y")).summary()
+    assert (
+        np.abs(drawn["mean"].to_numpy() - expected["mean"]) < 4 * drawn["mcse"].to_numpy()
+    ).all()
+    found, scale = fit.predictive_density(new), expected["sd"] * math.sqrt(19 / 21)
+    density = stats.t.pdf(np.exp(new["y"] / 9), 21, expected["mean"], scale)
+    assert (np.abs(found.value - density) < 4 * found.se).all()
+
+
+def test_bridge_sampling_agrees_with_the_exact_bayes_factor():
+    full, null = exact(priors.ZellnerSiow()), exact(formula="y ~ 1")
+    found = jb.bayes_factor(full.sample(seed=1), null.sample(seed=2))
+    assert abs(found.value - full.log_bayes_factor) < 4 * found.se < 0.1
+    assert np.isnan(full.sample(seed=1).summary()["sd"]["g"])
 
 
 def test_what_has_no_closed_form_says_so():

@@ -1,5 +1,9 @@
 """The Gibbs samplers and log densities of linear models, against each other and the closed form."""
 
+import subprocess
+import sys
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -53,6 +57,7 @@ def no_censoring(data):
         ({"prior": priors.ZellnerSiow(mean=1, **PROPER)}, "joint", wider_g),
         ({"prior": priors.HyperGOverN(4, **PROPER)}, "single", wider_g),
         ({"prior": CONJUGATE}, [["Intercept", "b"]], more_rows),
+        ({"prior": priors.G(2, **PROPER)}, "joint", stronger_prior),
         ({"prior": INDEPENDENT}, "joint", stronger_prior),
         ({"prior": CONJUGATE, "errors": "t", "nu": 2}, "joint", lighter_tails),
         ({"prior": INDEPENDENT, "censored": (-0.5, 1.5)}, "joint", no_censoring),
@@ -78,13 +83,20 @@ def test_sweeps_keep_the_joint_distribution(options, blocks, spoil):
     datasets = [model.with_data({"y": y}).data for y in np.asarray(ys)]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *datasets)
     sampler, start = model.gibbs(blocks), jax.tree.map(np.asarray, start)
-    if sampler.latent.names:
+    if "w" in getattr(sampler, "latent", model.space).names:
         start["w"] = weights_given(start, stacked)
 
     @jax.jit
     @jax.vmap
     def run(key, p, data):
         def sweep(p, key):
+            if isinstance(sampler, gibbs.JointGibbs):
+                one_chain, target = (
+                    jax.tree.map(lambda x: x[..., None], p),
+                    SimpleNamespace(data=data),
+                )
+                moved = sampler.step(key, one_chain, target, (), jb.Clock())[0]
+                return jax.tree.map(lambda x: x[..., 0], moved), None
             for index, block in enumerate(sampler.blocks):
                 new = block.update(jax.random.fold_in(key, index), p, data)
                 p = p | (new if isinstance(new, dict) else {block.names[0]: new})
@@ -188,12 +200,24 @@ def test_weight_of_a_censored_record():
     assert found == pytest.approx(total / stats.t.sf(3, 4))
 
 
-def test_one_at_a_time_with_missing_responses_matches_the_closed_form():
+@pytest.mark.parametrize("blocks", ["joint", "single"])
+def test_missing_responses_match_the_closed_form(blocks):
     gappy = TABLE.assign(y=TABLE["y"].mask(TABLE.index.isin([3, 8])))
     model = linear(gappy, prior=priors.HyperG(mean=[1, 0]))
-    fit = jb.sample(model, model.gibbs("single"), seed=2, target_ess=4000)
+    fit = jb.sample(model, model.gibbs(blocks), seed=2, target_ess=4000)
     assert_agrees(fit, jb.exact(model).summary())
     assert "missing in 2 of 25" in repr(fit)
+
+
+def test_other_data_in_other_units_compile_nothing(compilations):
+    prior = priors.ZellnerSiow()
+    jb.sample(linear(prior=prior), seed=1, draws=100)
+    compilations.clear()
+    other = simulated(seed=3).eval("a = a + 1e9").eval("y = 1e-6 * y")
+    model = linear(other, prior=prior)
+    fit = jb.sample(model, seed=1, draws=100)
+    assert not compilations
+    assert_agrees(fit, jb.exact(model).summary())
 
 
 def test_gibbs_finds_the_far_mode_when_an_independent_prior_conflicts_with_the_data():
@@ -211,6 +235,15 @@ def test_t_errors_with_learnt_nu_match_metropolis_and_mark_the_outlier():
     assert_agrees(fit, other.summary(["beta", "sigma", "nu", "y_missing"]))
     weights = fit.summary("weight")["mean"]
     assert weights.idxmin() == "weight[7]" and weights.min() < 0.1
+
+
+def test_batched_factorisations_on_every_core_do_not_deadlock():
+    script = (
+        "import numpy as np, jbayes as jb; X = np.random.default_rng(0).normal(size=(200, 61));"
+        "model = jb.models.linear(X[:, 1:], X[:, 0], errors='t', nu=4);"
+        "assert jb.sample(model, seed=1).converged"
+    )
+    assert subprocess.run([sys.executable, "-c", script], timeout=300).returncode == 0
 
 
 def test_truncated_regression_undoes_the_bias():

@@ -22,7 +22,8 @@ def collinear(X: np.ndarray) -> list[int]:
         return bool(values[-1] <= _SINGULAR * values[0])
 
     sound, count = 0, len(root)
-    if count == 0 or not singular(count):
+    # With columns of length 1, the least singular value is over half the determinant.
+    if np.diag(root).prod() > 1e-10 or not singular(count):
         return []
     while count - sound > 1:
         middle = (sound + count) // 2

@@ -118,8 +118,9 @@ def by_content(column: Any) -> Any:
 def _require_one_spelling(name: str, levels: Any) -> None:
     keys = levels.str.normalize("NFKC").str.casefold().str.rstrip(".,;")
     if (repeated := keys[keys.duplicated()]).size:
+        alike = listing(map(repr, levels[keys == repeated.iloc[0]]))
         raise InputError(
-            f"The column {name} has the levels {listing(map(repr, levels[keys == repeated.iloc[0]]))}. "
+            f"The column {name} has the levels {alike}. "
             f"Spell them alike or, if they do differ, write C({name})."
         )
 

@@ -46,6 +46,10 @@ class Design:
         """The design matrix of new rows, with the levels, knots and centres of the original."""
         return self.encoder(new)
 
+    def responses(self, new: Any) -> Any:
+        """The response in new rows; one NaN if they lack its columns."""
+        return self.encoder.responses(new) if hasattr(self.encoder, "responses") else np.nan
+
 
 def design(formula: str, data: Any, *, missing: str = "error", extra: Sequence[str] = ()) -> Design:
     """Evaluate a fixed-effects formula such as "log(y) ~ x + C(group)", or one with no left side.
@@ -85,9 +89,9 @@ def design(formula: str, data: Any, *, missing: str = "error", extra: Sequence[s
     if INTERCEPT in [names[p] for p in used]:
         raise InputError(f"A column is named {INTERCEPT}, which the model uses. Rename it.")
     require_finite(X, labels, index)
-    y, response = (None, "") if left is None else _response(left, frame, complete)
+    y, response, left = (None, "", None) if left is None else _response(left, frame, complete)
     others = {given: needed[names.index(name)] for given, name in zip(extra, wanted, strict=True)}
-    encoder = _Encoder(spec, names, used, levels, labels)
+    encoder = _Encoder(spec, left, names, used, levels, labels)
     remarks += [] if y is None else missing_responses(y)
     rows = np.flatnonzero(complete)
     return Design(y, X, labels, terms, response, index, rows, others, remarks, encoder)
@@ -113,6 +117,7 @@ def missing_responses(y: np.ndarray) -> list[str]:
 @dataclass(frozen=True)
 class _Encoder:
     spec: Any
+    response_spec: Any
     names: list[str]
     used: list[int]
     levels: dict[int, Any]
@@ -131,6 +136,14 @@ class _Encoder:
         X, _ = _evaluate(self.spec, typed, frame.index, self.names)
         require_finite(X, self.labels, frame.index)
         return X
+
+    def responses(self, new: Any) -> Any:
+        frame, spec = columns.as_frame(new, "new"), self.response_spec
+        used = spelling.positions(str(spec.column_names)) if spec else []
+        if not used or any(self.names[p] not in frame.columns for p in used):
+            return np.nan
+        typed = {p: columns.by_content(_column(frame, self.names[p])) for p in used}
+        return _evaluate(spec, typed, frame.index, self.names)[0][:, 0]
 
 
 def _parse(formula: str, names: list[str], extra: list[str]) -> tuple[Any, Any]:
@@ -196,7 +209,7 @@ def _with_levels(column: Any, levels: Any) -> Any:
     return pd.Series(pd.Categorical.from_codes(codes, levels), column.index)
 
 
-def _response(left: Any, frame: Any, complete: np.ndarray) -> tuple[np.ndarray, str]:
+def _response(left: Any, frame: Any, complete: np.ndarray) -> tuple[np.ndarray, str, Any]:
     names, index = list(frame.columns), frame.index[complete]
     label = spelling.with_names(" + ".join(map(str, left)), names)
     given = {p: _column(frame, names[p])[complete] for p in spelling.positions(str(list(left)))}
@@ -205,12 +218,12 @@ def _response(left: Any, frame: Any, complete: np.ndarray) -> tuple[np.ndarray, 
     if re.fullmatch(spelling.ALIAS, str(left[0])):
         given = {p: columns.numeric(column) for p, column in given.items()}
     typed = {p: columns.by_content(column) for p, column in given.items()}
-    y, _ = _evaluate(left, typed, index, names)
+    y, spec = _evaluate(left, typed, index, names)
     if y.shape[1] != 1:
         raise InputError(f"The response {label} must be one column of numbers.")
     absent = np.any([column.isna() for column in typed.values()], 0)
     require_finite(y[~absent], [label], index[~absent])
-    return np.where(absent, np.nan, y[:, 0]), label
+    return np.where(absent, np.nan, y[:, 0]), label, spec
 
 
 def _evaluate(

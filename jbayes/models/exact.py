@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from jbayes.engine.plan import checked_seed
 from jbayes.errors import InputError, known_names, number_between, whole_number
 from jbayes.inference import printing
 from jbayes.inference.fit import Fit
@@ -68,12 +69,10 @@ class Exact:
         """The mean, sd, median and central interval of the response in each new row."""
         return table_of(self.predictive(new), row_labels(new), prob)
 
-    def sample(self, n: int = 4000, seed: int | None = None) -> Fit:
+    def sample(self, n: int = 4000, seed: Any = None) -> Fit:
         """`n` independent draws, as a `Fit` with one chain."""
-        seed = None if seed is None else whole_number("seed", seed, 0)
-        draws = self.draw(np.random.default_rng(seed), whole_number("n", n))
-        chain = {name: values[None] for name, values in draws.items()}
-        return Fit.from_draws(chain, model=self.model)
+        draws = self.draw(generator_of(seed), whole_number("n", n))
+        return independent_fit(draws, self.model, "independent draws from the exact posterior")
 
     def __repr__(self) -> str:
         return f"{self.model!r}\n\nExact posterior:\n{printing.table(*self.table())}"
@@ -94,6 +93,19 @@ class Exact:
                 entries = self.model.coords.get(dim, range(len(part["mean"])))
                 labels += [f"{name}[{entry}]" for entry in entries]
         return labels, {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+
+
+def generator_of(seed: Any) -> np.random.Generator:
+    """From an int, a JAX key or None."""
+    return np.random.default_rng(checked_seed(seed))
+
+
+def independent_fit(
+    draws: Mapping[str, np.ndarray], model: Model, source: str, problems: Sequence[str] = ()
+) -> Fit:
+    """From arrays of shape (count, ...)."""
+    values = {name: np.moveaxis(array, 0, -1).copy() for name, array in draws.items()}
+    return Fit.of_independent(values, model, source, problems).warned()
 
 
 def estimates(law: Marginal, prob: float | None = None) -> dict[str, np.ndarray]:

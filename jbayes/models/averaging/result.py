@@ -9,9 +9,11 @@ from jbayes.errors import whole_number
 from jbayes.inference import printing
 from jbayes.inference.fit import Fit
 from jbayes.inputs.formulas import Design
+from jbayes.model.model import Model
+from jbayes.model.supports import real
 from jbayes.models.averaging.scores import Estimated, Mixed
 from jbayes.models.averaging.space import Findings, ModelSpace
-from jbayes.models.exact import row_labels, table_of
+from jbayes.models.exact import generator_of, independent_fit, row_labels, table_of
 from jbayes.numerics.mixtures import InBlocks
 
 if TYPE_CHECKING:
@@ -121,15 +123,16 @@ class Average:
         """As `predict`, for the mean response x'beta."""
         return self._predicted(new, prob, 0)
 
-    def sample(self, n: int = 4000, seed: int | None = None) -> Fit:
+    def sample(self, n: int = 4000, seed: Any = None) -> Fit:
         """`n` draws of beta, sigma and `included`, as a `Fit` with one chain."""
-        seed = None if seed is None else whole_number("seed", seed, 0)
-        draws = self._draw(np.random.default_rng(seed), whole_number("n", n))
-        return Fit.from_draws(
-            {name: values[None] for name, values in draws.items()},
+        draws = self._draw(generator_of(seed), whole_number("n", n))
+        labels = Model(
+            None,
+            {"beta": real(len(self._design.labels))},
             dims={"beta": ["term"], "included": ["candidate"]},
             coords={"term": self._design.labels, "candidate": np.array(self._terms)[self._order]},
         )
+        return independent_fit(draws, labels, "draws from the model average", self.problems)
 
     def plot(self, models: int = 30) -> Any:
         """Inclusion probabilities beside the best models. Returns a Matplotlib figure."""

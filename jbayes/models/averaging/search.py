@@ -14,7 +14,7 @@ from jbayes.model.supports import integer
 from jbayes.models.averaging.space import Findings, ModelSpace, over_df
 from jbayes.models.averaging.walk import ModelWalk
 
-_WARMUP, _FIRST_DRAWS = 8, 64
+_WARMUP, _FIRST_DRAWS = 6, 16
 # The models whose exact posterior ratios, with their joint frequency, estimate the total.
 _ANCHORS = 1000
 
@@ -38,7 +38,9 @@ def search_models(
         keep=names,
     )
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        fit = sample(model, ModelWalk(), warmup=_WARMUP, draws=_FIRST_DRAWS, **settings)
+        fit = sample(
+            model, ModelWalk(), warmup=_WARMUP, draws=_FIRST_DRAWS, max_time=max_time, **settings
+        )
         while True:
             chains, length, _ = fit.draws["inclusion"].shape
             by_chain = fit.draws["inclusion"].mean(1)

@@ -10,14 +10,51 @@ import numpy as np
 
 from jbayes import random
 from jbayes.model.supports import positive
+from jbayes.model.target import Target
 from jbayes.models.regression import density
 from jbayes.models.regression.canonical import Canonical
-from jbayes.numerics.records import Array, Values
+from jbayes.numerics import bits
+from jbayes.numerics.records import Array, Tree, Values
 from jbayes.samplers.gibbs import Gibbs
+from jbayes.samplers.protocol import Clock, Info, Sampler
 from jbayes.samplers.random_walk import RandomWalk
 
 
-def sweep(data: Values, blocks: Sequence[Sequence[int]] | None = None) -> Gibbs | None:
+class JointGibbs(Sampler):
+    """(beta, sigma) together, then g. The conditionals take all chains at once, on a first axis.
+
+    That is several times faster than lifting them by `vmap`, with a key for each chain.
+    """
+
+    def prepare(self, target: Target) -> Sampler:
+        return self
+
+    def parts(self) -> list[Sampler]:
+        return []
+
+    def first_window(self, size: int) -> int:
+        return 10
+
+    def init(self, key: Array, theta: Array, target: Target) -> Values:
+        return target.constrain(theta)
+
+    def step(
+        self, key: Array, state: Values, target: Target, tuning: Tree, clock: Clock
+    ) -> tuple[Values, Info]:
+        p, data = {name: value.T for name, value in state.items()}, target.data
+        p |= draw_jointly(bits.fold_in(key, 0), p, data)
+        if "g" in p:
+            p["g"] = draw_g(bits.fold_in(key, 1), p, data)
+        if "y_missing" in p:
+            noise = random.normal(bits.fold_in(key, 2), p["y_missing"].shape)
+            p["y_missing"] = p["beta"] @ data["X_missing"].T + p["sigma"][:, None] * noise
+        return {name: value.T for name, value in p.items()}, {}
+
+    def emit(self, key: Array, state: Values, target: Target) -> Values:
+        return state
+
+
+def sweep(data: Values, blocks: Sequence[Sequence[int]] | None = None) -> Sampler | None:
     """None where no sweep of exact draws is known. `blocks` partitions the coefficients."""
     form, latent = data["canonical"], {}
     if "truncated" in data or {"censored", "nu_prior"} <= set(data):
@@ -31,7 +68,7 @@ def sweep(data: Values, blocks: Sequence[Sequence[int]] | None = None) -> Gibbs 
     elif blocks is not None:
         updates = [("beta", functools.partial(draw_blocks, blocks)), ("sigma", draw_sigma)]
     elif form.scaled:
-        updates = [(("beta", "sigma"), draw_jointly)]
+        return JointGibbs()
     else:
         updates = [("beta", draw_beta), ("sigma", draw_sigma)]
     if form.mixing is not None:
@@ -44,6 +81,7 @@ def sweep(data: Values, blocks: Sequence[Sequence[int]] | None = None) -> Gibbs 
     return Gibbs(updates, latent)
 
 
+@jax.jit
 def start(key: Array, data: Values) -> Values:
     """Near the posterior under normal errors, and wider."""
     form, keys = data["canonical"], random.split(key, 4)
@@ -74,7 +112,8 @@ def draw_jointly(key: Array, p: Values, data: Values) -> Values:
     """sigma with beta integrated out, then beta: independent draws when g is fixed."""
     form, (first, second) = data["canonical"], random.split(key, 2)
     mean, precision, squares = form.given(form.strength(None, p.get("g")))
-    sigma = jax.lax.rsqrt(random.gamma(first, form.df / 2, form.rate + squares / 2))
+    rate = form.rate + squares / 2
+    sigma = jax.lax.rsqrt(random.gamma(first, form.df / 2, rate, jnp.shape(p["sigma"])))
     return {"beta": _coefficients(second, form, mean, precision, sigma), "sigma": sigma}
 
 
@@ -119,7 +158,7 @@ def draw_g(key: Array, p: Values, data: Values) -> Array:
     form, (first, second) = data["canonical"], random.split(key, 2)
     law = form.mixing
     rate = random.gamma(first, law.shape + 1, 1 + law.scale / p["g"]) if law.hyper else 0.5
-    squares = (form.mixed * (form.to_z @ p["beta"] - form.centre) ** 2).sum() / p["sigma"] ** 2
+    squares = ((p["beta"] @ form.to_z.T - form.centre) ** 2 * form.mixed).sum(-1) / p["sigma"] ** 2
     shape = law.shape + form.mixed.sum() / 2
     return 1 / random.gamma(second, shape, law.scale * rate + squares / 2)
 
@@ -151,7 +190,8 @@ def draw_augmented(key: Array, p: Values, data: Values) -> Values:
 def _coefficients(
     key: Array, form: Canonical, mean: Array, precision: Array, sigma: Array
 ) -> Array:
-    return form.from_z @ (mean + sigma * random.normal(key, mean.shape) * jax.lax.rsqrt(precision))
+    noise = random.normal(key, (len(form.gain), *jnp.shape(sigma))) * sigma
+    return (mean + noise.T * jax.lax.rsqrt(precision)) @ form.from_z.T
 
 
 def _sigma_given(key: Array, form: Canonical, z: Array, squares: Array, g: Array) -> Array:

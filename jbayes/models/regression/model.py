@@ -1,10 +1,12 @@
 """`linear`: regression with normal or Student-t errors."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from jbayes import priors
@@ -15,7 +17,7 @@ from jbayes.model.supports import interval, positive, real
 from jbayes.models.builtin import BuiltIn, numbers
 from jbayes.models.regression import arrays, density, gibbs, limits, reduction, wording
 from jbayes.models.regression.posterior import LinearPosterior
-from jbayes.samplers.gibbs import Gibbs
+from jbayes.samplers.protocol import Sampler
 
 MOST_COEFFICIENTS = 10_000
 # A quantity with an entry for more rows than this gets running summaries, not stored draws.
@@ -157,7 +159,7 @@ class Linear(BuiltIn):
             )
         return LinearPosterior(self)
 
-    def gibbs(self, blocks: str | Sequence[Any] = "joint") -> Gibbs:
+    def gibbs(self, blocks: str | Sequence[Any] = "joint") -> Sampler:
         """A Gibbs sampler that works on sufficient statistics. The joint one is the default.
 
         Args:
@@ -187,15 +189,21 @@ class Linear(BuiltIn):
         """The same model with other values of "y", "X" (the whole design matrix) or the limits."""
         known_names("data", data, self.data)
         values = {n: v for n, v in (self.data | dict(data)).items() if n not in ("canonical", "Z")}
-        values = as_arrays(values)
+        values |= as_arrays({name: values[name] for name in data if name in values})
         X, y = (np.asarray(values[name], float) for name in ("X", "y"))
         if X.shape != (*y.shape, len(self.design.labels)):
             raise InputError(
                 f"X must have a row for each y, and the columns {listing(self.design.labels)}; "
                 f"their shapes are {X.shape} and {y.shape}."
             )
-        design = self.design
-        if X.shape == self.data["X"].shape and "X_missing" in self.data:
+        estimated = isinstance(self.prior, priors.EmpiricalBayesG)
+        design, alike = self.design, X.shape == self.data["X"].shape
+        if alike and len(values) == 2 and not estimated and math.isfinite(X.sum() + y.sum()):
+            # A simulation study comes this way thousands of times.
+            model, form = copy.copy(self), reduction.reduce(X, y, self.prior, design)
+            model.data = {"X": X, "y": y, "canonical": jax.tree.map(np.asarray, form)}
+            return model
+        if alike and "X_missing" in self.data:
             require_finite(y[:, None], ["y"], self.observed_rows)
         else:
             values.pop("X_missing", None)
@@ -209,7 +217,7 @@ class Linear(BuiltIn):
         """New rows are predicted without censoring or truncation."""
         X = self.design.encode(new)
         data = {name: value for name, value in self.data.items() if name not in (*_LIMITS, "Z")}
-        return data | {"X": X, "y": np.zeros(len(X))}
+        return data | {"X": X, "y": np.full(len(X), self.design.responses(new))}
 
     def _remarks(self) -> list[str]:
         remarks = []

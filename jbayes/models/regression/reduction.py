@@ -136,7 +136,7 @@ def require_proper(
             f"{rows}. Leave out terms, or use ConjugateNormal with a proper precision."
         )
     require_full_rank(joint[:, :-1][:, determined], np.array(design.labels)[determined].tolist())
-    if rate > 0:
+    if rate > 0 or joint[-1, -1] > 1e-4 * np.abs(joint[:, -1]).max():
         return
     free = np.ones(width, bool) if needs_residual else belief.flat
     held = joint[:, :-1] @ np.where(free, 0, belief.mean)
