@@ -16,10 +16,12 @@ def sample(folder, **changes):
     return jb.sample(**{"model": model, "sampler": jb.AdaptiveMetropolis()} | settings | changes)
 
 
-def save_constantly(set_attribute=setattr):
+def save_constantly(set_attribute=setattr, **options):
     set_attribute(checkpoint, "INTERVAL", 0)
     set_attribute(checkpoint, "_IDLE_FOR_EACH_SECOND", 0)
-    set_attribute(run, "_CHUNK_SECONDS", 0.001)
+    # Chunks are sized by this pace, so each has at most 60 iterations.
+    pace = property(lambda self: run._CHUNK_SECONDS / 60, lambda self, value: None)
+    set_attribute(run.Run, "_seconds_an_iteration", pace, **options)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def fail_at_write(monkeypatch, number):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         savez(file, **arrays)
 
-    save_constantly(monkeypatch.setattr)
+    save_constantly(monkeypatch.setattr, raising=False)
     monkeypatch.setattr(np, "savez", full_disk)
 
 
@@ -94,7 +94,7 @@ def test_a_full_disk_again_and_again(tmp_path, unbroken, monkeypatch):
 
 def test_damage_falls_back_or_is_named(tmp_path, unbroken, monkeypatch):
     with monkeypatch.context() as patch:
-        save_constantly(patch.setattr)
+        save_constantly(patch.setattr, raising=False)
         sample(tmp_path)
     os.truncate(tmp_path / newest(tmp_path), 300)
     assert identical(sample(tmp_path), unbroken)

@@ -25,6 +25,8 @@ FORMAT_VERSION = 1
 # Saves are at least this many seconds apart, and further if they would take over 2% of the time.
 INTERVAL = 5.0
 _IDLE_FOR_EACH_SECOND = 50
+# In a long run the interval grows, up to ten minutes, so that files stay few.
+_RUN_FOR_EACH_INTERVAL = 500.0
 _FIELDS = ("values", "stats", "warmup")
 _LOCK = "lock"
 
@@ -45,7 +47,7 @@ class Checkpoint:
         # The iteration at which the saved draws begin; it moves if the run returns to warm-up.
         self._first_draw = 0
         self._needed_before: set[str] = set()
-        self._due = 0.0
+        self._due = self._opened = time.monotonic()
 
     @staticmethod
     @contextlib.contextmanager
@@ -121,13 +123,13 @@ class Checkpoint:
         arrays_by_name = {f"array_{i}": array for i, array in enumerate(snapshot.arrays)}
         self._write(state, {"index": np.array(json.dumps(index)), **arrays_by_name})
         needed = {state, *self._segment_files()}
+        spared = {_LOCK, *needed, *self._needed_before}
         for path in self.folder.iterdir():
-            if _is_ours(path) and path.name not in {_LOCK, *needed, *self._needed_before}:
+            if path.name not in spared and _is_ours(path):
                 path.unlink()
-        self._needed_before = needed
-        self._due = time.monotonic() + max(
-            INTERVAL, _IDLE_FOR_EACH_SECOND * (time.monotonic() - began)
-        )
+        self._needed_before, now = needed, time.monotonic()
+        patience = INTERVAL * min(max((now - self._opened) / _RUN_FOR_EACH_INTERVAL, 1), 120)
+        self._due = now + max(patience, _IDLE_FOR_EACH_SECOND * (now - began))
 
     def _read(self, path: Path) -> Saved:
         state = _arrays_in(path)
