@@ -11,7 +11,6 @@ from scipy import stats
 import jbayes as jb
 from benchmarks.jax_peers import NumPyroNUTS
 from benchmarks.measure import Timing
-from benchmarks.posteriors import LARGE
 
 
 def ordinal() -> jb.Model:
@@ -87,9 +86,9 @@ def compare(name: str, ours: Timing, theirs: Timing) -> None:
 
 def run(names: list[str]) -> None:
     print("The default sampler against NumPyro's NUTS")
-    for build in (*HELD_OUT, *LARGE):
+    for build in HELD_OUT:
         if build.__name__ in names or not names:
             fit = jb.sample(build(), seed=1, target_ess=4000)
-            theirs = NumPyroNUTS(build()).run(1, ess=2000 if build in LARGE else 4000)
+            theirs = NumPyroNUTS(build()).run(1, ess=4000)
             label = build.__name__ + ("" if fit.converged else " (NOT CONVERGED)")
             compare(label, Timing(0, fit.summary()), theirs)

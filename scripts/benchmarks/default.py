@@ -1,11 +1,13 @@
 """`jb.sample(model)` with no settings, beside NumPyro and nutpie."""
 
+import functools
 import statistics
 import subprocess
 import sys
 from pathlib import Path
 
 from benchmarks import measure, posteriors, reference
+from benchmarks.accuracy import compare
 from benchmarks.jax_peers import NumPyroNUTS
 from benchmarks.measure import ours, side_by_side, timed
 from benchmarks.posteriors import LARGE, POSTERIORDB
@@ -70,8 +72,16 @@ def _warm_scores(build, repeats: int, with_nutpie: bool) -> dict[str, float]:
         for adaptation in ("low_rank", "diag") if build in LARGE else ("low_rank",):
             peer = Nutpie(build.__name__, model, adaptation)
             runs[adaptation] = lambda seed, peer=peer: peer.run(seed, ess)
-    scores = {name: lambda seed, run=run: run(seed).rate(moments) for name, run in runs.items()}
-    return side_by_side(scores, repeats)
+    latest = {}
+
+    def score(name: str, seed: int) -> float:
+        latest[name] = runs[name](seed)
+        return latest[name].rate(moments)
+
+    scores = side_by_side({name: functools.partial(score, name) for name in runs}, repeats)
+    if build in LARGE:
+        compare(build.__name__, latest["jbayes"], latest["NumPyro"])
+    return scores
 
 
 def _process(library: str, name: str, seed: int) -> float:

@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 
 import jbayes as jb
 from benchmarks.measure import Timing, table_of, timed
-from jbayes.numerics.threads import cores
+from jbayes.numerics.threads import cores, single_threaded_blas
 
 
 class Nutpie:
@@ -26,11 +26,13 @@ class Nutpie:
     def run(self, seed: int, ess: float, patience: float = 120) -> Timing:
         if not self._ess_a_draw:
             pilot = self._sample(seed, 500)
-            if pilot.ess < 15 or pilot.seconds > patience / 3:
+            if not 15 < pilot.ess < 0.9 * ess or pilot.seconds > patience / 3:
                 return pilot
             self._ess_a_draw = max(pilot.ess / 500, ess * pilot.seconds / (1000 * patience))
         return self._sample(seed, max(int(ess / self._ess_a_draw), 500))
 
+    # Two chains that each start BLAS threads would fight over the cores.
+    @single_threaded_blas()
     def _sample(self, seed: int, draws: int) -> Timing:
         settings = {"chains": cores(), "cores": cores(), "draws": draws, "seed": seed}
         quiet = {"progress_bar": False, "save_warmup": False}
