@@ -66,19 +66,20 @@ def _warm_scores(build, repeats: int, with_nutpie: bool) -> dict[str, float]:
     moments = reference.posteriordb_moments(POSTERIORDB[build]) if build in POSTERIORDB else {}
     numpyro = NumPyroNUTS(model)
     runs = {"jbayes": ours(model, target_ess=ess), "NumPyro": lambda s: numpyro.run(s, ess=ess)}
-    if with_nutpie:
-        from benchmarks.nutpie_peer import Nutpie
-
-        for adaptation in ("low_rank", "diag") if build in LARGE else ("low_rank",):
-            peer = Nutpie(build.__name__, model, adaptation)
-            runs[adaptation] = lambda seed, peer=peer: peer.run(seed, ess)
     latest = {}
 
     def score(name: str, seed: int) -> float:
         latest[name] = runs[name](seed)
         return latest[name].rate(moments)
 
-    scores = side_by_side({name: functools.partial(score, name) for name in runs}, repeats)
+    contenders = {name: functools.partial(score, name) for name in runs}
+    if with_nutpie:
+        from benchmarks.nutpie_peer import Nutpie
+
+        for adaptation in ("low_rank", "diag") if build in LARGE else ("low_rank",):
+            peer = Nutpie(build.__name__, model, adaptation)
+            contenders[adaptation] = functools.partial(peer.rate, ess=ess, moments=moments)
+    scores = side_by_side(contenders, repeats)
     if build in LARGE:
         compare(build.__name__, latest["jbayes"], latest["NumPyro"])
     return scores

@@ -9,8 +9,10 @@ import pytensor
 import pytensor.tensor as pt
 
 import jbayes as jb
-from benchmarks.measure import Timing, table_of, timed
+from benchmarks.measure import Moments, Timing, table_of, timed
 from jbayes.numerics.threads import cores, single_threaded_blas
+
+PATIENCE = 25.0
 
 
 class Nutpie:
@@ -21,26 +23,36 @@ class Nutpie:
             globals()[f"_{name}"](model.data)
         self._names = [v.name for v in (*restated.free_RVs, *restated.deterministics)]
         self._compiled, self._adaptation = _compiled(name, restated), adaptation
-        self._ess_a_draw = 0.0
+        self._draws = 0
 
-    def run(self, seed: int, ess: float, patience: float = 120) -> Timing:
-        if not self._ess_a_draw:
-            pilot = self._sample(seed, 500)
-            if not 15 < pilot.ess < 0.9 * ess or pilot.seconds > patience / 3:
-                return pilot
-            self._ess_a_draw = max(pilot.ess / 500, ess * pilot.seconds / (1000 * patience))
-        return self._sample(seed, max(int(ess / self._ess_a_draw), 500))
+    def rate(self, seed: int, ess: float, moments: Moments) -> float:
+        """ESS a second. A run that outlasts our patience is credited as if it had just finished."""
+        try:
+            if not self._draws:
+                pilot = self._sample(seed, 500)
+                if not 15 < pilot.ess < 0.9 * ess:
+                    return pilot.rate(moments)
+                self._draws = int(500 * ess / pilot.ess)
+            return self._sample(seed, self._draws).rate(moments)
+        except TimeoutError:
+            return ess / PATIENCE
 
     # Two chains that each start BLAS threads would fight over the cores.
     @single_threaded_blas()
     def _sample(self, seed: int, draws: int) -> Timing:
         settings = {"chains": cores(), "cores": cores(), "draws": draws, "seed": seed}
-        quiet = {"progress_bar": False, "save_warmup": False}
-        seconds, trace = timed(
+        quiet = {"progress_bar": False, "save_warmup": False, "blocking": False}
+        starting, sampler = timed(
             lambda: nutpie.sample(self._compiled, adaptation=self._adaptation, **settings, **quiet)
         )
+        try:
+            seconds, trace = timed(lambda: sampler.wait(timeout=PATIENCE))
+        except TimeoutError:
+            sampler.cancel()
+            raise
         return Timing(
-            seconds, table_of({name: trace.posterior[name].values for name in self._names})
+            starting + seconds,
+            table_of({name: trace.posterior[name].values for name in self._names}),
         )
 
 
