@@ -210,13 +210,16 @@ def _codes(values: Any, markers: np.ndarray, missing: float | None, ploidy: floa
     lows, highs = np.empty(len(codes)), np.empty(len(codes))
     for piece in pieces(*codes.shape):
         part = _numbers(values, piece)
-        gap = np.isnan(part) | (part == missing)
-        lows[piece] = part.min(1, where=~gap, initial=np.inf)
-        highs[piece] = part.max(1, where=~gap, initial=-np.inf)
-        part = np.where(gap, np.float32(MISSING), part)
-        if codes.dtype == np.int8 and (part != part.round().clip(MISSING, 127)).any():
-            codes = codes.astype(np.float32)
-        codes[piece] = part
+        if missing is not None:
+            part[part == missing] = np.nan
+        lows[piece] = np.fmin.reduce(part, axis=0, initial=np.inf)
+        highs[piece] = np.fmax.reduce(part, axis=0, initial=-np.inf)
+        part[np.isnan(part)] = MISSING
+        with np.errstate(invalid="ignore"):
+            packed = part.astype(codes.dtype)
+        if (packed != part).any():
+            codes, packed = codes.astype(np.float32), part
+        codes[piece] = packed.T
     if not highs.max() - lows.min() <= ploidy * (1 + 1e-6) or lows.min() <= MISSING:
         raise InputError(
             f"The genotypes run from {lows.min():g} (marker {markers[lows.argmin()]}) to "
@@ -228,11 +231,11 @@ def _codes(values: Any, markers: np.ndarray, missing: float | None, ploidy: floa
 
 
 def _numbers(values: Any, piece: slice) -> np.ndarray:
-    """Some markers, as (marker, individual)."""
+    """A copy of some columns."""
     try:
         if hasattr(values, "columns"):
-            return values.iloc[:, piece].to_numpy(np.float32, na_value=np.nan).T
-        return np.asarray(values[:, piece], np.float32).T
+            return values.iloc[:, piece].to_numpy(np.float32, copy=True, na_value=np.nan)
+        return np.array(values[:, piece], np.float32)
     except (TypeError, ValueError) as error:
         raise InputError(
             f"The genotypes must be counts of an allele, such as 0, 1 and 2: {error}"

@@ -89,7 +89,8 @@ class MarkerSweep(Sampler):
         return []
 
     def width(self, work: int) -> int:
-        return 8
+        # `work` is about the number of markers, and each chain has running summaries of them all.
+        return 8 if work <= 20_000 else 4 if work <= 100_000 else 2
 
 
 def draw_effects(

@@ -113,14 +113,10 @@ def effect_supports(data: Tree) -> dict[str, Support]:
 
 def start(key: Array, data: Tree) -> Values:
     """The least-squares misfit, shared out at random among the variances."""
-    share, p = data["misfit"] / math.sqrt(len(data["terms"]) + 1), dict[str, Array]()
-    units = {
-        term.sd: jnp.diagonal(term.leverage).reshape(term.shape) ** -0.5 for term in data["terms"]
-    }
+    units, share, p = law.sd_units(data), (len(data["terms"]) + 1) ** -0.5, dict[str, Array]()
     for index, (name, support) in enumerate(variance_supports(data).items()):
         spread = random.uniform(key, support.shape, stream=index) - 0.5
-        is_sd = name in units or name == "sigma"
-        p[name] = share * units.get(name, 1.0) * jnp.exp(1.4 * spread) if is_sd else spread
+        p[name] = share * units[name] * jnp.exp(1.4 * spread) if name in units else spread
     if "beta" not in data["known"]:
         p["beta"] = data["coordinates"].centre
     return law.with_effects(key, p, data)

@@ -7,14 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes.model.space import Space
+from jbayes.model.supports import Support
 from jbayes.model.target import Target, each_chain
 from jbayes.models.multilevel.equations import Entries, Equations, effects_of, random_totals
-from jbayes.models.multilevel.terms import complete, draw_unseen, log_prior_of_variances
+from jbayes.models.multilevel.terms import complete, draw_unseen, log_prior_of_variances, sd_units
 from jbayes.numerics import bits, variates
 from jbayes.numerics.elimination import Elimination, Factor, Plan
 from jbayes.numerics.records import Array, Record, Tree, Values, static
 from jbayes.samplers.independence import Independence
 from jbayes.samplers.protocol import Clock, Guess, Info, Sampler, Window
+
+_SOFTNESS = 0.1
+# The entries of the factors that one core works on at once.
+_MOST_ENTRIES = 2**24
 
 
 class Bordered(Record):
@@ -46,6 +51,23 @@ class Bordered(Record):
             plan.slot_of(everything, everything[-1:]),
             plan.slot_of(row, column),
         )
+
+
+class Softened(Support):
+    """An sd on a scale that is linear around `unit`, and logarithmic only far from it.
+
+    Where the data allow an sd near 0, its log has a long tail, in which independence steps stick.
+    """
+
+    unit: Array
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        power = _SOFTNESS * jax.nn.softplus(free)
+        log_slope = power + jax.nn.log_sigmoid(free)  # Up to a constant.
+        return self.unit * jnp.expm1(power).reshape(self.shape), log_slope.sum()
+
+    def unconstrain(self, value: Array) -> Array:
+        return jnp.log(jnp.expm1(jnp.log1p(value / self.unit) / _SOFTNESS)).ravel()
 
 
 class Marginal(Record):
@@ -99,40 +121,40 @@ class Known(NamedTuple):
 
 
 class Collapsed(Sampler):
-    """An iteration is some independence steps and one random-walk step on the variances."""
+    """An iteration is one independence step for each variance parameter, all moving together."""
 
     names: tuple[str, ...] = static()
-    # Where they lie in the model's flat vector.
-    entries: tuple[int, ...] = static(default=())
+    # The length of the flat vector of those, and of a factor.
+    size: int = static(default=0)
+    slots: int = static(default=1)
 
     def prepare(self, target: Target) -> Sampler:
-        slices = target.space.slices()
-        entries = [i for name in self.names for i in range(slices[name].start, slices[name].stop)]
-        return self.replace(entries=tuple(entries))
+        slots = len(target.data["system"].entries.gram)
+        return self.replace(size=target.space.subset(self.names).size, slots=slots)
 
     def init(self, key: Array, theta: Array, target: Target) -> Tree:
-        own = theta[np.array(self.entries, int)]
-        return (
-            Independence().init(key, own, self._marginal(target))
-            if self.names
-            else Known(theta[:1])
-        )
+        if not self.names:
+            return Known(theta[:1])
+        marginal = self._marginal(target)
+        own = each_chain(lambda p: marginal.space.unconstrain(p, None), target.constrain(theta))
+        return Independence().init(key, own, marginal)
 
     def step(
         self, key: Array, state: Tree, target: Target, tuning: Tree, clock: Clock
     ) -> tuple[Tree, Info]:
         if not self.names:
             return state, {}
-        marginal, steps = self._marginal(target), 2 + len(self.entries)
+        marginal = self._marginal(target)
 
         def move(before: Tree, index: Array) -> tuple[Tree, Array]:
-            inner = Clock(clock.iteration * steps + index, clock.gain)
-            after, info = Independence().step(
-                bits.fold_in(key, index), before, marginal, tuning, inner
+            inner, own = (
+                Clock(clock.iteration * self.size + index, clock.gain),
+                bits.fold_in(key, index),
             )
+            after, info = Independence().step(own, before, marginal, tuning, inner)
             return after, info["acceptance"]
 
-        state, acceptance = jax.lax.scan(move, state, jnp.arange(steps, dtype=np.int32))
+        state, acceptance = jax.lax.scan(move, state, jnp.arange(self.size, dtype=np.int32))
         return state, {"acceptance": acceptance.mean(0)}
 
     def emit(self, key: Array, state: Tree, target: Target) -> Values:
@@ -151,21 +173,16 @@ class Collapsed(Sampler):
         return each_chain(named, bits.split(second, theta.shape[-1]), theta, unknowns)
 
     def tune(self, guess: Guess) -> Tree:
-        if not self.names:
-            return ()
-        mean = guess.mean[:, np.array(self.entries)]
-        return Independence().tune(
-            Guess(mean, np.full_like(mean, 0.3), None, np.ones(len(mean), bool))
-        )
+        # A softened sd is about 4 when it has an even share of the variance.
+        ones = np.ones((len(guess.mean), self.size))
+        return Independence().tune(Guess(4 * ones, ones, None, ones.all(1))) if self.names else ()
 
     def observe(self, state: Tree) -> Tree:
         return state.position
 
     def adapt(self, state: Tree, tuning: Tree, window: Window) -> tuple[Tree, Tree]:
-        if not self.names:
-            return state, tuning
-        longer = window.replace(iterations=window.iterations * (2 + len(self.entries)))
-        return Independence().adapt(state, tuning, longer)
+        longer = window.replace(iterations=window.iterations * self.size)
+        return Independence().adapt(state, tuning, longer) if self.names else (state, tuning)
 
     def parts(self) -> list[Sampler]:
         return []
@@ -174,7 +191,9 @@ class Collapsed(Sampler):
         return 12
 
     def width(self, work: int) -> int:
-        return 8
+        return int(np.clip(_MOST_ENTRIES // self.slots, 2, 8))
 
     def _marginal(self, target: Target) -> Any:
-        return Marginal.of(target.space.subset(self.names), target.data)
+        units, space = sd_units(target.data), target.space.subset(self.names)
+        supports = [Softened(s.shape, units[n]) if n in units else s for n, s in space.items()]
+        return Marginal.of(space.replace(supports=tuple(supports)), target.data)

@@ -142,6 +142,12 @@ def complete(p: Values, data: Tree) -> dict[str, Array]:
     return {**data["known"], **p}
 
 
+def sd_units(data: Tree) -> dict[str, Array]:
+    """The value at which each sd would explain the whole least-squares misfit."""
+    found = {t.sd: jnp.diagonal(t.leverage).reshape(t.shape) ** -0.5 for t in data["terms"]}
+    return {name: data["misfit"] * unit for name, unit in (found | {"sigma": 1.0}).items()}
+
+
 def contribution(effects: Array, level: Array, Z: Array) -> Array:
     return (effects[level] * Z).sum(1)
 
