@@ -9,7 +9,17 @@ import platform
 import warnings
 
 import jax
-from benchmarks import accelerator, accuracy, default, engine, regression, studies
+from benchmarks import (
+    accelerator,
+    accuracy,
+    animal,
+    default,
+    engine,
+    genomic,
+    genomic_size,
+    regression,
+    studies,
+)
 
 import jbayes as jb
 from jbayes.engine.layout import describe_devices, find_devices
@@ -22,6 +32,11 @@ SUITES = {
     "accelerator": lambda options: accelerator.run(),
     "regression": lambda options: regression.run(options.repeats, options.only),
     "cold": lambda options: default.cold(options.repeats, options.only),
+    "animal": lambda options: animal.run(options.repeats, options.only),
+    "marker-sweeps": lambda options: genomic.sweeps(options.only),
+    "marker-runs": lambda options: genomic.convergence(options.only),
+    "marker-agreement": lambda options: genomic.agreement(options.only),
+    "genetic-size": lambda options: genomic_size.run(options.only),
 }
 
 
