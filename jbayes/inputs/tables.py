@@ -137,7 +137,8 @@ def _header_row(head: list[list[str]]) -> int:
     # A title may have as many cells as a narrow table, but a blank row then follows it.
     joined = [index for index in full[:20] if index + 1 in full]
     header = (full or [0])[0]
-    if joined and not any(map(numerals.is_number, filled[joined[0]])):
+    titled = joined and not all(filled[header : joined[0]])
+    if titled and not any(map(numerals.is_number, filled[joined[0]])):
         header = joined[0]
     if all(map(numerals.is_number, filled[header])):
         raise InputError(
