@@ -49,6 +49,12 @@ def test_inbreeding_with_more_sires_in_a_generation_than_one_batch():
     assert found.max() > 0.1
 
 
+def test_a_file_of_names_with_blank_parents(tmp_path):
+    path = tmp_path / "pedigree.csv"
+    path.write_text("animal,mother,father\nAnn,,\nBo,,\nCid,Ann,Bo\nDee,Ann,Bo\nEd,Dee,Cid\n")
+    assert list(jb.Pedigree(jb.read_table(path)).inbreeding) == [0, 0, 0, 0, 0.25]
+
+
 def test_selfing_halves_heterozygosity_and_must_be_asked_for():
     line = table(("s1", "s0", "s0"), ("s2", "s1", "s1"), ("s3", "s2", "s2"))
     assert list(jb.Pedigree(line, selfing=True).inbreeding) == [0, 0.5, 0.75, 0.875]
@@ -70,7 +76,10 @@ def test_a_maternal_grandsire_counts_as_an_unlisted_dam_of_his():
         (table((1, 1, 0)), "cycle: 1 "),
         (table((3, 1, 2), (3, 1, 4)), "different parents for 3"),
         (table((0, 1, 2)), "no id in row 1"),
-        (table((3, -9, -9)), "-9 as both"),
+        (table((3, 99, 99)), "99 as both"),
+        (table(("Bo", 0, 0), ("c", "BO", 0)), "the parent BO"),
+        (table((3, 1, -9)), "the parent -9"),
+        (table(("c", "a", "#REF!")), "the parent #REF!"),
         (table(("007", 0, 0), ("7", 0, 0)), "both 7 and 007"),
         (table((2.0**60, 0, 0)), "Read the ids as text"),
         (table((3, 1, 2), columns=("1", "0", "0.1")), "look like an animal"),

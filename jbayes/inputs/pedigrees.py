@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from typing import Any
 
 import numpy as np
@@ -168,7 +169,27 @@ def _rows(table: Any) -> tuple[np.ndarray, bool]:
             "0, a blank and NA stand for an unknown parent, so no animal may have them."
         )
     rows[unknown] = ""
+    _check_strays(rows)
     return rows, chosen[2] is not None and names[chosen[2]] in _GRANDSIRE_COLUMNS
+
+
+def _check_strays(rows: np.ndarray) -> None:
+    """Refuse what would pass for an animal, and so make false relatives of its offspring."""
+    numbered, own = all(map(str.isdecimal, rows[:, 0])), set(rows[:, 0])
+    plain = set(map(plain_name, own))
+    strays = [
+        name
+        for name in sorted(set(rows[:, 1:].ravel()) - own - {""})
+        if (numbered and not name.isdecimal())
+        or plain_name(name) in plain
+        or re.fullmatch(r"#.*[!?]", name)
+        or name.lower() in SIRE_COLUMNS + _DAM_COLUMNS
+    ]
+    if strays:
+        raise InputError(
+            f"The pedigree has the parent {listing(strays)}, which looks like a placeholder or a "
+            "misspelt id. Write an unknown parent as 0, or give a real one a row of its own."
+        )
 
 
 def _columns(names: list[str], given: Any) -> list[int | None]:
