@@ -22,9 +22,11 @@ def is_number(text: str) -> bool:
     return any(re.fullmatch(pattern, text) for pattern in _PATTERNS.values())
 
 
-def has_commas(table: Any) -> bool:
+def uses(mark: str, table: Any) -> bool:
+    """Whether any cell of text is a number with this mark in it."""
+    number = rf"\s*[-+−]?[\d.,'’ ]*{re.escape(mark)}[\d.,]+(?:[eE][-+]?\d+)?\s*"
     texts = (column.dropna().astype(str) for _, column in table.items() if column.dtype.kind == "O")
-    return any(text.str.fullmatch(r"\s*[-+−]?[\d.]*,[\d,.]+\s*").any() for text in texts)
+    return any(text.str.fullmatch(number).any() for text in texts)
 
 
 def parsed(table: Any, decimal: str | None, separator: str) -> Any:

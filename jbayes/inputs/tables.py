@@ -92,8 +92,10 @@ def _read_text(path: Path, encoding: str, decimal: str | None) -> tuple[Any, ...
     options |= {"sep": separator, "header": None, "skiprows": header + 1, "encoding": encoding}
     options |= {"na_values": _MISSING, "keep_default_na": False, "skip_blank_lines": False}
     options |= {"names": range(max(map(len, head[header:]))), "low_memory": False}
-    body = None if separator == ";" or decimal else pd.read_csv(path, **options)
-    if body is None or numerals.has_commas(body):
+    mark = decimal or ("," if separator == ";" else ".")
+    body = pd.read_csv(path, decimal=mark, **options)
+    if numerals.uses({".": ",", ",": "."}[mark], body):
+        # Which mark is which then depends on how every number is written.
         body = pd.read_csv(path, dtype=str, **options)
     body.index = pd.RangeIndex(header + 2, header + 2 + len(body), name="line")
     return head[header], body, decimal, separator

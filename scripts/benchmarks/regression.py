@@ -108,16 +108,16 @@ def gibbs(repeats: int) -> None:
         measure.show(f"Zellner–Siow Gibbs, {draws:,} draws", scores, "ESS/s", "JAGS")
 
 
-def enumeration(repeats: int, terms: int = 17) -> None:
-    table, models = predictors(terms), 2**terms
-    cases = {"fixed g": (jb.priors.G(), "UIP"), "hyper-g": (jb.priors.HyperG(3), "hyper=3")}
-    for title, (prior, their_prior) in cases.items():
+def enumeration(repeats: int) -> None:
+    fixed, mixed = ("fixed g", jb.priors.G(), "UIP"), ("hyper-g", jb.priors.HyperG(3), "hyper=3")
+    for terms, (title, prior, their_prior) in ((15, fixed), (20, fixed), (15, mixed), (18, mixed)):
+        table, models = predictors(terms), 2**terms
 
-        def ours(prior: jb.priors.Zellner = prior) -> pd.DataFrame:
+        def ours(table: pd.DataFrame = table, prior: jb.priors.Zellner = prior) -> pd.DataFrame:
             return jb.average("y ~ .", table, prior=prior, model_prior="uniform").summary()
 
         inclusion = ours()["inclusion"].to_numpy()[1:]
-        rate = {"jbayes": lambda _, ours=ours: models / measure.timed(ours)[0]}
+        rate = {"jbayes": lambda _, ours=ours, models=models: models / measure.timed(ours)[0]}
         scores = measure.side_by_side(rate, 3 * repeats)
         if _has_r("BMS"):  # Once: it takes many seconds, and varies little.
             out = _r(_BMS.replace("PRIOR", their_prior), table)

@@ -14,7 +14,7 @@ from jbayes.models.averaging.space import LEAST_PIVOT, Findings, ModelSpace, ove
 from jbayes.numerics.threads import in_parallel
 
 # A subtree's largest level should fit in a core's cache, and the tree above it in 2 GB.
-_SUBTREE_ENTRIES, _TRUNK_ENTRIES = 2**17, 2**25
+_SUBTREE_ENTRIES, _TRUNK_ENTRIES = 2**16, 2**25
 # One elimination: the multipliers of the later columns, and the inverse of the pivot.
 Step = tuple[np.ndarray, np.ndarray]
 

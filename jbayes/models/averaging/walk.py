@@ -20,6 +20,8 @@ from jbayes.samplers.protocol import Clock, Info, Sampler
 _SWAP_RATE = 0.25
 # The time between looks. In one unit each term has about one chance to enter or leave.
 _DURATION = 16.0
+# Chains take long to shed many useless columns, and hold up the others meanwhile.
+_WIDEST_START = 40
 
 
 class WalkState(NamedTuple):
@@ -109,7 +111,7 @@ def _random_model(key: Array, space: ModelSpace) -> Array:
     """Anything from the empty model to a large one, so that chains start far apart."""
     terms, widths = len(space.widths), jnp.array(space.widths)
     order, share = jax.random.permutation(key, terms), random.uniform(key)
-    room = share * jnp.minimum(widths.sum(), space.score.df / 2)
+    room = share * jnp.minimum(min(sum(space.widths), _WIDEST_START), space.score.df / 2)
 
     def add(index: Array, at: Position) -> Position:
         term = order[index]
