@@ -273,3 +273,13 @@ def test_the_command_fits_an_animal_model(tmp_path, monkeypatch, capsys):
     ]:
         assert main([*command, *extra]) == 2
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["collapsed", "gibbs"])
+def test_sampling_with_known_variances_and_mean_matches_blup(method):
+    known = {"variances": {"id": 1, "residual": 2}, "mean": 3, "method": method}
+    model = mixed("y ~ (1 | id)", animal_records(), genetic={"id": jb.Animal(PEDIGREE)}, **known)
+    table, exact = jb.sample(model, seed=1).summary(), jb.exact(model).summary()
+    assert (abs(table["mean"] - exact["mean"]) < 4.5 * table.mcse).all()
+    np.testing.assert_allclose(table.sd, exact.sd, rtol=0.1)
