@@ -100,7 +100,8 @@ class Recorder:
 
     def _watch_stride(self) -> int:
         """Enough records to learn a covariance from, within a bounded memory."""
-        points = max(2048, 30 * min(self._chains.workers.kernel.target.size, 128))
+        size = self._chains.workers.kernel.target.size
+        points = max(2048, 30 * size) if size <= 128 else 768
         each = sum(x.itemsize * len(x) * np.prod(x.shape[2:]) for x in jax.tree.leaves(self.watch))
         records = min(max(points // self._layout.chains, 24), max(_WATCH_BYTES // each, 12))
         return -(-(self._course.stop - self._course.origin) // int(records))

@@ -55,8 +55,9 @@ def _low_rank(x: np.ndarray, g: np.ndarray, rank: int) -> tuple[np.ndarray, np.n
     """Directions from half of the chains and stretches from the rest: noise is then not fitted."""
     half = x.shape[-1] // 2
     x, g = np.nan_to_num(x), np.nan_to_num(g)
-    wide, stiff = (leading_directions(points[..., :half], rank // 2) for points in (x, g))
-    basis = np.linalg.qr(np.concatenate([wide, stiff], axis=-1))[0]
+    # Position and gradient cancel along every direction that is already right. What is left shows
+    # both the wide and the stiff ones, with far less noise than the positions alone.
+    basis = leading_directions((x + g)[..., :half], rank)
     held_out = [outer_mean(basis.mT @ points[..., half:]) for points in (x, g)]
     directions, stretch = _geometric_mean(held_out[0], held_out[1], 1e-5)
     return basis @ directions, stretch

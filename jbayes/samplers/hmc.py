@@ -28,6 +28,8 @@ _QUARTER_TURN = math.pi / 2
 _GOLDEN_RATIO_BITS = np.uint32(0x9E3779B9)
 # An energy error that a stable trajectory all but never makes.
 _UNSTABLE = 10.0
+# A trajectory is lengthened while the squared jump grows at least as this power of its length.
+_WORTHWHILE_GROWTH = 0.4
 # This share of trajectories takes smaller steps, which frees a chain from a spot of high curvature.
 _GENTLE_SHARE = 0.1
 
@@ -214,8 +216,8 @@ def _frequency(white: np.ndarray, slopes: np.ndarray) -> np.ndarray:
 def _length_change(tuning: HMCTuning, evidence: Evidence, window: Window) -> np.ndarray:
     """Lengthen until the slowest quantities forget their start, but only while that pays.
 
-    It pays while their mean squared jump grows faster than the length, as in SNAPER (Sountsov and
-    Hoffman 2021). The quantities are the model's coordinates and the widest whitened direction.
+    It pays while their mean squared jump still grows, much as in SNAPER (Sountsov and Hoffman 2021).
+    A slow hyperparameter's jump pauses after its first swing, so the bar is set low. The quantities are the model's coordinates and the widest whitened direction.
     """
     metric, flight = tuning.geometry.metric, window.observed.flight
     axis = leading_directions(np.nan_to_num(metric.whiten(evidence.offsets)), 1).mT
@@ -229,8 +231,10 @@ def _length_change(tuning: HMCTuning, evidence: Evidence, window: Window) -> np.
     squared = root_mean_square(jump) ** 2
     forgetting = np.nan_to_num(squared / (2 * variance * moved), nan=1.0).clip(1e-6, 2)
     weight = (forgetting.min(-1, keepdims=True) / forgetting) ** 4
+    # However small each weight, thousands of quick quantities would outvote one slow one.
+    weight *= forgetting <= np.sort(forgetting, axis=-1)[:, :3][:, -1:]
     weight /= weight.sum(-1, keepdims=True)
     elasticity = (weight * np.nan_to_num(2 * (jump * growth).mean(-1) / squared)).sum(-1)
     wanted = _QUARTER_TURN / np.arccos(1 - (weight * forgetting).sum(-1))
-    change = np.minimum(wanted, np.exp(elasticity - 0.9)).clip(0.5, 2)
+    change = np.minimum(wanted, np.exp(elasticity - _WORTHWHILE_GROWTH)).clip(0.5, 2)
     return np.where(flight.walled.mean((1, 2, 3)) > 0.4, 0.6, change)
