@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jbayes.numerics.records import Tree
+from jbayes.numerics.threads import lapack_turns
 
 CACHED_PROGRAMS = 96
 CPU_OPTIONS = {
@@ -35,14 +36,17 @@ def precision(dtype: Any) -> Iterator[None]:
 
 
 class Compiled:
-    def __init__(self, program: Any, dtype: Any) -> None:
-        self._program, self._dtype = program, dtype
+    def __init__(self, program: Any, dtype: Any, turns: threading.Semaphore | None) -> None:
+        self._program, self._dtype, self._turns = program, dtype, turns
         # The shapes and types of what a call returns.
         self.results = program.out_info
 
     def __call__(self, *args: Tree) -> Tree:
         with precision(self._dtype):
-            return self._program(*jax.tree.leaves(args))
+            if self._turns is None:
+                return self._program(*jax.tree.leaves(args))
+            with self._turns:
+                return jax.block_until_ready(self._program(*jax.tree.leaves(args)))
 
 
 def compiled(
@@ -100,4 +104,5 @@ def _compile(
     with precision(dtype):
         lowered = jax.jit(lambda *leaves: function(*structure.unflatten(leaves))).lower(*args)
         program = lowered.compile(CPU_OPTIONS if device.platform == "cpu" else None)
-    return Compiled(program, dtype)
+    turns = lapack_turns()
+    return Compiled(program, dtype, turns if turns and "lapack_" in lowered.as_text() else None)

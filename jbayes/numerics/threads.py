@@ -31,8 +31,17 @@ def widen_xla_pool() -> None:
     A large batch of Cholesky factors or triangular solves hands work to XLA's pool and waits for
     it. With a program on each core and a pool of that size, all threads wait for ever.
     """
-    if cores() > 1:
+    from jax._src.xla_bridge import backends_are_initialized
+
+    if cores() > 1 and not backends_are_initialized():
         os.environ.setdefault("PJRT_NPROC", str(2 * cores()))
+
+
+@functools.cache
+def lapack_turns() -> threading.Semaphore | None:
+    """If XLA's pool could not be widened, programs that call LAPACK leave one thread of it free."""
+    pool = int(os.environ.get("PJRT_NPROC") or cores())
+    return None if pool > cores() else threading.Semaphore(max(pool - 1, 1))
 
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T], workers: int = 0) -> list[R]:

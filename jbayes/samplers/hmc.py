@@ -217,7 +217,8 @@ def _length_change(tuning: HMCTuning, evidence: Evidence, window: Window) -> np.
     """Lengthen until the slowest quantities forget their start, but only while that pays.
 
     It pays while their mean squared jump still grows, much as in SNAPER (Sountsov and Hoffman 2021).
-    A slow hyperparameter's jump pauses after its first swing, so the bar is set low. The quantities are the model's coordinates and the widest whitened direction.
+    A slow hyperparameter's jump pauses after its first swing, so the bar is set low.
+    The quantities are the model's coordinates and the widest whitened direction.
     """
     metric, flight = tuning.geometry.metric, window.observed.flight
     axis = leading_directions(np.nan_to_num(metric.whiten(evidence.offsets)), 1).mT
