@@ -71,7 +71,7 @@ def measure(case: str, converge: bool) -> str:
 
 
 def run(only: list[str]) -> None:
-    """With "converge" among `only`, each is a whole default run."""
+    """With "converge" among `only`, each is a run to convergence. Animals use the Gibbs sampler."""
     print("Size, on all cores")
     for case in [name for name in CASES if name in only] or CASES:
         print(f"  {case} {CASES[case][1]}: {fresh(measure, case, 'converge' in only)}", flush=True)
