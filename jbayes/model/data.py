@@ -2,6 +2,7 @@
 
 import numbers
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,10 +19,10 @@ def as_arrays(data: Tree, argument: str = "data") -> Tree:
     """Numbers, lists of numbers and columns become arrays; a data frame becomes a dict of them."""
 
     def convert(path: Any, leaf: Any) -> Any:
-        name = argument + jax.tree_util.keystr(path)
         if hasattr(leaf, "columns"):
+            name = argument + jax.tree_util.keystr(path)
             return as_arrays({column: leaf[column] for column in leaf.columns}, name)
-        return _as_array(name, leaf)
+        return _as_array(leaf, lambda: argument + jax.tree_util.keystr(path))
 
     return jax.tree.map_with_path(convert, data, is_leaf=_is_list_of_numbers)
 
@@ -66,15 +67,15 @@ def non_finite_entries(data: Tree) -> str:
     return f" There are missing or infinite values in {listing(found)}." if found else ""
 
 
-def _as_array(name: str, leaf: Any) -> Any:
+def _as_array(leaf: Any, name: Callable[[], str]) -> Any:
     if isinstance(leaf, jax.Array):
         return leaf
     if np.ma.is_masked(leaf):
-        raise InputError(f"{name} has masked entries. Drop them, or pass the mask as an array.")
+        raise InputError(f"{name()} has masked entries. Drop them, or pass the mask as an array.")
     array = np.asarray(leaf)
     if array.dtype.kind not in "biuf":
         raise InputError(
-            f"{name} must hold numbers only, not {type(leaf).__name__} of {array.dtype}. "
+            f"{name()} must hold numbers only, not {type(leaf).__name__} of {array.dtype}. "
             "Code categories as integers, and let the functions capture other settings."
         )
     if array.nbytes <= _LARGEST_COPY and not (array.flags.owndata and not array.flags.writeable):
