@@ -175,7 +175,9 @@ class Collapsed(Sampler):
     def tune(self, guess: Guess) -> Tree:
         # A softened sd is about 4 when it has an even share of the variance.
         ones = np.ones((len(guess.mean), self.size))
-        return Independence().tune(Guess(4 * ones, ones, None, ones.all(1))) if self.names else ()
+        return (
+            Independence().tune(Guess(4 * ones, ones, None, ones[:, 0] > 0)) if self.names else ()
+        )
 
     def observe(self, state: Tree) -> Tree:
         return state.position
