@@ -6,7 +6,6 @@ dependencies:
   - python>=3.11
   - pip
   - arviz>=0.22
-  - bed-reader>=1.0
   - filelock>=3.12
   - formulaic>=1.2
   - h5netcdf>=1.3
@@ -24,3 +23,5 @@ dependencies:
   - threadpoolctl>=3.1
   - tqdm>=4.66
   - xarray>=2024.11
+  - pip:
+      - bed-reader>=1.0
