@@ -166,6 +166,8 @@ def test_ctrl_c_keeps_what_was_drawn(monkeypatch):
         if label == "sampling" and done > 500:
             os.kill(os.getpid(), signal.SIGINT)
 
+    # A job that a shell puts in the background starts with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch:
         patch.setattr(run, "_CHUNK_SECONDS", 1e-4)
         patch.setattr(run.Progress, "show", interrupt)

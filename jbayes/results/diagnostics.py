@@ -49,7 +49,7 @@ def diagnose(draws: np.ndarray, groups: np.ndarray, rough: bool = False) -> Colu
         series[2], series[3] = flat <= low, flat > high
     series = series.reshape(-1, *split.shape[1:])
     halves, labels = Halves.of(series[: 2 * rows]), agreement.half_chain_groups(groups)
-    ess = effective_size(series[rows:]).reshape(3, rows)
+    spread_ess, *ess = effective_size(series).reshape(4, rows)
     changes = (draws[:, 1:] != draws[:, :-1]).view(np.uint8)
     moved, typical = (
         changes.max(axis=1, initial=0),
@@ -64,6 +64,7 @@ def diagnose(draws: np.ndarray, groups: np.ndarray, rough: bool = False) -> Colu
     }
     return {
         "ess_bulk": np.where(finite, ess[0], np.nan),
+        "ess_spread": spread_ess,
         "ess_tail": np.where(finite, np.minimum(ess[1], ess[2]), np.nan),
         **{
             n: np.where(finite & ~constant, np.fmax(x[:rows], x[rows:]), np.nan)

@@ -85,7 +85,8 @@ def smallest_ess(table: Columns) -> np.ndarray:
 
 def r_hat_limit(draws: Draws, table: Columns) -> np.ndarray:
     """The largest nested R-hat that passes, for each (data set, scalar)."""
-    ess = np.maximum(smallest_ess(table), 1)
+    # R-hat also tests distances from the median, which may mix more slowly than bulk or tails.
+    ess = np.maximum(np.fmin(smallest_ess(table), table["ess_spread"]), 1)
     unstored = dict.fromkeys(draws.running, 2 * min(draws.chains, GROUPS))
     groups = draws.per_row(unstored, half_chain_groups(draws.groups).max() + 1)
     counts, which = np.unique(groups, return_inverse=True)

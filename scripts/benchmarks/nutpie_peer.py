@@ -12,7 +12,7 @@ import jbayes as jb
 from benchmarks.measure import Moments, Timing, table_of, timed
 from jbayes.numerics.threads import cores, single_threaded_blas
 
-PATIENCE = 25.0
+PATIENCE = 20.0
 
 
 class Nutpie:

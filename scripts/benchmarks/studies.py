@@ -131,6 +131,12 @@ def memory() -> None:
         f"{n:,} draws": _in_a_process(_importing(call.format(n)) + _PEAK) for n in (1000, 10_000)
     }
     show("Peak memory under keep=", peaks, "MB", "1,000 draws")
+    call = "assert jb.sample(posteriors.hierarchical({}), seed=1).converged"
+    peaks = {
+        f"{n:,} groups": _in_a_process(_importing(call.format(n)) + _PEAK)
+        for n in (1000, 3000, 10_000)
+    }
+    show("Peak memory of a default run", peaks, "MB", "1,000 groups")
 
 
 def checkpoints() -> None:
