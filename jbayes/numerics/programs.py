@@ -31,9 +31,7 @@ _lock = threading.Lock()
 def precision(dtype: Any) -> Iterator[None]:
     """Trace in `dtype` throughout. Matrix products keep every bit of it, on a GPU too."""
     enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # JAX 0.7
-    double = np.dtype(dtype) == np.float64
-    # Float64 is exact at any setting, and XLA has its fast CPU kernels at the default one only.
-    with enable_x64(double), jax.default_matmul_precision(None if double else "highest"):
+    with enable_x64(np.dtype(dtype) == np.float64), jax.default_matmul_precision("highest"):
         yield
 
 
