@@ -1,8 +1,10 @@
 """The `jbayes` command: arguments in, library calls out."""
 
 import argparse
+import itertools
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,8 +12,9 @@ from typing import Any, NoReturn
 
 import jbayes as jb
 from jbayes.errors import InputError
+from jbayes.inputs.pedigrees import ID_COLUMNS, plain_name
 from jbayes.inputs.random_effects import grouping_columns
-from jbayes.inputs.relatives import id_column, names_sires
+from jbayes.inputs.relatives import names_sires
 from jbayes.inputs.tables import write_csv
 from jbayes.models.regression import density
 from jbayes.version import __version__
@@ -50,6 +53,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    except Exception:
+        # Python's own status, 1, would pass for a result that has not converged.
+        traceback.print_exc()
+        return 2
 
 
 class _Parser(argparse.ArgumentParser):
@@ -82,11 +89,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     fit.add_argument("--target-ess", type=float)
     related = fit.add_argument_group("random effects, as in y ~ x + (1 | animal)")
-    related.add_argument("--pedigree", type=Path, metavar="FILE", help="id, sire and dam")
+    related.add_argument("--pedigree", type=_path, metavar="FILE", help="id, sire and dam")
     role = related.add_mutually_exclusive_group()
     role.add_argument("--animal", metavar="COLUMN", help="the ids of an animal model")
     role.add_argument("--sire", metavar="COLUMN", help="the ids of a sire model")
-    related.add_argument("--breeding-values", type=Path, metavar="FILE.csv")
+    related.add_argument("--breeding-values", type=_path, metavar="FILE.csv")
     fit.set_defaults(run=_fit)
 
     average = commands.add_parser("average", help="average over the subsets of a formula's terms")
@@ -113,7 +120,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_shared(command: argparse.ArgumentParser, priors: list[str], default: str) -> None:
-    command.add_argument("file", type=Path, help="CSV, TSV, Parquet or xlsx")
+    command.add_argument("file", type=_path, help="CSV, TSV, Parquet or xlsx")
     command.add_argument("formula", help='such as "y ~ x + C(group)"')
     command.add_argument("--prior", choices=priors, help=f"by default {default}")
     command.add_argument("--g", type=float, help="for --prior g; by default the number of rows")
@@ -129,9 +136,9 @@ def _add_shared(command: argparse.ArgumentParser, priors: list[str], default: st
     reading.add_argument("--decimal", choices=[".", ","], metavar="MARK", help=". or ,")
     reading.add_argument("--encoding", default="utf-8-sig", help="by default UTF-8")
     writing = command.add_argument_group("writing")
-    writing.add_argument("--summary", type=Path, metavar="FILE.csv")
-    writing.add_argument("--draws", type=Path, metavar="FILE.nc", help="netCDF, which ArviZ opens")
-    writing.add_argument("--plots", type=Path, metavar="FOLDER")
+    writing.add_argument("--summary", type=_path, metavar="FILE.csv")
+    writing.add_argument("--draws", type=_path, metavar="FILE.nc", help="netCDF, which ArviZ opens")
+    writing.add_argument("--plots", type=_path, metavar="FOLDER")
 
 
 def _fit(options: argparse.Namespace) -> int:
@@ -158,19 +165,32 @@ def _fit_mixed(options: argparse.Namespace) -> int:
         raise InputError(f"--{unused[0].replace('_', '-')} does not go with random effects.")
     table, genetic = _read(options), {}
     if any(vars(options)[name] for name in _GENETIC):
-        column = options.animal or options.sire or id_column(grouping_columns(options.formula))
+        column = options.animal or options.sire or _id_column(grouping_columns(options.formula))
         kind = (
             jb.Sire if options.sire or (not options.animal and names_sires(column)) else jb.Animal
         )
-        pedigree = options.pedigree and jb.read_table(options.pedigree, encoding=options.encoding)
+        pedigree = options.pedigree and jb.read_table(
+            options.pedigree, encoding=options.encoding, labels=True
+        )
         genetic = {column: kind(pedigree)}
     model = jb.models.mixed(options.formula, table, genetic=genetic, missing=options.missing)
     fit = jb.sample(model, target_ess=options.target_ess, **_running(options))
     print(model, fit, sep="\n\n")
-    _write(options, fit)
     if options.breeding_values:
         write_csv(model.breeding_values(fit), options.breeding_values)
+    _write(options, fit)
     return 0 if fit.converged else 1
+
+
+def _id_column(groups: list[str]) -> str:
+    """The grouping column that a pedigree is for, if that is plain."""
+    likely = [name for name in groups if plain_name(name) in ID_COLUMNS or names_sires(name)]
+    if len(found := likely or groups) != 1:
+        raise InputError(
+            "Name the column that holds the pedigree's ids with --animal or --sire, "
+            "and give it a term such as (1 | animal) in the formula."
+        )
+    return found[0]
 
 
 def _model(options: argparse.Namespace, table: Any) -> Any:
@@ -199,13 +219,19 @@ def _read(options: argparse.Namespace) -> Any:
     """The table, once it is clear that the results can be written."""
     named = ("file", "pedigree", "summary", "draws", "breeding_values")
     files = [path.resolve() for path in map(vars(options).get, named) if path]
-    if len(set(files)) < len(files):
+    pairs = itertools.combinations(files, 2)
+    if any(a == b or (a.exists() and b.exists() and a.samefile(b)) for a, b in pairs):
         raise InputError("The tables that are read and written must be different files.")
     for path in files[1 + bool(vars(options).get("pedigree")) :]:
         if not path.parent.is_dir():
             raise InputError(f"Cannot write {path}: its folder does not exist.")
+    for path in filter(None, map(vars(options).get, ("summary", "breeding_values"))):
+        if path.suffix.lower() in (".xlsx", ".xls", ".parquet"):
+            raise InputError(f"{path} would hold CSV text; end its name in .csv.")
     reading = {name: vars(options)[name] for name in ("sheet", "decimal", "encoding")}
-    table = jb.read_table(options.file, **reading)
+    factors = re.findall(r"\b(?:C|factor)\(\s*`?([^`,)]+)", options.formula)
+    labels = [*factors, *grouping_columns(options.formula)]
+    table = jb.read_table(options.file, labels=labels, **reading)
     if options.plots:
         options.plots.mkdir(parents=True, exist_ok=True)
     return table
@@ -239,12 +265,16 @@ def _write(options: argparse.Namespace, result: Any) -> None:
         plots = {"density": fit.plot_density}
         if fit is result:
             plots["trace"] = fit.plot_trace
-        if fit.model and fit.model.simulate:
+        if fit.model and fit.model.simulate and set(fit.model.params) <= set(fit.draws):
             plots["predictive"] = fit.plot_predictive
         if hasattr(result, "inclusion"):
             plots["inclusion"] = result.plot
         for name, plot in plots.items():
             plot().savefig(options.plots / f"{name}.png", dpi=150)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def _number_or_text(text: str) -> float | str:

@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 
 class InputError(ValueError):
     """An argument, a model or a file cannot be used. The message names the cause."""
@@ -28,6 +30,20 @@ def number_between(name: str, value: Any, low: float = 0, high: float = math.inf
         bounds = f"above {low}" if high == math.inf else f"between {low} and {high}"
         raise InputError(f"{name} must be a finite number {bounds}, not {value!r}.")
     return float(value)
+
+
+def as_floats(name: str, values: Any) -> np.ndarray:
+    """An array of floats, in which a masked entry is NaN."""
+    try:
+        if np.ma.is_masked(values):
+            values = values.astype(float).filled(np.nan)
+        return np.asarray(values, float)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be numbers: {error}") from error
+
+
+def is_count(values: np.ndarray) -> np.ndarray:
+    return np.isfinite(values) & (values >= 0) & (values == np.round(values))
 
 
 def known_names(argument: str, names: Iterable[Any], known: Iterable[str]) -> None:

@@ -66,3 +66,12 @@ def test_errors_are_one_line(capsys, arguments, message):
 def test_info(capsys):
     assert main(["info"]) == 0
     assert f"jax {jax.__version__}" in capsys.readouterr().out
+
+
+def test_the_input_is_not_overwritten_under_another_name(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder))
+    before = (folder / "data.csv").read_bytes()
+    (folder / "link.csv").hardlink_to(folder / "data.csv")
+    for name in ("~/data.csv", "link.csv"):
+        assert main(["fit", name, "y ~ 1", "--summary", "data.csv"]) == 2
+    assert (folder / "data.csv").read_bytes() == before

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import integrate, stats
 
@@ -251,3 +252,10 @@ def test_multivariate_t():
 def test_bad_input(call, message):
     with pytest.raises(jb.InputError, match=message):
         call()
+
+
+def test_labels_and_masks_are_not_dropped():
+    belief = conjugate.discrete(pd.Series({"a": 1, "b": 1})).update(pd.Series({"b": 0.9, "a": 0.1}))
+    assert belief.posterior["a"] == pytest.approx(0.1)
+    with pytest.raises(jb.InputError, match="position 3"):
+        conjugate.normal(np.ma.masked_equal([1.0, 2, 3, -999], -999))

@@ -10,6 +10,7 @@ from jbayes import InputError
 from jbayes.inputs.collinearity import collinear, require_full_rank
 from jbayes.inputs.columns import clean_name
 from jbayes.inputs.formulas import design
+from jbayes.inputs.random_effects import mixed_design
 from jbayes.numerics.least_squares import triangle
 
 X = np.array([1.0, 2.0, 4.0, 8.0, 9.0])
@@ -112,3 +113,22 @@ def test_blocked_triangle_has_the_same_gram_matrix():
     A = np.random.default_rng(0).normal(size=(70_001, 5))
     root = triangle(A[:, :4], A[:, 4], shift=1.0)
     np.testing.assert_allclose(root, np.linalg.cholesky((A - 1).T @ (A - 1)).T, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ("y - x ~ g", r"I\(y - x\)"),
+        ("(y - 1) ~ g", "left side"),
+        ("y ~ I(x - x.mean())", "no methods"),
+        ("y ~ g + offset(x)", "offset= or exposure="),
+    ],
+)
+def test_habits_from_elsewhere_are_explained(formula, message):
+    with pytest.raises(InputError, match=message):
+        design(formula, table())
+
+
+def test_a_dot_leaves_out_row_labels_and_groups_but_not_slopes():
+    data = table().reset_index(names="Unnamed: 0")
+    assert mixed_design("y ~ . + (x | g)", data)[0].labels == ["Intercept", "x"]

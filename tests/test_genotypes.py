@@ -74,7 +74,7 @@ def test_gblup_with_a_singular_matrix_is_ridge_regression():
     X, y = rng.binomial(2, 0.5, (12, 5)), rng.normal(size=12)
     G, W, p = jb.genomic_relationship(X), X - X.mean(0), X.mean(0) / 2
     options = {"variances": {"id": 2 * p @ (1 - p), "residual": 2}, "mean": 0}
-    genetic = {"id": jb.Animal(matrix=G[::-1])}
+    genetic = {"id": jb.Animal(matrix=G.rename(index=str, columns=str)[::-1])}
     model = jb.models.mixed(
         "y ~ (1 | id)", {"id": range(9), "y": y[:9]}, genetic=genetic, **options
     )

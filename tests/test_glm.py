@@ -73,7 +73,7 @@ def test_new_rows_are_simulated_with_their_own_trials():
 @pytest.mark.parametrize(
     ("formula", "options", "message"),
     [
-        ("y ~ x", {}, "needs trials=, in rows 1, 2, 3, 4"),
+        ("y ~ x", {}, "needs trials= or .*, in rows 1, 2, 3, 4"),
         ("n ~ x", {"trials": "y"}, "n is above y in rows 0"),
         ("I(y / n) ~ x", {"trials": "n"}, "not a count"),
         ("y ~ 1", {"family": "poisson", "exposure": "x"}, "x is not above 0 in rows 0, 1, 2"),
@@ -86,3 +86,20 @@ def test_new_rows_are_simulated_with_their_own_trials():
 def test_bad_input_is_refused_with_its_cause(formula, options, message):
     with pytest.raises(jb.InputError, match=message):
         glm(formula, DATA, **options)
+
+
+def test_a_labelled_prior_is_read_by_its_labels():
+    mean, sd = pd.Series({"x": 1.0, "Intercept": 2}), pd.Series({"Intercept": 3.0, "x": 4})
+    priors = glm("y ~ x", DATA, trials="n", beta_prior=(mean, sd)).priors
+    assert priors["beta[x]"] == "Normal(mean 1, sd 4)"
+
+
+def test_flat_priors_on_other_scales_have_no_bayes_factor():
+    def flat(data=DATA, link="logit"):
+        return glm("y ~ x", data, link=link, trials="n", beta_prior="flat")
+
+    flat().require_comparable(flat())
+    with pytest.raises(jb.InputError, match="column x differs"):
+        flat().require_comparable(flat(DATA.assign(x=1000 * DATA.x)))
+    with pytest.raises(jb.InputError, match="improper parts"):
+        flat().require_comparable(flat(link="probit"))

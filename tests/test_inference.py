@@ -180,3 +180,13 @@ def test_plots_draw_a_bounded_number_of_lines():
     assert len(fit.derive(lambda p: p["rate"] ** jnp.array([1, 2, -1])).plot_pairs().axes) == 6
     assert np.array_equal(fit.plot_predictive().axes[1].lines[1].get_ydata(), np.sort(Y))
     pyplot.close("all")
+
+
+def test_sensitivity_to_a_response_that_the_density_holds_as_statistics():
+    X, y = np.random.default_rng(0).normal(size=(30, 2)), np.random.default_rng(1).normal(size=30)
+    model = jb.models.linear(X, y, intercept=False)
+    found = jb.sensitivity(jb.exact(model).sample(20_000, seed=1), "y", "beta")
+    assert (np.abs(found.value - np.linalg.pinv(X)) < 4.5 * found.se).all(axis=None)
+    idle = jb.Model(lambda p, data: -(p["x"] ** 2), {"x": jb.real()}, {"unused": 1.0})
+    with pytest.raises(jb.InputError, match="never reads unused"):
+        jb.sensitivity(jb.Fit.of_independent({"x": y}, idle, "draws"), "unused")

@@ -100,3 +100,41 @@ def subsampled():
 def test_what_it_cannot_handle_is_refused_by_name(model, message):
     with pytest.raises(jb.InputError, match=message):
         jb.from_numpyro(model)
+
+
+def test_new_rows_pass_through_deterministic_sites_and_sizes():
+    def model(x, rows, y=None):
+        slope = numpyro.sample("slope", dist.Uniform(0.0, 10.0))
+        with numpyro.plate("rows", rows):
+            numpyro.sample("y", dist.Normal(numpyro.deterministic("mu", slope * x), 1), obs=y)
+
+    fit = jb.sample(jb.from_numpyro(model, (X, 12, Y)), seed=1, target_ess=4000)
+    mean, sd = 10 * X @ Y / (X @ X), (1 + 100 / (X @ X)) ** 0.5
+    new = {"x": np.array([10.0]), "rows": 1}
+    assert errors_of_moments(fit.predict(new), "y", mean, sd).max() < 4
+    density = fit.predictive_density(new | {"y": np.array([mean + 1])})
+    assert abs(density.value[0] - stats.norm.pdf(1, 0, sd)) < 4 * density.se[0]
+
+
+def test_the_fixed_entries_of_correlation_matrices_need_not_move():
+    def model():
+        numpyro.sample("matrix", dist.LKJ(3, 2.0))
+        numpyro.sample("factor", dist.LKJCholesky(3, 2.0))
+
+    fit = jb.sample(jb.from_numpyro(model), seed=1, target_ess=4000)
+    assert fit.converged and "so this is its prior" in repr(fit)
+    # A correlation is Beta(2.5, 2.5) on (−1, 1).
+    both = fit.derive(lambda p: jnp.stack([p["matrix"][2, 1], p["factor"][2, 0]]))
+    assert errors_of_moments(both, "value", 0, 6**-0.5).max() < 4
+
+
+def test_observations_of_the_wrong_shape_or_range_are_named():
+    with pytest.raises(jb.InputError, match=r"shape \(12, 1\) and a distribution of shape \(12,\)"):
+        jb.from_numpyro(regression, (X, Y[:, None]))
+
+    def counts(y):
+        rate = numpyro.sample("rate", dist.Exponential())
+        numpyro.sample("seen", dist.Poisson(rate), obs=y)
+
+    with pytest.raises(jb.InputError, match="observations of seen lie outside"):
+        jb.sample(jb.from_numpyro(counts, (np.array([1, -2]),)))

@@ -75,7 +75,7 @@ def test_a_maternal_grandsire_counts_as_an_unlisted_dam_of_his():
         (table((1, 3, 0), (2, 1, 0), (3, 2, 0), (4, 3, 0)), "cycle: 1, 2, 3 would"),
         (table((1, 1, 0)), "cycle: 1 "),
         (table((3, 1, 2), (3, 1, 4)), "different parents for 3"),
-        (table((0, 1, 2)), "no id in row 1"),
+        (table((0, 1, 2)), "no id in row 0"),
         (table((3, 99, 99)), "99 as both"),
         (table(("Bo", 0, 0), ("c", "BO", 0)), "the parent BO"),
         (table((3, 1, -9)), "the parent -9"),
@@ -94,3 +94,21 @@ def test_a_maternal_grandsire_counts_as_an_unlisted_dam_of_his():
 def test_a_faulty_pedigree_is_refused_by_name(given, message):
     with pytest.raises(jb.InputError, match=message):
         jb.Pedigree(given)
+
+
+def test_ids_come_from_a_named_index_and_never_from_a_later_column():
+    rows = pd.DataFrame({"sire": [1, 1, 3], "dam": [2, 2, 4], "born": [2001, 2002, 2003]})
+    assert list(jb.Pedigree(rows.set_axis(pd.Index([3, 4, 5], name="id"))).ids) == list("12345")
+    with pytest.raises(jb.InputError, match="not clear which"):
+        jb.Pedigree(rows)
+
+
+def test_a_selfed_parent_is_no_dam():
+    pedigree = jb.Pedigree(table(("a", "z", "z"), ("b", "z", "m")), selfing=True)
+    assert list(pedigree.ids[pedigree.dams]) == ["m"]
+
+
+def test_a_genomic_matrix_without_ids_is_not_joined_by_row_number():
+    matrix = jb.genomic_relationship(np.random.default_rng(0).integers(0, 3, (8, 20)))
+    with pytest.raises(jb.InputError, match="needs ids"):
+        jb.Animal(matrix=matrix)

@@ -178,3 +178,31 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_table(tmp_path, plain):
         killer.join()
     assert 0 < len(written) < 12
     pd.testing.assert_frame_equal(rows(study), rows(plain), check_exact=True)
+
+
+def test_a_method_that_captures_or_ignores_its_data_is_refused():
+    def captured(data, n):
+        sampler = jb.Gibbs({"mu": lambda key, p, _: data["y"][0] + jb.random.normal(key)})
+        return jb.Model(None, {"mu": jb.real()}, data), sampler
+
+    with pytest.raises(jb.InputError, match="other code for each data set"):
+        run(methods={"captured": captured})
+    with pytest.raises(jb.InputError, match="same data in every replicate"):
+        run(methods={"fixed": lambda data, n: shrunk(0)({"y": np.ones(n)}, n)})
+    with pytest.raises(jb.InputError, match="grid uses width"):
+        run(grid={"width": [1]})
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_each_replicate_is_labelled_by_its_own_levels(sampled):
+    def simulate(rng):
+        level, effect = [("b", 5), ("c", -5)][rng.integers(2)]
+        y = np.repeat([0, effect], 10) + rng.normal(size=20)
+        return {"g": ["a"] * 10 + [level] * 10, "y": y}, {"beta[g[T.b]]": 5, "beta[g[T.c]]": -5}
+
+    def method(data):
+        model = jb.models.linear("y ~ g", data)
+        return (model, model.sampler) if sampled else model
+
+    table = jb.study(simulate, {"m": method}, replicates=12, seed=1).table.dropna(subset="truth")
+    assert table["parameter"].nunique() == 2 and (table["mean"] - table["truth"]).abs().max() < 2

@@ -98,3 +98,8 @@ def test_modes_under_flat_priors_are_the_published_fits():
 def test_bad_input_is_refused_with_its_cause(formula, options, message):
     with pytest.raises(jb.InputError, match=message):
         survival(formula, DATA, **options)
+
+
+def test_an_event_in_two_spellings_is_not_taken_as_censored():
+    with pytest.raises(jb.InputError, match="Dead beside 'dead'"):
+        survival("t ~ x", DATA.assign(s=["dead", "Dead", "alive", "dead"] * 2), event=("s", "dead"))

@@ -98,3 +98,28 @@ def test_workbooks_and_parquet(tmp_path):
 def test_exported_text_stays_text(tmp_path):
     write_csv(pd.DataFrame({"@a": [-1.5], "b": ["+1"]}, index=["=1+1"]), tmp_path / "out.csv")
     assert (tmp_path / "out.csv").read_text("utf-8-sig").split() == [",'@a,b", "'=1+1,-1.5,'+1"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,sire,dam\n\nA,NA,NA\nB,,\nC,A,B\nD,A,B\n",
+        "id sire  dam\nA NA NA\n B NA NA\nC A B \nD A B\n",
+        "Herd 7\n\nid,sire,dam\nA,,\nB,,\nC,A,B\nD,A,B\n",
+    ],
+)
+def test_a_table_of_words_keeps_its_header(tmp_path, text):
+    table = read(tmp_path, text)
+    assert list(table) == ["id", "sire", "dam"] and list(table["id"]) == list("ABCD")
+
+
+def test_the_last_row_may_begin_with_a_gap(tmp_path):
+    assert read(tmp_path, "y,x\n1,1\n2,3\n,6\n")["x"].tolist() == [1, 3, 6]
+
+
+def test_labels_that_look_like_numbers_stay_apart(tmp_path):
+    long = ["123456789012345678", "123456789012345679"]
+    text = f"plot,tag,dose,sire\n1.1,12E4,1.0,{long[0]}\n1.10,7,1,{long[1]}\n1.2,8,2.5,\n"
+    table = read(tmp_path, text, labels=["plot", "tag", "dose"])
+    assert list(table["plot"]) == ["1.1", "1.10", "1.2"] and table["tag"].iloc[0] == "12E4"
+    assert list(table["dose"]) == [1, 1, 2.5] and list(table["sire"][:2]) == long

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.errors import InputError
+from jbayes.errors import InputError, as_floats, is_count
 from jbayes.numerics.records import Array
 
 _RULES: dict[str, Callable[[Any], Any]] = {
@@ -15,7 +15,7 @@ _RULES: dict[str, Callable[[Any], Any]] = {
     "a number": lambda x: ~np.isnan(x),
     "above 0": lambda x: np.isfinite(x) & (x > 0),
     "at least 0": lambda x: np.isfinite(x) & (x >= 0),
-    "a count (0, 1, 2, ...)": lambda x: np.isfinite(x) & (x >= 0) & (x == np.round(x)),
+    "a count (0, 1, 2, ...)": is_count,
     "True or False": lambda x: (x == 0) | (x == 1),
     "between 0 and 1": lambda x: (x > 0) & (x < 1),
 }
@@ -28,10 +28,7 @@ def traced(*values: Any) -> bool:
 
 def checked(name: str, value: Any, rule: str = "finite", like: Any = None) -> Array:
     """`value` as floats, with the shape of `like` if that is given."""
-    try:
-        array = jnp.asarray(value, float) if traced(value) else np.asarray(value, float)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be numbers: {error}") from error
+    array = jnp.asarray(value, float) if traced(value) else as_floats(name, value)
     if not traced(array) and not (fine := _RULES[rule](array)).all():
         where = f" at position {np.flatnonzero(~fine)[0]}" if array.ndim else ""
         raise InputError(f"{name} must be {rule}, and is {array[~fine][0]:g}{where}.")

@@ -85,7 +85,7 @@ class Binomial(Conjugate):
     def update(self, successes: Any, trials: Any = 1) -> Self:
         successes = checked("successes", successes, COUNT)
         failures = checked("trials", trials, COUNT, successes) - successes
-        require(failures >= 0, "successes is larger than trials, which is 1 unless it is given.")
+        require(failures >= 0, "successes is larger than trials. Give successes, then trials.")
         ways = -laws.log_beta(successes + 1, failures + 1) - jnp.log1p(successes + failures)
         return self._moved(ways.sum(), a=self.a + successes.sum(), b=self.b + failures.sum())
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jbayes.conjugate.checks import checked, require
 from jbayes.errors import InputError, listing
+from jbayes.model.labels import in_label_order
 from jbayes.numerics.records import Array, Record, static
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 def discrete(prior: Any) -> "Hypotheses":
     """Hypotheses with prior probabilities or odds, as a dict by name or as a vector."""
+    prior = prior.to_dict() if hasattr(prior, "loc") else prior
     named = isinstance(prior, Mapping)
     odds = checked("prior", list(prior.values()) if named else prior, "at least 0")
     require(
@@ -69,6 +71,7 @@ class Hypotheses(Record):
         return pd.DataFrame({"probability": np.exp(self.log_probabilities)}, list(self.names))
 
     def _aligned(self, name: str, values: Any, rule: str) -> Array:
+        values = in_label_order(name, values, self.names)
         if isinstance(values, Mapping) and set(values) == set(self.names):
             values = [values[key] for key in self.names]
         if isinstance(values, Mapping) or (array := checked(name, values, rule)).shape[:1] != (

@@ -20,7 +20,8 @@ from jbayes.engine.survey import LARGEST_CLIMB, SCOUTS, Survey
 from jbayes.engine.workers import Workers
 from jbayes.errors import InputError, known_names
 from jbayes.model.checks import trace_checked
-from jbayes.model.data import cast, non_finite_entries
+from jbayes.model.data import cast
+from jbayes.model.indices import out_of_bounds
 from jbayes.model.labels import check_labels
 from jbayes.model.model import Model
 from jbayes.model.target import Target
@@ -147,7 +148,12 @@ class Job:
             )
         starts = find_starts(team, survey, given, bits.derive(keys, 0))
         if len(starts.failed) == len(keys):
-            raise InputError(starts.failed[0] + non_finite_entries(target.data))
+            raise InputError(starts.failed[0] + self.model.faults_in_data())
+        if sampler.parts() and target.density:
+            with precision(self.dtype):
+                starts.failed |= out_of_bounds("log_density", target.density, self.data)
+        if len(starts.failed) == len(keys):
+            raise InputError(starts.failed[0])
         return starts
 
     def _run(self, team: Workers, plan: Plan, keys: np.ndarray, guess: Guess) -> Run:

@@ -36,17 +36,7 @@ def bayes_factor(first: Fit, second: Fit, *, seed: Any = 0) -> Estimate:
     The models must be fitted to the same observations. Their priors must be proper, but for a part
     that both share, such as a flat intercept.
     """
-    models = _model(first), _model(second)
-    for model in models:
-        if not model.normalized:
-            model.require_evidence()
-    if models[0].normalized != models[1].normalized:
-        parts = [m.normalized if isinstance(m.normalized, str) else "none" for m in models]
-        raise InputError(
-            f"The improper parts of the priors differ ({parts[0]}; {parts[1]}), so the Bayes factor "
-            "would be arbitrary."
-        )
-    _require_same_observations(*models)
+    _model(first).require_comparable(_model(second))
     one, other = _bridge(first, seed), _bridge(second, seed, stream=1)
     return Estimate(one.value - other.value, math.hypot(one.se, other.se))
 
@@ -58,20 +48,6 @@ def _model(fit: Fit) -> Model:
     assert fit.model is not None
     flat.require_smooth(fit.model, "Bridge sampling")
     return fit.model
-
-
-def _require_same_observations(first: Model, second: Model) -> None:
-    """The entries that both models can simulate are their observations."""
-    if not (
-        first.simulate
-        and second.simulate
-        and isinstance(first.data, dict)
-        and isinstance(second.data, dict)
-    ):
-        return
-    for name in set(first.observed()) & set(second.observed()):
-        if not np.array_equal(first.data[name], second.data[name], equal_nan=True):
-            raise InputError(f"The two models were fitted to different observations of {name}.")
 
 
 def _bridge(fit: Fit, seed: Any, stream: int = 0) -> Estimate:

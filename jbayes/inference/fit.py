@@ -288,7 +288,7 @@ class Fit:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file that `jb.load` and ArviZ open. It holds no code."""
-        storage.save(path, self._outcome)
+        storage.save(path, self._outcome, self.model)
 
     def warned(self) -> Self:
         """Issue a `ConvergenceWarning` if the fit has not converged."""

@@ -1,5 +1,6 @@
 """`sample_many`: one model, many data sets, one compilation."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -71,8 +72,9 @@ class Fits:
     def __getitem__(self, index: int) -> Fit:
         index, whole = range(len(self))[index], self.outcome
         tuning = {name: value[index : index + 1] for name, value in whole.tuning.items()}
-        one = Outcome(whole.draws.dataset(index), [whole.verdicts[index]], whole.about, tuning)
-        return Fit(one, self._models[index])
+        model = self._models[index]
+        draws = dataclasses.replace(whole.draws.dataset(index), coords=model.coords)
+        return Fit(Outcome(draws, [whole.verdicts[index]], whole.about, tuning), model)
 
     def __iter__(self) -> Iterator[Fit]:
         return map(self.__getitem__, range(len(self)))

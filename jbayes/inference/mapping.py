@@ -12,6 +12,7 @@ from jbayes.engine import store
 from jbayes.errors import InputError, listing
 from jbayes.model import checks
 from jbayes.model.data import cast
+from jbayes.model.indices import out_of_bounds
 from jbayes.model.target import each_chain
 from jbayes.numerics import bits
 from jbayes.numerics.programs import compiled
@@ -90,6 +91,7 @@ def over_draws(
     data: Tree,
     seed: np.ndarray | None = None,
     most: float = math.inf,
+    check_indices: bool = False,
 ) -> tuple[Tree, int]:
     """Results in the layout of `Draws`, and the thinning that kept them within `most` numbers."""
     if not draws.values:
@@ -97,10 +99,17 @@ def over_draws(
     try:
         mapped = DrawMap(label, function, flattened(draws.thinned(draws.length)), data)
     except InputError as error:
-        if draws.running and isinstance(error.__cause__, KeyError):
-            unstored = f"The draws of {listing(draws.running)} were not stored; name them in keep."
-            raise InputError(f"{error} {unstored}") from error
+        cause = error.__cause__
+        if isinstance(cause, KeyError) and (unstored := set(cause.args) & set(draws.running)):
+            message = (
+                f"This needs the draws of {listing(unstored)}. Sample again, and name it in keep."
+            )
+            raise InputError(message) from error
         raise
+    if check_indices:
+        alone = jax.tree.map(lambda leaf: leaf[None], mapped.data)
+        if faults := out_of_bounds(label, mapped.traced, alone):
+            raise InputError(faults[0])
     step = max(math.ceil(mapped.size * draws.chains * draws.length / most), 1)
     results = mapped(flattened(draws.thinned(step)), seed)
     return jax.tree.map(lambda x: x.reshape(1, *x.shape[:-1], -1, draws.chains), results), step

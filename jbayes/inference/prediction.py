@@ -29,6 +29,8 @@ def part_of(model: Model | None, name: str) -> Callable[..., Any]:
     """One of the model's optional functions, or an error that says how to supply it."""
     if model is None:
         raise InputError("This fit has no model. Pass model= to jb.load or Fit.from_draws.")
+    if name == "sample_prior" and model.sample_prior is None and isinstance(model.normalized, str):
+        raise InputError(f"An improper prior ({model.normalized}) has no draws. Use a proper one.")
     if getattr(model, name) is None:
         raise InputError(f"This needs the model's {name}. Pass {name}= to jb.Model.")
     return getattr(model, name)
@@ -64,7 +66,7 @@ def simulation(model: Model | None) -> Callable[[Array, Values, Tree], Values]:
 
 def predict(draws: Draws, model: Model | None, new: Any, seed: Any) -> dict[str, np.ndarray]:
     function, key = simulation(model), key_data(checked_seed(seed))
-    return over_draws("simulate", function, draws, _data(model, new), key, MOST_NUMBERS)[0]
+    return _over_rows("simulate", function, draws, model, new, key)[0]
 
 
 def log_likelihood(draws: Draws, model: Model | None, new: Any = None) -> tuple[np.ndarray, int]:
@@ -77,10 +79,19 @@ def log_likelihood(draws: Draws, model: Model | None, new: Any = None) -> tuple[
             raise InputError("log_likelihood must return one term an observation, not their sum.")
         return terms
 
-    return over_draws("log_likelihood", pointwise, draws, _data(model, new), most=MOST_NUMBERS)
+    return _over_rows("log_likelihood", pointwise, draws, model, new)
 
 
 def predictive_density(draws: Draws, model: Model | None, new: Any) -> Estimate:
+    part_of(model, "log_likelihood")
+    assert model is not None
+    data = model.data_for(new)
+    for name, fitted in model.observed().items():
+        inherited = data[name] is fitted and name not in new
+        if inherited or data[name] is None or np.isnan(data[name]).all():
+            raise InputError(
+                f"new must hold the observations whose density is wanted; {name} is absent."
+            )
     return mean_of(np.exp(log_likelihood(draws, model, new)[0]), draws.groups)
 
 
@@ -90,12 +101,28 @@ def dic(draws: Draws, model: Model | None) -> DIC:
         "log_likelihood",
         lambda _, p, data: -2 * jnp.sum(function(p, data)),
         draws,
-        _data(model, None),
+        model and model.data,
     )[0]
     mean, p_d = float(deviance.mean()), float(deviance.var(ddof=1) / 2)
     return DIC(mean + p_d, mean, p_d)
 
 
-def _data(model: Model | None, new: Any) -> Tree:
-    assert model is not None
-    return model.data if new is None else as_arrays(model.data_for(new), "new")
+def _over_rows(
+    label: str, function: Any, draws: Draws, model: Any, new: Any, key: np.ndarray | None = None
+) -> tuple[Tree, int]:
+    """`over_draws` for the model's data or `new`, where the stored derived quantities are stale."""
+    if new is None:
+        return over_draws(label, function, draws, model.data, key, MOST_NUMBERS)
+    stale = model.traced_derived().program.results if model.derived else ()
+
+    def afresh(key: Array, values: Values, data: Tree) -> Tree:
+        class Rederived(dict[str, Array]):
+            def __missing__(self, name: str) -> Array:
+                if name not in stale:
+                    raise KeyError(name)
+                return model.derived(dict(self), data)[name]
+
+        return function(key, Rederived({n: v for n, v in values.items() if n not in stale}), data)
+
+    data = as_arrays(model.data_for(new), "new")
+    return over_draws(label, afresh, draws, data, key, MOST_NUMBERS, check_indices=True)

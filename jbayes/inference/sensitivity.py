@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.errors import InputError, known_names
+from jbayes.errors import InputError, known_names, listing
 from jbayes.inference.fit import Fit
 from jbayes.inference.mapping import DrawMap, Estimate, flattened, of_draw
 from jbayes.inference.prediction import MOST_NUMBERS, part_of
+from jbayes.model.model import Model
 from jbayes.numerics.records import Array, Tree, Values
 from jbayes.results.draws import Draws, row_labels
 
@@ -23,7 +24,8 @@ def sensitivity(fit: Fit, wrt: str | Sequence[str], of: Any = None) -> Estimate:
     """Derivatives of posterior means with respect to entries of the model's `data`.
 
     For an entry α, d E[f] / dα = Cov(f, ∂ log p / ∂α) + E[∂f / ∂α], by automatic differentiation.
-    That fails where α moves a bound of the support, so such an entry is refused.
+    That fails where α moves a bound of the support, so such an entry is refused. A built-in
+    model's prior is held as it is, even where it was set from the data.
 
     Args:
         fit: A fit whose model has a dict as its data.
@@ -52,8 +54,15 @@ def sensitivity(fit: Fit, wrt: str | Sequence[str], of: Any = None) -> Estimate:
             (dict(zip(entries, jax.tree.leaves(data), strict=True)) | dict(alpha)).values()
         )
 
+    summarised = _summarised(model, list(entries), names, quantity_may_read=callable(of))
+
     def density(key: Array, values: Values, both: Tree) -> Array:
-        return log_density(model.space.in_order(values), at(*both))
+        p = model.space.in_order(values)
+        total = log_density(p, at(*both))
+        if summarised:
+            data = at({name: both[0][name] for name in summarised}, both[1])
+            total += jnp.sum(part_of(model, "log_likelihood")(p, data))
+        return total
 
     def terms(key: Array, values: Values, both: Tree) -> Any:
         score = jax.grad(lambda a: density(key, values, (a, both[1])))(both[0])
@@ -93,6 +102,26 @@ def sensitivity(fit: Fit, wrt: str | Sequence[str], of: Any = None) -> Estimate:
     index = [x for n in order for x in row_labels(n, found[n].shape[:-1], draws.dims, draws.coords)]
     columns = [label for name in names for label in row_labels(name, alpha[name].shape, {}, {})]
     return Estimate(*(pd.DataFrame(table, index, columns) for table in (value, np.sqrt(variance))))
+
+
+def _summarised(
+    model: Model, entries: list[str], names: list[str], quantity_may_read: bool
+) -> list[str]:
+    """The entries that the likelihood reads, but the density only through stored statistics."""
+
+    def read_by(part: str) -> set[str]:
+        if getattr(model, part) is None:
+            return set()
+        flags = jax.tree.leaves(model.traced(part, getattr(model, part)).program.reads()[1])
+        return {name for name, flag in zip(entries, flags, strict=True) if flag}
+
+    unread = set(names) - read_by("log_density")
+    summarised = unread and unread & read_by("log_likelihood")
+    if not quantity_may_read and (idle := unread and unread - summarised - read_by("derived")):
+        raise InputError(
+            f"The model never reads {listing(sorted(idle))}, so nothing depends on it."
+        )
+    return sorted(summarised)
 
 
 def _quantity(of: Any, draws: Draws, derived: Any) -> tuple[Callable[..., Values], list[str]]:

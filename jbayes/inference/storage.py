@@ -20,8 +20,12 @@ from jbayes.samplers.protocol import Sampler
 from jbayes.version import __version__
 
 
-def save(path: str | os.PathLike[str], outcome: Outcome) -> None:
-    about = outcome.about | (identity(outcome.job) if outcome.job else {})
+def save(path: str | os.PathLike[str], outcome: Outcome, model: Model | None) -> None:
+    about = outcome.about
+    if outcome.job:
+        about = about | identity(outcome.job)
+    elif model is not None and "fingerprints" not in about:
+        about = about | {"fingerprints": _of_model(model, about), "versions": versions()}
     facts = {
         "about": about,
         "verdict": dataclasses.asdict(outcome.verdicts[0]),
@@ -43,10 +47,8 @@ def load(path: str | os.PathLike[str], model: Model | None, sampler: Sampler | N
             about["reason"]
         )
         require_same(about, job.fingerprints(), str(path))
-    elif model is not None and snapshot:
-        with precision(about["dtype"]):
-            target, derived = model.target(), model.traced_derived()
-        require_same(about, model_fingerprints(target, derived, target.data), str(path))
+    elif model is not None and "fingerprints" in about:
+        require_same(about, _of_model(model, about), str(path))
     return Outcome(draws, [Verdict(**facts["verdict"])], about, arrays["tuning"], job, snapshot)
 
 
@@ -69,6 +71,12 @@ def require_same(stored: dict[str, Any], fingerprints: dict[str, str], what: str
             raise InputError(
                 f"{what} was made with a difference in the {part}. Pass the same ones."
             )
+
+
+def _of_model(model: Model, about: dict[str, Any]) -> dict[str, str]:
+    with precision(about.get("dtype", "float64")):
+        target, derived = model.target(), model.traced_derived()
+    return model_fingerprints(target, derived, target.data)
 
 
 def versions() -> str:

@@ -26,6 +26,8 @@ def as_frame(table: Any, argument: str = "data") -> Any:
         usage = f"{argument} must be a data frame or a dict of columns"
         if table is None or isinstance(table, str) or hasattr(table, "__fspath__"):
             raise InputError(f"{usage}, not {table!r}. jb.read_table reads a file.")
+        if isinstance(table, dict) and all(map(np.isscalar, table.values())):
+            table = [table] * bool(table)
         try:
             table = pd.DataFrame(table)
         except (TypeError, ValueError) as error:

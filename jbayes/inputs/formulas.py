@@ -16,6 +16,12 @@ INTERCEPT = "Intercept"
 # 16 GB of doubles. A factor with a level for almost every row gets there by accident.
 MOST_ENTRIES = 2 * 10**9
 
+_AS_IN_R = {
+    "offset": "Pass offset= or exposure= to jb.models.glm.",
+    "Surv": 'Write the time alone, and pass event=("column", value) to jb.models.survival.',
+    "cbind": "Write the successes alone, and pass trials= to jb.models.glm.",
+}
+
 
 @dataclass(frozen=True)
 class Design:
@@ -46,12 +52,20 @@ class Design:
         """The design matrix of new rows, with the levels, knots and centres of the original."""
         return self.encoder(new)
 
-    def responses(self, new: Any) -> Any:
-        """The response in new rows; one NaN if they lack its columns."""
-        return self.encoder.responses(new) if hasattr(self.encoder, "responses") else np.nan
+    def responses(self, new: Any, rows: int) -> np.ndarray:
+        """The response in new rows; NaN if they lack its columns."""
+        found = self.encoder.responses(new) if hasattr(self.encoder, "responses") else np.nan
+        return np.full(rows, found)
 
 
-def design(formula: str, data: Any, *, missing: str = "error", extra: Sequence[str] = ()) -> Design:
+def design(
+    formula: str,
+    data: Any,
+    *,
+    missing: str = "error",
+    extra: Sequence[str] = (),
+    needed: Sequence[str] = (),
+) -> Design:
     """Evaluate a fixed-effects formula such as "log(y) ~ x + C(group)", or one with no left side.
 
     Args:
@@ -59,6 +73,7 @@ def design(formula: str, data: Any, *, missing: str = "error", extra: Sequence[s
         data: A data frame or a dict of columns.
         missing: "error" or "drop", for rows that lack a predictor. A missing response is NaN.
         extra: Further columns that no row may lack, such as groups. A dot leaves them out.
+        needed: Likewise, but a dot takes them in.
     """
     known_names("missing", [missing], ("error", "drop"))
     frame = columns.as_frame(data)
@@ -68,15 +83,14 @@ def design(formula: str, data: Any, *, missing: str = "error", extra: Sequence[s
     if both := set(map(str, left or ())) & set(map(str, right)):
         raise InputError(f"{spelling.with_names(both.pop(), names)} is on both sides of the ~.")
     used = spelling.positions(str(list(right)))
-    needed = {p: _column(frame, names[p]) for p in (*used, *map(names.index, wanted))}
-    complete, remarks = _complete_rows(needed.values(), len(frame), missing)
+    read = {p: _column(frame, names[p]) for p in (*used, *map(names.index, (*wanted, *needed)))}
+    complete, remarks = _complete_rows(read.values(), len(frame), missing)
     index = frame.index[complete]
     if remarks:
-        needed = {p: column[complete] for p, column in needed.items()}
+        read = {p: column[complete] for p, column in read.items()}
     declared = re.findall(rf"\b(?:C|factor)\({spelling.ALIAS}[,)]", str(list(right)))
     typed = {
-        p: (columns.categories if str(p) in declared else columns.by_content)(needed[p])
-        for p in used
+        p: (columns.categories if str(p) in declared else columns.by_content)(read[p]) for p in used
     }
     levels = {p: c.cat.categories for p, c in typed.items() if c.dtype.name == "category"}
     _check_levels(right, levels, names, len(index))
@@ -90,8 +104,10 @@ def design(formula: str, data: Any, *, missing: str = "error", extra: Sequence[s
         raise InputError(f"A column is named {INTERCEPT}, which the model uses. Rename it.")
     require_finite(X, labels, index)
     y, response, left = (None, "", None) if left is None else _response(left, frame, complete)
-    others = {given: needed[names.index(name)] for given, name in zip(extra, wanted, strict=True)}
-    encoder = _Encoder(spec, left, names, used, levels, labels)
+    others = {given: read[names.index(name)] for given, name in zip(extra, wanted, strict=True)}
+    few = [len(X) // 3, len(X) // 2]
+    probe = {p: column.iloc[few] for p, column in typed.items()}, X[few]
+    encoder = _Encoder(spec, left, names, used, levels, labels, probe)
     remarks += [] if y is None else missing_responses(y)
     rows = np.flatnonzero(complete)
     return Design(y, X, labels, terms, response, index, rows, others, remarks, encoder)
@@ -122,8 +138,11 @@ class _Encoder:
     used: list[int]
     levels: dict[int, Any]
     labels: list[str]
+    # Two fitted rows: their columns, and their rows of X.
+    probe: tuple[dict[int, Any], np.ndarray]
 
     def __call__(self, new: Any) -> np.ndarray:
+        self._require_rowwise()
         frame = columns.as_frame(new, "new")
         if absent := [self.names[p] for p in self.used if self.names[p] not in frame.columns]:
             raise InputError(f"The new rows lack the column {listing(absent)}.")
@@ -145,6 +164,16 @@ class _Encoder:
         typed = {p: columns.by_content(_column(frame, self.names[p])) for p in used}
         return _evaluate(spec, typed, frame.index, self.names)[0][:, 0]
 
+    def _require_rowwise(self) -> None:
+        typed, fitted = self.probe
+        alone = _evaluate(self.spec, typed, range(len(fitted)), self.names)[0]
+        if not (same := np.isclose(alone, fitted, rtol=1e-7, atol=1e-13).all(0)).all():
+            raise InputError(
+                f"{listing(np.array(self.labels)[~same])} depends on the other rows of the table, so "
+                "it would mean something else in new rows. Use center() or scale(), or compute "
+                "it as a column."
+            )
+
 
 def _parse(formula: str, names: list[str], extra: list[str]) -> tuple[Any, Any]:
     from formulaic import Formula
@@ -157,6 +186,8 @@ def _parse(formula: str, names: list[str], extra: list[str]) -> tuple[Any, Any]:
     if "~" in left:
         raise InputError("The formula has more than one ~.")
     taken = {*spelling.positions(left), *map(names.index, extra)}
+    # The row labels that pandas and R write without a heading are no predictor.
+    taken |= {0} if names[0] in ("column 1", "Unnamed: 0") else set()
     rest = " + ".join(spelling.alias(p) for p in range(len(names)) if p not in taken)
     right = re.sub(r"(?<![\w.'\"])\.(?![\w.'\"])", f"({rest or 1})", right)
     with _explained(names):
@@ -252,6 +283,14 @@ def _explained(names: list[str]) -> Iterator[None]:
             yield
     except (FormulaicError, DataMismatchWarning, SyntaxError, TypeError, ValueError) as error:
         if unknown := re.search(r"name '(\w+)' is not defined", str(error)):
-            known_names("The formula", [unknown[1]], names)
+            if unknown[1] in _AS_IN_R:
+                raise InputError(
+                    f"{unknown[1]}() has no place in a formula here. {_AS_IN_R[unknown[1]]}"
+                ) from error
+            known_names("The formula", [name := unknown[1]], names)
+            raise InputError(
+                f"A column has no methods in a formula. Use a function, such as np.abs({name}) "
+                f"or center({name})."
+            ) from error
         cause = spelling.with_names(str(error).partition("\n")[0], names)
         raise InputError(f"The formula cannot be used: {cause}") from error

@@ -74,8 +74,10 @@ class Genotypes:
             raise InputError(f"Several markers are named {listing(names[counts > 1])}.")
         self.chromosome = None if chromosome is None else _one_each("chromosome", chromosome, width)
         self.position = None if position is None else _one_each("position", position, width)
-        # (marker, individual), with MISSING for a gap.
-        self.codes = _codes(values, self.markers, missing, number_between("ploidy", ploidy))
+        # (marker, individual), with MISSING for a gap; and the lowest and highest of them.
+        self.codes, self.span = _codes(
+            values, self.markers, missing, number_between("ploidy", ploidy)
+        )
 
     def __len__(self) -> int:
         return self.codes.shape[1]
@@ -83,10 +85,10 @@ class Genotypes:
     def __repr__(self) -> str:
         return f"Genotypes of {len(self):,} individuals at {len(self.markers):,} markers"
 
-    def tally(self, among: Any = slice(None)) -> Tally:
+    def tally(self) -> Tally:
         parts = []
         for piece in pieces(*self.codes.shape):
-            codes = self.codes[piece][:, among]
+            codes = self.codes[piece]
             seen = codes != MISSING
             count, highest = seen.sum(1), codes.max(1, keepdims=True)
             mean = (codes * seen).sum(1, dtype=float) / np.maximum(count, 1)
@@ -156,8 +158,9 @@ def genomic_relationship(genotypes: Any, ploidy: float = 2) -> Any:
         W = centred(genotypes.codes[piece], mean[piece])
         matrix += W.T @ W
     # Counts may be coded from −1.
-    lowest = min(genotypes.codes.min(initial=0, where=genotypes.codes != MISSING), 0)
-    frequency = (mean[varies] + (lowest < 0) * ploidy / 2) / number_between("ploidy", ploidy)
+    frequency = (mean[varies] + (genotypes.span[0] < 0) * ploidy / 2) / number_between(
+        "ploidy", ploidy
+    )
     if frequency.max() >= 1 or frequency.min() <= 0:
         raise InputError(f"The genotypes must be counts of an allele, from 0 to ploidy={ploidy:g}.")
     matrix /= ploidy * frequency @ (1 - frequency)
@@ -205,7 +208,9 @@ def _one_each(name: str, values: Any, count: int) -> np.ndarray:
     return array
 
 
-def _codes(values: Any, markers: np.ndarray, missing: float | None, ploidy: float) -> np.ndarray:
+def _codes(
+    values: Any, markers: np.ndarray, missing: float | None, ploidy: float
+) -> tuple[np.ndarray, tuple[float, float]]:
     codes = np.empty(values.shape[::-1], np.int8)
     lows, highs = np.empty(len(codes)), np.empty(len(codes))
     for piece in pieces(*codes.shape):
@@ -227,7 +232,7 @@ def _codes(values: Any, markers: np.ndarray, missing: float | None, ploidy: floa
             "an allele. Pass jb.Genotypes(values, missing=...) if one is a code for a missing "
             "genotype, ids= if it is an id, or ploidy= for polyploids."
         )
-    return codes
+    return codes, (lows.min(), highs.max())
 
 
 def _numbers(values: Any, piece: slice) -> np.ndarray:

@@ -29,8 +29,8 @@ def uses(mark: str, table: Any) -> bool:
     return any(text.str.fullmatch(number).any() for text in texts)
 
 
-def parsed(table: Any, decimal: str | None, separator: str) -> Any:
-    """The table with each column of text that holds only numbers converted."""
+def parsed(table: Any, decimal: str | None, separator: str, labels: list[str]) -> Any:
+    """The table with each column of text that holds only numbers converted, unless it holds ids."""
     import pandas as pd
 
     found = [table.iloc[:, position] for position in range(table.shape[1])]
@@ -56,8 +56,22 @@ def parsed(table: Any, decimal: str | None, separator: str) -> Any:
         plain = plain.str.replace(",", ".").str.replace("−", "-")
         values = column.astype(object).mask(column.index.isin(plain.index), plain.astype(object))
         if values.dropna().map(type).isin([str, int, float]).all():
-            found[position] = pd.to_numeric(values)
+            numbers = pd.to_numeric(values)
+            if not _are_ids(text, numbers, column.name in labels):
+                found[position] = numbers
     return pd.concat(found, axis=1)
+
+
+def _are_ids(text: Any, numbers: Any, declared: bool) -> bool:
+    """Whether the numbers have lost digits or, in a column of labels, what tells them apart."""
+    if numbers.dtype.kind == "f" and text.str.fullmatch(r"\d{16,}").any():
+        return True
+    if not declared:
+        return False
+    spellings = text.str.replace(r"^0+|[.,]0*$", "", regex=True).nunique()
+    return bool(
+        spellings > numbers[text.index].nunique() or text.str.fullmatch(r"\d+[eE]\d+").any()
+    )
 
 
 def _strings(column: Any) -> Any:

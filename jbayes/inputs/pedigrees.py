@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jbayes.errors import InputError, listing
-from jbayes.inputs import ids
+from jbayes.inputs import columns, ids
 
 MOST_GENERATIONS = 500
 SIRE_COLUMNS = ("sire", "father", "dad", "sireid", "fatherid")
@@ -49,7 +49,8 @@ class Pedigree:
         order = np.argsort(generation, kind="stable")
         self.ids, self.generation = names[order], generation[order]
         self.parents = np.append(np.argsort(order), -1)[parents[order]]
-        self.dams = np.zeros(0, int) if grandsires else np.setdiff1d(self.parents[:, 1], both)
+        sires, dams = self.parents.T
+        self.dams = np.zeros(0, int) if grandsires else np.setdiff1d(dams, np.append(sires, -1))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -142,6 +143,8 @@ def _rows(table: Any) -> tuple[np.ndarray, bool]:
         raise InputError(
             f"A pedigree must be a table of id, sire and dam, not a {type(table).__name__}."
         ) from error
+    if frame.index.name not in (None, "line") and not set(map(plain_name, frame)) & set(ID_COLUMNS):
+        frame = frame.reset_index()
     if frame.shape[1] < 2 or frame.empty:
         raise InputError(
             f"A pedigree needs rows of id, sire and dam; this one has {len(frame)} rows and the "
@@ -161,11 +164,12 @@ def _rows(table: Any) -> tuple[np.ndarray, bool]:
     for place, column in enumerate(chosen):
         if column is not None:
             rows[:, place] = ids.labels("The pedigree", frame.iloc[:, column])
-    rows = rows[(rows != "").any(axis=1)]
+    filled = (rows != "").any(axis=1)
+    rows = rows[filled]
     unknown = np.vectorize(lambda i: i.lower() in _UNKNOWN or not i.strip("0"), [bool])(rows)
     if unknown[:, 0].any() or not len(rows):
         raise InputError(
-            f"The pedigree has no id in row {listing(np.flatnonzero(unknown[:, 0]) + 1)}. "
+            f"The pedigree has no id in {columns.places(frame.index[filled], unknown[:, 0])}. "
             "0, a blank and NA stand for an unknown parent, so no animal may have them."
         )
     rows[unknown] = ""
@@ -199,9 +203,7 @@ def _columns(names: list[str], given: Any) -> list[int | None]:
     if sire is None and dam is None:
         if len(names) == 3 and animal in (0, None):
             return [0, 1, 2]
-    elif animal is None and len(others) == 1:
-        return [others[0], sire, dam]
-    elif (
+    elif (animal is None and others == [0]) or (
         animal is None and others[:1] == [0] and {sire, dam} == {1, 2} and names[0][:7] != "unnamed"
     ):
         return [0, sire, dam]

@@ -62,8 +62,8 @@ def mixed_design(
     frame = columns.as_frame(data)
     names = list(frame.columns)
     covariates = [names[p] for left, _, _ in bars for p in _columns_in(left, names)]
-    needed = list(dict.fromkeys([*grouping_columns(formula), *covariates, *extra]))
-    fixed = design(fixed_part, frame, missing=missing, extra=needed)
+    apart = [*grouping_columns(formula), *extra]
+    fixed = design(fixed_part, frame, missing=missing, extra=apart, needed=covariates)
     if fixed.y is None:
         raise InputError('The formula needs a response, as in "y ~ x + (1 | group)".')
     effects = []

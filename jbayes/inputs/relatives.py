@@ -6,7 +6,8 @@ import numpy as np
 
 from jbayes.errors import InputError, listing
 from jbayes.inputs import ids
-from jbayes.inputs.pedigrees import ID_COLUMNS, SIRE_COLUMNS, Pedigree, plain_name
+from jbayes.inputs.pedigrees import SIRE_COLUMNS, Pedigree, plain_name
+from jbayes.model.labels import has_default_labels
 
 # Its eigendecomposition then takes some minutes and 6 GB.
 LARGEST_MATRIX = 12_000
@@ -74,17 +75,6 @@ def names_sires(column: str) -> bool:
     return plain_name(column) in SIRE_COLUMNS
 
 
-def id_column(groups: list[str]) -> str:
-    """The grouping column that a pedigree is for, if that is plain."""
-    likely = [name for name in groups if plain_name(name) in ID_COLUMNS or names_sires(name)]
-    if len(found := likely or groups) != 1:
-        raise InputError(
-            "Name the column that holds the pedigree's ids with --animal or --sire, "
-            "and give it a term such as (1 | animal) in the formula."
-        )
-    return found[0]
-
-
 def _relationship_matrix(given: Any, names: Any) -> tuple[np.ndarray, np.ndarray]:
     what = "The relationship matrix"
     if len(shape := np.shape(given)) != 2 or shape[0] != shape[1] or not shape[0]:
@@ -101,12 +91,15 @@ def _relationship_matrix(given: Any, names: Any) -> tuple[np.ndarray, np.ndarray
         matrix = np.array(given.toarray() if hasattr(given, "toarray") else given, float)
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} must hold numbers only: {error}") from error
-    if names is None and not hasattr(given, "columns"):
-        raise InputError(f"{what} needs ids: pass a labelled data frame, or ids=.")
+    if names is None and (not hasattr(given, "columns") or has_default_labels(given.columns)):
+        raise InputError(
+            f"{what} needs ids: pass ids=, or a data frame that is labelled by them. For a genomic "
+            "matrix, give the genotypes their ids."
+        )
     rows = ids.labels(what, given.columns if names is None else names)
     if len(rows) != len(matrix):
         raise InputError(f"{what} has {len(matrix):,} rows, but there are {len(rows):,} ids.")
-    if names is None and list(given.index) != list(range(len(rows))):
+    if names is None and not has_default_labels(given.index):
         matrix = matrix[
             ids.positions(f"{what}'s header", rows, ids.labels(what, given.index), "its index")
         ]

@@ -57,7 +57,13 @@ def check_top_level(formula: str, names: Sequence[str]) -> None:
         if piece == ")" and opened:
             opened.pop()
     if "|" in outside:
-        raise InputError("The formula has a random effect, (… | …); that needs jb.models.mixed.")
+        raise InputError(
+            "The formula has a random effect, (… | …). For a normal response use jb.models.mixed; "
+            "for any other, write a jb.Model."
+        )
+    if re.search(r"[-+*/:].*~", outside, re.DOTALL):
+        left = with_names(formula.rpartition("~")[0].strip(), names)
+        raise InputError(f"The left side must be one column or an expression in I(): I({left}).")
     for word in re.findall(r"[\w.]+(?: +[\w.]+)*", outside):
         if not re.fullmatch(rf"{ALIAS}|[\d.]+", word):
             word = with_names(word, names)

@@ -6,6 +6,7 @@ import os
 import re
 import zipfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,19 @@ if TYPE_CHECKING:
 
 _MISSING = ["", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "."]
 _SEPARATORS = ("\t", ";", "|", ",")
+_UNREAD = (
+    ".xls",
+    ".ods",
+    ".dta",
+    ".sav",
+    ".sas7bdat",
+    ".rds",
+    ".rdata",
+    ".gz",
+    ".zip",
+    ".bz2",
+    ".xz",
+)
 _HEAD = 200
 _TOTALS = r"(?i)(grand )?(totals?|sum|summe|gesamt|mean|average)\W*"
 
@@ -28,6 +42,7 @@ def read_table(
     sheet: str | None = None,
     decimal: str | None = None,
     encoding: str = "utf-8-sig",
+    labels: Sequence[str] | bool = (),
 ) -> "pd.DataFrame":
     """Read a CSV, TSV, Parquet or xlsx file.
 
@@ -39,6 +54,8 @@ def read_table(
         sheet: The name of a workbook's sheet. It is needed if several hold data.
         decimal: "." or ",". It is needed only if a number such as 1,234 could be read either way.
         encoding: That of a text file.
+        labels: Columns of ids or levels. Each stays text if numbers would lose something, as with
+            1.1 beside 1.10, or 12E4. True keeps every column as text, as a pedigree needs.
     """
     import pandas as pd
 
@@ -52,9 +69,11 @@ def read_table(
             return columns.as_frame(
                 table.reset_index() if any(table.index.names) else table, path.name
             )
-        if path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods"):
-            return _finished(*_read_sheet(path, sheet), decimal)
-        return _finished(*_read_text(path, encoding, decimal))
+        if path.suffix.lower() in _UNREAD:
+            raise InputError("unpack it, or save it as .csv, .xlsx or .parquet.")
+        if path.suffix.lower() in (".xlsx", ".xlsm"):
+            return _finished(*_read_sheet(path, sheet), decimal, "", labels)
+        return _finished(*_read_text(path, encoding, decimal, labels), labels)
     except UnicodeError as error:
         raise InputError(
             f"{path} is not {encoding.removesuffix('-sig')} text. Save it as UTF-8, or give its "
@@ -76,7 +95,9 @@ def write_csv(table: "pd.DataFrame", path: str | os.PathLike[str]) -> None:
         safe.to_csv(scratch, index_label=as_text(table.index.name), encoding="utf-8-sig")
 
 
-def _read_text(path: Path, encoding: str, decimal: str | None) -> tuple[Any, ...]:
+def _read_text(
+    path: Path, encoding: str, decimal: str | None, labels: Any
+) -> tuple[Any, Any, Any, str]:
     import pandas as pd
 
     with path.open(encoding=encoding, newline="") as file:
@@ -85,7 +106,13 @@ def _read_text(path: Path, encoding: str, decimal: str | None) -> tuple[Any, ...
         raise UnicodeError
     separator = max(_SEPARATORS, key=lambda choice: _regularity(lines, choice))
     options: dict[str, Any] = {"skipinitialspace": True}
-    if not _regularity(lines, separator):
+    if (
+        _regularity(lines, separator)
+        < sum(map(bool, map(str.strip, lines))) / 2
+        < _regularity(lines, " ")
+    ):
+        separator = " "
+    elif not _regularity(lines, separator):
         separator = ";"  # One column, whose commas can only be decimal ones.
     head = list(csv.reader(lines, delimiter=separator, **options))
     header = _header_row(head)
@@ -93,12 +120,18 @@ def _read_text(path: Path, encoding: str, decimal: str | None) -> tuple[Any, ...
     options |= {"na_values": _MISSING, "keep_default_na": False, "skip_blank_lines": False}
     options |= {"names": range(max(map(len, head[header:]))), "low_memory": False}
     mark = decimal or ("," if separator == ";" else ".")
-    body = pd.read_csv(path, decimal=mark, **options)
-    if numerals.uses({".": ",", ",": "."}[mark], body):
-        # Which mark is which then depends on how every number is written.
+    texts = {i: str for i, name in enumerate(head[header]) if _is_label(name, labels)}
+    body = pd.read_csv(path, decimal=mark, dtype=texts, **options)
+    rounded = (body.select_dtypes(float).abs() >= 2**53).any(axis=None)
+    if rounded or numerals.uses({".": ",", ",": "."}[mark], body):
+        # Which mark is which, and what is a long id, then depends on how every number is written.
         body = pd.read_csv(path, dtype=str, **options)
     body.index = pd.RangeIndex(header + 2, header + 2 + len(body), name="line")
     return head[header], body, decimal, separator
+
+
+def _is_label(name: str, labels: Any) -> bool:
+    return labels is True or columns.clean_name(name) in map(columns.clean_name, labels or ())
 
 
 def _regularity(lines: list[str], separator: str) -> int:
@@ -141,7 +174,9 @@ def _header_row(head: list[list[str]]) -> int:
     header = (full or [0])[0]
     titled = joined and not all(filled[header : joined[0]])
     if titled and not any(map(numerals.is_number, filled[joined[0]])):
-        header = joined[0]
+        # Among words alone, a row as wide as the table is its header, whatever follows it.
+        narrow = len(filled[header]) < len(filled[joined[0]])
+        header = joined[0] if narrow or _heads_numbers(head[joined[0] :]) else header
     if all(map(numerals.is_number, filled[header])):
         raise InputError(
             f"line {header + 1} holds numbers where the names of the columns should be."
@@ -149,7 +184,19 @@ def _header_row(head: list[list[str]]) -> int:
     return header
 
 
-def _finished(header: list[str], body: Any, decimal: str | None, separator: str = "") -> Any:
+def _heads_numbers(rows: list[list[str]]) -> bool:
+    """Whether the first row has a word above a column of numbers."""
+    cells = ([cell.strip() for cell in row] for row in rows)
+    for name, *below in itertools.zip_longest(*cells, fillvalue=""):
+        values = [cell for cell in below if cell not in _MISSING]
+        if name not in _MISSING and 2 * sum(map(numerals.is_number, values)) > len(values):
+            return True
+    return False
+
+
+def _finished(
+    header: list[str], body: Any, decimal: str | None, separator: str, labels: Any
+) -> Any:
     names = [columns.clean_name(name) for name in header]
     body = body.apply(_cleaned).dropna(how="all")
     if body.empty:
@@ -162,10 +209,12 @@ def _finished(header: list[str], body: Any, decimal: str | None, separator: str 
     kept = [i for i, name in enumerate(names) if name or body.iloc[:, i].notna().any()]
     table = body.iloc[:, kept]
     first = table.iloc[:, 0].astype(str)
-    if re.fullmatch(_TOTALS, first.iloc[-1]) and (first == first.iloc[-1]).sum() == 1:
+    if re.fullmatch(_TOTALS, str(first.iloc[-1])) and (first == first.iloc[-1]).sum() == 1:
         raise InputError(f"line {table.index[-1]}, {first.iloc[-1]!r}, is not a record. Remove it.")
-    labels = [names[i] or f"column {i + 1}" for i in kept]
-    return numerals.parsed(table.set_axis(labels, axis=1), decimal, separator)
+    table = table.set_axis([names[i] or f"column {i + 1}" for i in kept], axis=1)
+    if labels is True:
+        return table
+    return numerals.parsed(table, decimal, separator, [n for n in names if _is_label(n, labels)])
 
 
 def _cleaned(column: Any) -> Any:

@@ -9,12 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.errors import InputError, known_names
+from jbayes.errors import InputError, known_names, listing
 from jbayes.model import checks, numpyro_sites
 from jbayes.model.data import as_arrays
 from jbayes.model.model import Model
 from jbayes.model.space import Dependent
-from jbayes.numerics.records import Array, Tree, Values
+from jbayes.numerics.records import Array, Record, Tree, Values, static
+
+_FIXED = "fixed arguments"
+
+
+class _Fixed(Record):
+    """Carries new values of the arguments that set shapes, which must not be traced."""
+
+    arguments: Callable[[], dict[str, Any]] = static()
 
 
 def from_numpyro(
@@ -71,6 +79,8 @@ class NumPyroModel(Model):
             derived=self._derived if self._deterministic else None,
             normalized=normalized,
         )
+        if not self._conditioned:
+            self.remarks.append("No site of the NumPyro model is observed, so this is its prior.")
 
     def with_data(self, data: Tree) -> Any:
         """The model with some or all arguments replaced, given by name."""
@@ -90,16 +100,29 @@ class NumPyroModel(Model):
     def data_for(self, new: Any) -> Tree:
         """Arguments by name. Observations that are left out are not needed for a prediction."""
         known_names("new", new, self._arguments)
-        if fixed := self._static & set(new):
-            raise InputError(
-                f"{sorted(fixed)[0]} sets a shape in the model, so it cannot change here."
-            )
-        unknown = {name: None for name in self._observed.values() if name in self.data}
-        return self.data | unknown | as_arrays(dict(new), "new")
+        fixed = {name: value for name, value in new.items() if name in self._static}
+        data = self.data | {name: None for name in self._observed.values() if name in self.data}
+        data |= as_arrays({name: value for name, value in new.items() if name not in fixed}, "new")
+        return data | ({_FIXED: _Fixed(lambda: fixed)} if fixed else {})
+
+    def faults_in_data(self) -> str:
+        sites = numpyro_sites.observed(numpyro_sites.run(self._call, self.data, {}))
+        outside = [n for n, site in sites.items() if not np.all(site["fn"].support(site["value"]))]
+        sentence = (
+            f" Some observations of {listing(outside)} lie outside its distribution's support."
+        )
+        return super().faults_in_data() or sentence * bool(outside)
+
+    def _sites(self, data: Tree, p: Values, *args: Any, **options: Any) -> dict[str, Any]:
+        # NumPyro would put a stored deterministic value in, and not compute it from these data.
+        latent = {name: p[name] for name in self._supports}
+        return numpyro_sites.run(self._call, data, latent, *args, **options)
 
     def _call(self, data: Tree) -> Any:
         bound = inspect.signature(self._fn).bind_partial()
         bound.arguments.update(_merged(self._arguments, data))
+        if fixed := bound.arguments.pop(_FIXED, None):
+            bound.arguments.update(fixed.arguments())
         return self._fn(*bound.args, **bound.kwargs)
 
     def _inspect(self, data: Tree) -> None:
@@ -114,8 +137,10 @@ class NumPyroModel(Model):
         if not self._supports:
             raise InputError("The NumPyro model has no latent site, so there is nothing to sample.")
         for name, site in numpyro_sites.observed(sites).items():
+            numpyro_sites.require_matching_shape(name, site)
             sources = [argument for argument, value in data.items() if value is site["value"]]
             self._observed[name] = sources[0] if sources else name
+        self._conditioned = any(site.get("is_observed") for site in sites.values())
         self._deterministic = [n for n, site in sites.items() if site["type"] == "deterministic"]
 
     def _support(self, name: str, values: Values, data: Tree) -> Any:
@@ -123,7 +148,7 @@ class NumPyroModel(Model):
 
     def _log_density(self, p: Values, data: Tree) -> Array:
         total = 0.0
-        for name, site in numpyro_sites.run(self._call, data, p).items():
+        for name, site in self._sites(data, p).items():
             if site["type"] == "sample":
                 total += numpyro_sites.log_prob(site).sum()
             if isinstance(self._supports.get(name), Dependent):
@@ -132,15 +157,15 @@ class NumPyroModel(Model):
         return total
 
     def _log_likelihood(self, p: Values, data: Tree) -> Array:
-        sites = numpyro_sites.run(self._call, data, p)
+        sites = self._sites(data, p)
         return jnp.concatenate([numpyro_sites.log_prob(sites[n]).ravel() for n in self._observed])
 
     def _derived(self, p: Values, data: Tree) -> Values:
-        sites = numpyro_sites.run(self._call, data, p)
+        sites = self._sites(data, p)
         return {name: sites[name]["value"] for name in self._deterministic}
 
     def _simulate(self, key: Array, p: Values, data: Tree) -> Values:
-        sites = numpyro_sites.run(self._call, data, p, key, redraw=self._observed)
+        sites = self._sites(data, p, key, redraw=self._observed)
         return {entry: sites[name]["value"] for name, entry in self._observed.items()}
 
     def _sample_prior(self, key: Array, data: Tree) -> Values:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jbayes.errors import InputError, known_names
+from jbayes.errors import InputError, known_names, listing
 from jbayes.model.space import check_name
 
 Dims = dict[str, tuple[str, ...]]
@@ -24,6 +24,23 @@ def labels_of(
             raise InputError(f"coords[{dim!r}] must be a list of labels, not {given!r}.")
         labelled[dim] = labels if labels.dtype.kind in "iuf" else labels.astype(str)
     return named, labelled
+
+
+def in_label_order(name: str, values: Any, labels: Sequence[Any]) -> Any:
+    """Rows of a pandas object with labels are read by them. Anything else is left as it is."""
+    if not hasattr(values, "loc") or has_default_labels(values.index):
+        return values
+    if len(values) != len(labels) or set(values.index) != set(labels):
+        raise InputError(
+            f"{name} is labelled {listing(values.index)}, but it needs a value for each of "
+            f"{listing(labels)}."
+        )
+    return values.loc[list(labels)].to_numpy()
+
+
+def has_default_labels(index: Any) -> bool:
+    """Whether a pandas index is just 0, 1, 2, ..., which says nothing of who is who."""
+    return list(index) == list(range(len(index)))
 
 
 def check_labels(shapes: Mapping[str, tuple[int, ...]], axes: Dims, coords: Coords) -> None:

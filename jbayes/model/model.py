@@ -10,7 +10,7 @@ import numpy as np
 
 from jbayes.errors import InputError, known_names, listing
 from jbayes.model import checks
-from jbayes.model.data import as_arrays, cast, warn_if_rounded
+from jbayes.model.data import as_arrays, cast, non_finite_entries, warn_if_rounded
 from jbayes.model.labels import labels_of
 from jbayes.model.space import Dependent, Space, check_name
 from jbayes.model.supports import Support
@@ -116,6 +116,10 @@ class Model:
         names = drawn.program.results if isinstance(drawn.program.results, dict) else ["y"]
         return {name: self.data[name] for name in names if name in self.data}
 
+    def faults_in_data(self) -> str:
+        """Sentences on what in the data may keep the density from being finite, or nothing."""
+        return non_finite_entries(self.data)
+
     def require_evidence(self) -> None:
         """Refuse unless the log density integrates to the marginal likelihood."""
         if isinstance(self.normalized, str):
@@ -128,6 +132,24 @@ class Model:
                 "The evidence needs a proper prior and a log density with all its constants. "
                 "If this model has both, declare it with normalized=True."
             )
+
+    def require_comparable(self, other: "Model") -> None:
+        """Refuse unless the ratio of the two models' integrals is a Bayes factor."""
+        for model in (self, other):
+            if not model.normalized:
+                model.require_evidence()
+        if self.normalized != other.normalized:
+            parts = [
+                m.normalized if isinstance(m.normalized, str) else "none" for m in (self, other)
+            ]
+            raise InputError(
+                f"The improper parts of the priors differ ({parts[0]}; {parts[1]}), so the Bayes "
+                "factor would be arbitrary."
+            )
+        mine, theirs = self.observed(), other.observed()
+        for name in mine.keys() & theirs.keys():
+            if not np.array_equal(mine[name], theirs[name], equal_nan=True):
+                raise InputError(f"The two models were fitted to different observations of {name}.")
 
     def log_posterior(self, theta: Array, data: Tree = None) -> Array:
         """The log density of the flat unconstrained vector, Jacobians included. It is pure."""

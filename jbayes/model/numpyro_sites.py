@@ -1,5 +1,6 @@
 """Running a NumPyro model and reading its sites."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -29,7 +30,7 @@ def run(
             return None
         if (name := _our_name(site["name"])) in redraw:
             if site["value"] is not None:
-                batch = jnp.shape(site["value"])[: jnp.ndim(site["value"]) - site["fn"].event_dim]
+                batch = _batch_shape(site)
                 site["fn"] = site["fn"].expand(jnp.broadcast_shapes(batch, site["fn"].batch_shape))
             site["value"], site["is_observed"] = None, False
         if site["value"] is not None or (key is not None and name not in values):
@@ -67,6 +68,20 @@ def observed(sites: dict[str, Site]) -> dict[str, Site]:
     }
 
 
+def require_matching_shape(name: str, site: Site) -> None:
+    """A column of observations against a vector of means would pair each with every other."""
+    given, batch = _batch_shape(site), tuple(site["fn"].batch_shape)
+    if math.prod(jnp.broadcast_shapes(given, batch)) > max(math.prod(given), math.prod(batch)):
+        raise InputError(
+            f"The site {name} has observations of shape {given} and a distribution of shape "
+            f"{batch}, so each observation would count many times. Give them one shape."
+        )
+
+
+def _batch_shape(site: Site) -> tuple[int, ...]:
+    return jnp.shape(site["value"])[: jnp.ndim(site["value"]) - site["fn"].event_dim]
+
+
 def log_prob(site: Site) -> Array:
     terms = site["fn"].log_prob(site["value"])
     return terms if site["scale"] is None else site["scale"] * terms
@@ -76,9 +91,7 @@ def support_of(site: Site) -> Support:
     from numpyro.distributions import constraints
 
     constraint, shape = site["fn"].support, jnp.shape(site["value"])
-    plain = constraint
-    while hasattr(plain, "base_constraint"):
-        plain = plain.base_constraint
+    plain = supports.innermost(constraint)
     if plain is constraints.real:
         return supports.real(*shape)
     if plain is constraints.positive:

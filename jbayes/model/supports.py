@@ -112,7 +112,11 @@ class Constrained(Support):
     def constrain(self, free: Array) -> tuple[Array, Array]:
         bijection, free = _bijection(self.constraint), free.reshape(self.free_shape)
         value = bijection(free)
-        return value, jnp.sum(bijection.log_abs_det_jacobian(free, value))
+        log_jacobian = jnp.sum(bijection.log_abs_det_jacobian(free, value))
+        if type(innermost(self.constraint)) is type(_constraints().corr_matrix):
+            # Rounding noise on the diagonal would be judged as if it were a chain.
+            value = jnp.where(np.eye(self.shape[-1], dtype=bool), 1, value)
+        return value, log_jacobian
 
     def unconstrain(self, value: Array) -> Array:
         free = _bijection(self.constraint).inv(value).ravel()
@@ -207,7 +211,16 @@ def integer(*shape: int, low: int | None = None, high: int | None = None) -> Sup
 
 
 def from_constraint(constraint: Any, shape: tuple[int, ...], label: str) -> Support:
+    constraint = jax.tree.map(
+        lambda x: x if hasattr(x, "dtype") else np.asarray(x, float), constraint
+    )
     return Constrained(shape, constraint, tuple(_bijection(constraint).inverse_shape(shape)), label)
+
+
+def innermost(constraint: Any) -> Any:
+    while hasattr(constraint, "base_constraint"):
+        constraint = constraint.base_constraint
+    return constraint
 
 
 def _checked(shape: tuple[Any, ...]) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jbayes.errors import InputError, known_names, listing
 from jbayes.inputs.formulas import Design
+from jbayes.model.labels import in_label_order
 from jbayes.models.builtin import numbers
 
 
@@ -24,12 +25,15 @@ def normal_prior(given: Any, labels: Sequence[str]) -> tuple[np.ndarray, np.ndar
             f'beta_prior must be "flat", (mean, sd) or a dict of such pairs by term, not {given!r}.'
         )
     mean, sd = (
-        numbers(f"beta_prior's {n}", x, len(labels))
-        for n, x in zip(("mean", "sd"), given, strict=True)
+        by_term(f"beta_prior's {n}", x, labels) for n, x in zip(("mean", "sd"), given, strict=True)
     )
     if not (sd > 0).all():
         raise InputError("beta_prior's sd must be above 0.")
     return mean, sd
+
+
+def by_term(name: str, values: Any, labels: Sequence[str]) -> np.ndarray:
+    return numbers(name, in_label_order(name, values, labels), len(labels))
 
 
 def describe(prior: tuple[np.ndarray, np.ndarray] | None, labels: Sequence[str]) -> dict[str, str]:
@@ -41,11 +45,17 @@ def describe(prior: tuple[np.ndarray, np.ndarray] | None, labels: Sequence[str])
     return {f"beta[{label}]": law for label, law in zip(labels, laws, strict=True)}
 
 
-def flat(labels: Sequence[str]) -> Any:
+def flat(labels: Sequence[str], scale: str = "the response") -> Any:
     """The name of an improper prior. Models that share it have Bayes factors."""
-    return f"flat prior on {', '.join(labels)}"
+    return f"flat prior on {', '.join(labels)}, on the scale of {scale}"
+
+
+def row_labels(design: Design, chosen: np.ndarray) -> Any:
+    """The table's labels for some rows, or their positions in it if labels repeat."""
+    labels = np.asarray(design.index[chosen])
+    return labels if len(set(labels.tolist())) == len(labels) else design.rows[chosen]
 
 
 def unseen_rows(design: Design) -> Any:
     """Labels for the rows whose response is missing."""
-    return (design.index if design.index.is_unique else design.rows)[np.isnan(design.y)]
+    return row_labels(design, np.isnan(design.y))

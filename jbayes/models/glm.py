@@ -11,9 +11,9 @@ from jax.scipy import special
 from scipy.special import logit, ndtri
 
 from jbayes import densities
-from jbayes.errors import InputError, known_names
+from jbayes.errors import InputError, is_count, known_names
 from jbayes.inputs import columns
-from jbayes.inputs.formulas import Design, design
+from jbayes.inputs.formulas import design
 from jbayes.models import coefficients
 from jbayes.models.builtin import BuiltIn
 from jbayes.models.predictor import log_prior, predictor
@@ -29,7 +29,6 @@ _OF_MEAN = {
 
 
 class Glm(BuiltIn):
-    design: Design
     # The columns of the trials, the offset and the exposure, as far as there are any.
     columns: dict[str, str]
 
@@ -38,7 +37,8 @@ class Glm(BuiltIn):
         frame = columns.as_frame(new, "new")
         known_names("The model", self.columns.values(), frame.columns)
         given = {role: columns.tidy(frame[name]) for role, name in self.columns.items()}
-        return self.data | _rows(self.design.encode(frame), given) | {"y": np.zeros(len(frame))}
+        y = self.design.responses(frame, len(frame))
+        return self.data | _rows(self.design.encode(frame), given) | {"y": y}
 
 
 def glm(
@@ -67,7 +67,8 @@ def glm(
             default is a weak normal prior that no change of units or coding affects.
         missing: "error" or "drop", for rows that lack a predictor.
     """
-    known_names("family", [family], _LINKS)
+    if family not in list(_LINKS):
+        raise InputError(f'family must be "binomial" or "poisson", not {family!r}.')
     known_names(
         f"For the {family} family, link", [link := link or _LINKS[family][0]], _LINKS[family]
     )
@@ -82,9 +83,13 @@ def glm(
         raise InputError('The formula needs a response, as in "y ~ x".')
     y, seen = found.y, ~np.isnan(found.y)
     rows = _rows(found.X, {role: found.extra[name] for role, name in named.items()})
-    _require(found.response, found.index, ~seen | _is_count(y), "is not a count (0, 1, 2, ...)")
+    _require(found.response, found.index, ~seen | is_count(y), "is not a count (0, 1, 2, ...)")
     if family == "binomial":
-        fault = f"is above {trials}" if trials else "is neither 0 nor 1, so it needs trials=,"
+        fault = (
+            f"is above {trials}"
+            if trials
+            else 'is neither 0 nor 1, so it needs trials= or family="poisson",'
+        )
         _require(found.response, found.index, ~(y > rows["trials"]), fault)
     values = {name: array[seen] for name, array in rows.items()} | {"y": y[seen]}
     mean = (y[seen].sum() + 0.5) / (values["trials"].sum() + (family == "binomial"))
@@ -110,9 +115,10 @@ def glm(
         dims=dims,
         coords=coords,
         sampler=linear.sampler(),
-        normalized=True if linear.prior else coefficients.flat(found.labels),
+        normalized=True if linear.prior else coefficients.flat(found.labels, f"the {link} link"),
     )
     model.design, model.columns = found, named
+    model.flat_terms = [] if linear.prior else found.labels
     model.remarks += found.remarks
     return model
 
@@ -120,7 +126,7 @@ def glm(
 def _rows(X: np.ndarray, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
     found = {"trials": np.ones(len(X)), "offset": np.zeros(len(X)), "exposure": np.ones(len(X))}
     checks: dict[str, Any] = {
-        "trials": (_is_count, "is not a count (0, 1, 2, ...)"),
+        "trials": (is_count, "is not a count (0, 1, 2, ...)"),
         "offset": (np.isfinite, "is missing or infinite"),
         "exposure": (lambda x: np.isfinite(x) & (x > 0), "is not above 0"),
     }
@@ -132,10 +138,6 @@ def _rows(X: np.ndarray, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
         "trials": found["trials"],
         "offset": found["offset"] + np.log(found["exposure"]),
     }
-
-
-def _is_count(values: np.ndarray) -> np.ndarray:
-    return np.isfinite(values) & (values >= 0) & (values == np.round(values))
 
 
 def _require(name: str, index: Any, fine: np.ndarray, fault: str) -> None:

@@ -157,6 +157,7 @@ def markers(
     )
     places = {"chromosome": genotypes.chromosome, "position": genotypes.position}
     model.map = {name: given[used] for name, given in places.items() if given is not None}
+    model.span = genotypes.span
     return model
 
 

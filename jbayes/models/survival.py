@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 from jbayes import random
 from jbayes.errors import InputError, known_names, listing, number_between
 from jbayes.inputs import columns, ids
-from jbayes.inputs.formulas import INTERCEPT, Design, design
+from jbayes.inputs.formulas import INTERCEPT, design
 from jbayes.model.scale_priors import HalfT, scale_prior
 from jbayes.model.supports import positive
 from jbayes.models import coefficients
@@ -27,11 +27,18 @@ class Survival(BuiltIn):
     They return the posterior median and a central interval that holds `prob`, for each new row.
     """
 
-    design: Design
+    event: Any
 
     def data_for(self, new: Any) -> Tree:
-        X = self.design.encode(new)
-        return self.data | {"X": X, "time": np.ones(len(X)), "event": np.ones(len(X))}
+        frame = columns.as_frame(new, "new")
+        X, observed = self.design.encode(frame), np.ones(len(frame))
+        if self.event:
+            name, observed = columns.clean_name(self.event[0]), np.full(len(frame), np.nan)
+            if name in frame.columns:
+                column = columns.tidy(frame[name])
+                observed = np.where(column.isna(), np.nan, _marks(column, self.event[1]).any(1))
+        time = self.design.responses(frame, len(X))
+        return self.data | {"X": X, "time": time, "event": observed}
 
     def survivor(self, fit: Any, times: Any, new: Any = None, prob: float = 0.95) -> Any:
         """S(t), the chance of lasting beyond each time. Its `mean` is the predictive chance."""
@@ -182,9 +189,10 @@ def survival(
         dims=dims,
         coords=coords,
         sampler=linear.sampler(len(params) - 1),
-        normalized=coefficients.flat(improper) if improper else True,
+        normalized=coefficients.flat(improper, "log time") if improper else True,
     )
-    model.design = found
+    model.design, model.event = found, event
+    model.flat_terms = [] if linear.prior else found.labels
     meaning = f" ({event[0]} = {event[1]})" if event else ""
     model.remarks += [
         f"{observed.sum():,} events{meaning} and {(~observed).sum():,} censored times.",
@@ -194,14 +202,27 @@ def survival(
 
 
 def _events(column: Any, value: Any) -> np.ndarray:
+    marks = _marks(column, value)
+    if not (marks.size and marks.any(0).all()):
+        present = np.unique(ids.labels(column.name, column))
+        raise InputError(f"{column.name} is never {value!r}; it is {listing(present)}.")
+    text = np.char.lower(column.to_numpy().astype(str))
+    if (alike := np.isin(text, text[marks.any(1)]) & ~marks.any(1)).any():
+        raise InputError(
+            f"{column.name} has {listing(column[alike].unique())} beside {value!r}. Spell them "
+            "alike, or list each spelling in event."
+        )
+    return marks.any(1)
+
+
+def _marks(column: Any, value: Any) -> Any:
+    """Whether each row has each of the values that mark an event."""
+
     def codes(values: Any) -> np.ndarray:
         found = ids.labels(column.name, values)
-        return np.array([{"True": "1", "False": "0"}.get(code, code) for code in found])
+        return np.array([{"True": "1", "False": "0"}.get(code, code) for code in found], str)
 
-    present, wanted = codes(column), codes(value if isinstance(value, list | tuple) else [value])
-    if not len(wanted) or not np.isin(wanted, present).all():
-        raise InputError(f"{column.name} is never {value!r}; it is {listing(np.unique(present))}.")
-    return np.isin(present, wanted)
+    return codes(column)[:, None] == codes(value if isinstance(value, list | tuple) else [value])
 
 
 def _times(given: Any) -> np.ndarray:

@@ -162,14 +162,17 @@ def independent_set(graph: Any, candidates: np.ndarray) -> np.ndarray:
     return chosen
 
 
-def in_chunks(rounds: Sequence[np.ndarray], padding: Sequence[Any], dtype: Any = np.int32) -> Array:
+def in_chunks(rounds: Sequence[np.ndarray], padding: Sequence[Any]) -> Array:
     """Tables (field, item) cut into (chunk, field, item), so that no chunk mixes two rounds."""
     total = sum(table.shape[1] for table in rounds)
     width = 1 << int(np.clip(np.log2(1 + total / (2 * len(rounds) + 1)), 4, 10))
-    spare = np.array(padding, dtype)[:, None]
+    spare = np.array(padding, np.int32)[:, None]
     pieces = [spare[:, :0]]
     for table in rounds:
-        pieces += [table.astype(dtype, copy=False), spare.repeat(-table.shape[1] % width, axis=1)]
+        pieces += [
+            table.astype(np.int32, copy=False),
+            spare.repeat(-table.shape[1] % width, axis=1),
+        ]
     return np.concatenate(pieces, axis=1).reshape(len(spare), -1, width).swapaxes(0, 1).copy()
 
 

@@ -99,7 +99,8 @@ def _dtype(leaf: Any) -> Any:
 def _compile(
     function: Callable[..., Tree], structure: Any, shapes: Any, device: Any, dtype: Any
 ) -> Compiled:
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    newer = getattr(jax.sharding, "make_single_device_sharding", None)  # JAX 0.12
+    sharding = (newer or jax.sharding.SingleDeviceSharding)(device)
     args = [jax.ShapeDtypeStruct(*shape, sharding=sharding) for shape in shapes]
     with precision(dtype):
         lowered = jax.jit(lambda *leaves: function(*structure.unflatten(leaves))).lower(*args)

@@ -72,6 +72,20 @@ class Draws:
         spread = (np.broadcast_to(by_name.get(n, default), s) for n, s in self.shapes.items())
         return np.concatenate([array.ravel() for array in spread])
 
+    def must_move(self, constant: np.ndarray) -> np.ndarray:
+        """Which (data set, scalar) are continuous parameters, given those that are `constant`.
+
+        The zeros and ones that a Cholesky factor or a correlation matrix always has are not.
+        """
+        exempt = {}
+        for name, array in self.values.items():
+            if array.ndim >= 5 and (order := array.shape[-3]) == array.shape[-4] > 1:
+                first, last = array[..., 0, 0], array[..., -1, 0]
+                whole = np.isin(last, (0, 1)) & (first != last).any(axis=(-2, -1), keepdims=True)
+                exempt[name] = whole.any(0) & np.triu(np.ones((order, order), bool))
+        continuous = self.per_row(dict.fromkeys(self.continuous, True), False)
+        return continuous & ~(constant & self.per_row(exempt, False))
+
     @functools.cached_property
     def diagnostics(self) -> Columns:
         """Arrays (data set, scalar). What moments cannot tell of an unstored quantity is NaN."""

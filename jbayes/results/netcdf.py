@@ -82,6 +82,8 @@ def read(path: str | os.PathLike[str]) -> tuple[Draws, dict[str, Any], dict[str,
     import xarray
 
     path = Path(path).expanduser()
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. To open a checkpoint, repeat the call to jb.sample.")
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     try:

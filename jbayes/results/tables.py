@@ -20,7 +20,7 @@ def summary(draws: Draws) -> Columns:
     columns = {name: estimates[name] for name in (*ESTIMATES, "mcse")}
     for name, order in (("mean", 1), ("sd", 2), ("mcse", 2)):
         columns[name] = np.where(index <= order, np.nan, columns[name])
-    frozen = table["frozen"] & draws.per_row(dict.fromkeys(draws.continuous, True), False)
+    frozen = table["frozen"] & draws.must_move(table["constant"])
     for name in ("ess_bulk", "ess_tail"):
         columns[name] = np.where(frozen, np.nan, table[name])
     columns["mcse"] = np.where(frozen, np.nan, columns["mcse"])

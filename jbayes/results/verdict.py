@@ -41,6 +41,10 @@ class Verdict:
     def converged(self) -> bool:
         return not self.failures
 
+    @property
+    def has_draws(self) -> bool:
+        return not {"start", "finite"} & set(self.failures)
+
 
 def judge(
     draws: Draws, required_ess: float = MINIMUM_ESS, provisional: bool = False
@@ -120,7 +124,7 @@ def _alarm(column: np.ndarray) -> float:
 
 def _judge(draws: Draws, table: Columns, required_ess: float) -> list[Verdict]:
     ess = smallest_ess(table)
-    continuous = draws.per_row(dict.fromkeys(draws.continuous, True), False)
+    continuous = draws.must_move(table["constant"])
     sound = table["finite"] & ~(table["frozen"] & continuous)
     limit = r_hat_limit(draws, table)
     failed = {

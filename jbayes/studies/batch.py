@@ -1,6 +1,7 @@
 """Fitting one batch of a study, and the rows of its table."""
 
 import dataclasses
+import functools
 import hashlib
 import inspect
 import time
@@ -33,7 +34,8 @@ _WORKERS = {"cpu": 2, "accelerator": 1}
 
 
 class Results(NamedTuple):
-    labels: list[str]
+    # For each replicate: a factor may lack a level in some of them.
+    labels: list[list[str]]
     # Arrays (replicate, scalar).
     columns: Columns
     problems: list[str]
@@ -46,21 +48,22 @@ def fit_batch(design: Design, task: Task) -> "pd.DataFrame":
     import pandas as pd
 
     datasets = design.datasets(task.condition, task.replicates)
-    built, sampler = _built(design, task.condition, task.method, datasets)
+    built, samplers = _built(design, task.condition, task.method, datasets)
     if all(isinstance(item, InputError) for item in built):
         # A whole batch that fails is a mistake in the study; a lone replicate may be bad luck.
         if len(built) >= 10:
             raise InputError(f"The method {task.method!r} refused every data set: {built[0]}")
+        problems = [str(item) for item in built]
         labels = list(
             fit_batch(design, Task(task.condition, task.method, range(10)))["parameter"].unique()
         )
-        results = Results(labels, {}, [str(item) for item in built], set(range(len(built))), None)
+        results = Results([labels] * len(built), {}, problems, set(range(len(built))), None)
     elif any(isinstance(item, Exact) for item in built):
         results = _exactly(built)
     else:
-        results = _by_sampling(design, task, built, sampler)
+        results = _by_sampling(design, task, built, samplers[0])
 
-    count, width = len(built), len(results.labels)
+    count, width = len(built), len(results.labels[0])
     failed = np.isin(np.arange(count), list(results.failed))
     status = np.where(
         failed, "failed", np.where(np.array(results.problems) != "", "unconverged", "converged")
@@ -69,7 +72,7 @@ def fit_batch(design: Design, task: Task) -> "pd.DataFrame":
         **task.condition,
         "method": task.method,
         "replicate": np.repeat(task.replicates, width),
-        "parameter": np.tile(results.labels, count),
+        "parameter": [label for labels in results.labels for label in labels],
         "truth": _truths([truth for _, truth in datasets], results.labels, task.method).ravel(),
     }
     for name in NUMBERS:
@@ -89,20 +92,33 @@ def fit_batch(design: Design, task: Task) -> "pd.DataFrame":
 def fingerprints(design: Design, condition: Condition, method: str) -> dict[str, str]:
     """What a stored cell must share with a study that adds to it. It also tries the method out."""
     datasets = design.datasets(condition, range(10))
-    built, sampler = _built(design, condition, method, datasets)
+    built, samplers = _built(design, condition, method, datasets)
     good = [item for item in built if not isinstance(item, InputError)]
     if not good:
         raise InputError(f"The method {method!r} refused every data set: {built[0]}")
     found = {"simulated data": _rounded_hash(datasets[0])}
     if isinstance(good[0], Exact):
+        _require_own_data(method, [item.model for item in good], datasets)
         return found | {"posterior": _rounded_hash(good[0].table()[1])}
-    first, second = (_job(design, [model], sampler).fingerprints() for model in (good[0], good[-1]))
+    first, second = (_job(design, [good[i]], samplers[i]).fingerprints() for i in (0, -1))
     if any(first[part] != second[part] for part in first if part != "data"):
         raise InputError(
             f"The method {method!r} builds other code for each data set, so they cannot be fitted "
-            "together. Pass the data as jb.Model's data, and read them from the `data` argument."
+            "together. Pass the data as jb.Model's data, and let the model's and the sampler's "
+            "functions read them from their `data` argument."
         )
+    _require_own_data(method, good, datasets)
     return found | first | {"data": _rounded_hash(good[0].data)}
+
+
+def _require_own_data(method: str, models: list[Model], datasets: list[Any]) -> None:
+    fitted = {_rounded_hash(model.data) for model in models}
+    simulated = {_rounded_hash(data) for data, _ in datasets}
+    if len(fitted) == 1 < len(simulated) == len(models):
+        raise InputError(
+            f"The method {method!r} fits the same data in every replicate. Build the model from "
+            "its first argument."
+        )
 
 
 def plan_of(design: Design) -> Plan:
@@ -115,17 +131,20 @@ def plan_of(design: Design) -> Plan:
 
 def _built(
     design: Design, condition: Condition, method: str, datasets: list[Any]
-) -> tuple[list[Any], Any]:
-    """For each data set a model, its exact posterior or the error that refused it; the sampler."""
-    built, sampler, solvable = [], None, None
+) -> tuple[list[Any], list[Any]]:
+    """For each data set a model, its exact posterior or the error that refused it.
+
+    Also the sampler of each that was not refused.
+    """
+    built, samplers, solvable = [], [], None
     for data, _ in datasets:
         try:
             item = design.methods[method](data, **condition)
-            if isinstance(item, tuple) and len(item) == 2:
-                item, sampler = item
+            item, sampler = item if isinstance(item, tuple) and len(item) == 2 else (item, None)
             if solvable is None:
                 solvable = sampler is None and _has_closed_form(item)
             built.append(item.exact() if solvable else item)
+            samplers.append(sampler)
         except InputError as error:
             built.append(error)
         if not isinstance(built[-1], Model | Exact | InputError):
@@ -133,7 +152,7 @@ def _built(
                 f"The method {method!r} must return a model, or a model and a sampler, "
                 f"not {type(built[-1]).__name__}."
             )
-    return built, sampler
+    return built, samplers
 
 
 def _has_closed_form(model: Any) -> bool:
@@ -147,11 +166,11 @@ def _exactly(built: list[Any]) -> Results:
     failed = {i for i, item in enumerate(built) if isinstance(item, InputError)}
     good = next(item for item in built if isinstance(item, Exact))
     parts = [(good if i in failed else item).table() for i, item in enumerate(built)]
-    if any(labels != parts[0][0] for labels, _ in parts):
-        raise InputError("The replicates of one condition must all have the same parameters.")
+    if any(len(labels) != len(parts[0][0]) for labels, _ in parts):
+        raise InputError("The replicates of one condition must all have as many parameters.")
     columns = {name: np.stack([part[name] for _, part in parts]) for name in tables.ESTIMATES}
     problems = [str(item) if i in failed else "" for i, item in enumerate(built)]
-    return Results(parts[0][0], columns, problems, failed, built)
+    return Results([labels for labels, _ in parts], columns, problems, failed, built)
 
 
 def _by_sampling(design: Design, task: Task, built: list[Any], sampler: Any) -> Results:
@@ -162,14 +181,10 @@ def _by_sampling(design: Design, task: Task, built: list[Any], sampler: Any) -> 
         run.refuse(refused)
         outcome = finish(job, run, False, time.perf_counter(), interruptible=False)
     problems = [" ".join(verdict.failures.values()) for verdict in outcome.verdicts]
-    failed = {
-        i
-        for i, verdict in enumerate(outcome.verdicts)
-        if {"start", "finite"} & set(verdict.failures)
-    }
-    return Results(
-        outcome.draws.labels, tables.summary(outcome.draws), problems, failed, Fits(outcome, models)
-    )
+    failed = {i for i, verdict in enumerate(outcome.verdicts) if not verdict.has_draws}
+    draws = outcome.draws
+    labels = [dataclasses.replace(draws, coords=model.coords).labels for model in models]
+    return Results(labels, tables.summary(draws), problems, failed, Fits(outcome, models))
 
 
 def _job(design: Design, models: list[Model], sampler: Any) -> Job:
@@ -179,24 +194,29 @@ def _job(design: Design, models: list[Model], sampler: Any) -> Job:
     return dataclasses.replace(job, workers=_WORKERS[kind])
 
 
-def _truths(truths: list[Mapping[str, Any]], labels: list[str], method: str) -> np.ndarray:
+def _truths(truths: list[Mapping[str, Any]], labels: list[list[str]], method: str) -> np.ndarray:
     """A true value goes by a quantity's name, or by one scalar's label such as "beta[x]"."""
-    table, matched = np.full((len(truths), len(labels)), np.nan), False
-    for name in truths[0]:
-        rows = [i for i, label in enumerate(labels) if name in (label, label.partition("[")[0])]
-        values = np.array([np.ravel(truth[name]) for truth in truths], float)
-        if rows and values.shape[1] != len(rows):
-            raise InputError(
-                f"truth[{name!r}] has {values.shape[1]} values, but the method {method!r} has "
-                f"{listing(labels[row] for row in rows)}."
-            )
-        if rows:
-            table[:, rows], matched = values, True
+    table, matched = np.full((len(truths), len(labels[0])), np.nan), False
+    for row, truth, own in zip(table, truths, map(tuple, labels), strict=True):
+        for name, value in truth.items():
+            if not (places := _places(name, own)):
+                continue
+            if np.size(value) != len(places):
+                raise InputError(
+                    f"truth[{name!r}] has {np.size(value)} values, but the method {method!r} has "
+                    f"{listing(own[place] for place in places)}."
+                )
+            row[places], matched = np.ravel(value), True
     if truths[0] and not matched:
         raise InputError(
-            f"truth names {listing(truths[0])}, but the method {method!r} has {listing(labels)}."
+            f"truth names {listing(truths[0])}, but the method {method!r} has {listing(labels[0])}."
         )
     return table
+
+
+@functools.lru_cache(maxsize=64)
+def _places(name: str, labels: tuple[str, ...]) -> list[int]:
+    return [i for i, label in enumerate(labels) if name in (label, label.partition("[")[0])]
 
 
 def _number(name: str, value: Any) -> float:

@@ -131,7 +131,7 @@ def calibrate(
                 "seed": bits.derive(key, 2**31 + first),
             } | settings
             fits = sample_many(model, datasets, sampler, **options)
-        ran = np.array([not {"start", "finite"} & set(v.failures) for v in fits.outcome.verdicts])
+        ran = np.array([v.has_draws for v in fits.outcome.verdicts])
         unconverged, failed = unconverged + (ran & ~fits.converged).sum(), failed + (~ran).sum()
         values = _with_truth_first(
             fits, {n: x[..., first : chosen.stop] for n, x in truths.items()}

@@ -22,20 +22,13 @@ from jbayes.numerics.tracing import Traced, key_shape
 
 Condition = dict[str, Any]
 
+MEASURES = ("bias", "rmse", "coverage", "width")
+# The columns of a study's table and of its summary.
 RESERVED = (
-    *(
-        "method",
-        "replicate",
-        "parameter",
-        "truth",
-        "status",
-        "problem",
-        "mean",
-        "sd",
-        "q2.5",
-        "q50",
-    ),
-    *("q97.5", "mcse", "ess_bulk", "ess_tail", "r_hat", "fits"),
+    *("method", "replicate", "parameter", "truth", "status", "problem"),
+    *("mean", "sd", "q2.5", "q50", "q97.5", "mcse", "ess_bulk", "ess_tail", "r_hat"),
+    *("fits", "replicates", "failed", "unconverged", "no_estimate"),
+    *(name + ending for name in MEASURES for ending in ("", "_se")),
 )
 _SIMULATED_AT_ONCE = 50
 

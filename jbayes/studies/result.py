@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jbayes.errors import InputError, known_names
+from jbayes.studies.design import MEASURES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,7 +55,7 @@ class Study:
             raise InputError("The study has no results yet.")
         totals = pd.concat(parts).groupby(level=keys, sort=False).sum()
         table = totals[["replicates", "unconverged", "failed"]].astype(int)
-        for name in ("bias", "rmse", "coverage", "width", *self._statistics):
+        for name in (*MEASURES, *self._statistics):
             count = totals[f"{name} count"].where(lambda n: n > 0)
             mean = totals[f"{name} sum"] / count
             error = np.sqrt(

@@ -195,18 +195,7 @@ def _check(simulate: Any, methods: Any, statistics: Any, condition: Any, setting
     for name, function in (("simulate", simulate), *methods.items(), *statistics.items()):
         if not isinstance(name, str) or not callable(function):
             raise InputError(f"{name!r} must be text that names a function, not {function!r}.")
-    taken = {
-        *RESERVED,
-        *condition,
-        "bias",
-        "rmse",
-        "coverage",
-        "width",
-        "replicates",
-        "failed",
-        "unconverged",
-    }
-    if clashes := taken & set(statistics):
+    if clashes := {*RESERVED, *condition} & set(statistics):
         raise InputError(
             f"statistics uses {listing(clashes)}, which is a column already; rename it."
         )

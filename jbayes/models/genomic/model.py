@@ -21,6 +21,7 @@ class MarkerModel(Grouped):
     width: int
     names: np.ndarray | None
     used: np.ndarray
+    span: tuple[float, float]
     # The chromosome and position of the used markers, as far as they are known.
     map: dict[str, np.ndarray]
 
@@ -107,6 +108,11 @@ class MarkerModel(Grouped):
     def _markers_in(self, new: Genotypes) -> np.ndarray:
         import pandas as pd
 
+        if new.span[0] < np.floor(self.span[0]) or new.span[1] > np.ceil(self.span[1]):
+            raise InputError(
+                "The new genotypes run from {:g} to {:g}, and the fitted ones from {:g} to {:g}. "
+                "Code them alike.".format(*new.span, *self.span)
+            )
         if self.names is None or not new.named:
             if len(new.markers) != self.width:
                 raise InputError(

@@ -14,7 +14,6 @@ from jbayes.inputs.formulas import INTERCEPT, Design
 from jbayes.model.scale_priors import HalfT, scale_prior
 from jbayes.model.supports import Support, positive, real
 from jbayes.models import coefficients
-from jbayes.models.builtin import numbers
 from jbayes.models.multilevel import terms as law
 from jbayes.models.multilevel.equations import Coordinates
 from jbayes.models.multilevel.grouping import Grouping
@@ -60,7 +59,9 @@ def arrange(
             f"mean replaces beta_prior, with one number for each of: {listing(fixed.labels)}."
         )
     if mean is not None or not fixed.labels:
-        known["beta"] = np.zeros(0) if mean is None else numbers("mean", mean, len(fixed.labels))
+        known["beta"] = (
+            np.zeros(0) if mean is None else coefficients.by_term("mean", mean, fixed.labels)
+        )
         offset, X = X @ known["beta"], X[:, :0]
     else:
         require_full_rank(X, fixed.labels)

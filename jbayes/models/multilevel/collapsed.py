@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jbayes.errors import InputError
 from jbayes.model.space import Space
 from jbayes.model.supports import Support
 from jbayes.model.target import Target, each_chain
@@ -129,6 +130,10 @@ class Collapsed(Sampler):
     slots: int = static(default=1)
 
     def prepare(self, target: Target) -> Sampler:
+        if target.data["y"].dtype != np.float64:
+            raise InputError(
+                'The collapsed sampler needs float64. Use method="gibbs" with float32.'
+            )
         slots = len(target.data["system"].entries.gram)
         return self.replace(size=target.space.subset(self.names).size, slots=slots)
 

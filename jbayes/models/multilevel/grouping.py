@@ -48,7 +48,8 @@ class Grouping:
         found, Z = self.effect.encode(new)
         if self.relatives is not None and self.related:
             return self.relatives.locate(self.name, found), Z
-        return pd.factorize(np.concatenate([self.ids, found]))[0][len(self.ids) :], Z
+        keys = [ids.keys(f"The column {self.name}", each) for each in (self.ids, found)]
+        return pd.factorize(np.concatenate(keys))[0][len(self.ids) :], Z
 
     def term(self, observed: np.ndarray, prior: Any, scale: float, lkj: float) -> tuple[Term, Any]:
         """The term and its sparse K⁻¹. `prior` is None for the default, and () if it is known."""

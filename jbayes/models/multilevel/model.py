@@ -1,20 +1,21 @@
 """`MixedModel`: what `mixed` returns, with the questions that breeders ask of its posterior."""
 
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import ndtr
 
 from jbayes.errors import InputError, known_names, listing
 from jbayes.inputs import ids
-from jbayes.inputs.formulas import Design
-from jbayes.models.builtin import BuiltIn
+from jbayes.models.builtin import BuiltIn, numbers
 from jbayes.models.multilevel.blup import Blup
 from jbayes.models.multilevel.equations import Equations
 from jbayes.models.multilevel.grouping import Grouping
 from jbayes.models.multilevel.terms import Rows
 from jbayes.numerics.records import Tree
+from jbayes.numerics.tracing import fingerprint
 
 CANDIDATES = "candidates"
 
@@ -22,8 +23,23 @@ CANDIDATES = "candidates"
 class Grouped(BuiltIn):
     """A model with fixed effects and any number of random terms."""
 
-    design: Design
     groupings: list[Grouping]
+
+    @property
+    def flat_terms(self) -> Sequence[str]:  # type: ignore[override]
+        return () if self.normalized is True else self.design.labels
+
+    def with_data(self, data: Mapping[str, Any]) -> Self:
+        """The same model with another "y". Its equations are built from the other entries."""
+        known_names("data", data, self.data)
+        for name in data.keys() - {"y"}:
+            own = self.data[name]
+            if data[name] is not own and fingerprint(data[name]) != fingerprint(own):
+                raise InputError(
+                    f"Only y can be swapped in this model; for {name}, build it again."
+                )
+        y = numbers("y", data.get("y", self.data["y"]), len(self.data["y"]))
+        return super().with_data({"y": y})
 
     def data_for(self, new: Any) -> Tree:
         """`data` for new rows. A group that the fit has not seen gets a new effect."""
@@ -32,7 +48,8 @@ class Grouped(BuiltIn):
         pairs = zip(levels, self.groupings, strict=True)
         fresh = tuple(np.zeros(max(level.max() + 1 - len(g.ids), 0)) for level, g in pairs)
         rows = Rows(self.design.encode(new), levels, Z)
-        return self.data | {"y": np.zeros(len(rows.X)), "rows": rows, "new_levels": fresh}
+        y = self.design.responses(new, len(rows.X))
+        return self.data | {"y": y, "rows": rows, "new_levels": fresh}
 
 
 class MixedModel(Grouped):

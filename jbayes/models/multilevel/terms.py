@@ -164,7 +164,17 @@ def predictor(p: Values, data: Tree, rows: Rows) -> Array:
 
 
 def log_likelihood(p: Values, data: Tree) -> Array:
-    return norm.logpdf(data["y"], predictor(p, data, data["rows"]), complete(p, data)["sigma"])
+    """The effects of new groups, whose levels are past a term's last, are integrated out."""
+    p, rows = complete(p, data), data["rows"]
+    sd = p["sigma"]
+    for term, fresh, level, Z in zip(
+        data["terms"], data["new_levels"], rows.levels, rows.Z, strict=True
+    ):
+        if len(fresh):
+            p[term.u] = jnp.pad(term.effects(p), ((0, len(fresh)), (0, 0)))
+            variance = ((Z @ term.root(p)) ** 2).sum(1)
+            sd = jnp.sqrt(sd**2 + (level >= term.structure.size) * variance)
+    return norm.logpdf(data["y"], predictor(p, data, rows), sd)
 
 
 def log_prior_of_variances(p: Values, data: Tree) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jbayes.errors import InputError, known_names, listing
+from jbayes.errors import InputError, as_floats, known_names, listing
 from jbayes.inputs import formulas
 from jbayes.inputs.formulas import INTERCEPT, Design
 
@@ -74,9 +74,8 @@ def _encode(named: list[str], added: bool, width: int, new: Any) -> np.ndarray:
 
 def _matrix(name: str, values: Any) -> np.ndarray:
     try:
-        array = np.ma.filled(values.astype(float), np.nan) if np.ma.is_masked(values) else values
-        array = np.asarray(array, float)
-    except (TypeError, ValueError) as error:
+        array = as_floats(name, values)
+    except InputError as error:
         raise InputError(f"{name} must hold numbers only; use a formula for factors.") from error
     if array.ndim not in (1, 2):
         raise InputError(f"{name} must be a vector or a matrix, not of shape {array.shape}.")

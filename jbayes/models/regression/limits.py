@@ -44,14 +44,24 @@ def by_row(name: str, pair: Any, design: Design) -> np.ndarray:
             raise InputError(
                 f"Each limit in {name} must be None, a number, a column's name or one number a row."
             ) from None
-    if (crossed := limits[0] >= limits[1]).any():
-        raise InputError(f"{name} has low ≥ high in {columns.places(design.index, crossed)}.")
-    if name == "truncated" and (outside := (design.y < limits[0]) | (design.y > limits[1])).any():
+    return limits
+
+
+def require_inside(name: str, data: Values, design: Design) -> None:
+    """Refuse limits that cross, and responses that truncation would have hidden."""
+    y = data["y"]
+    if np.shape(data[name]) != (2, len(y)):
+        raise InputError(f"{name} must have a low and a high limit for each y, as (2, {len(y)}).")
+    (low, high), index = data[name], design.index
+    if len(y) < len(index):
+        index = index[~np.isnan(design.y)]
+    if (crossed := low >= high).any():
+        raise InputError(f"{name} has low ≥ high in {columns.places(index, crossed)}.")
+    if name == "truncated" and (outside := (y < low) | (y > high)).any():
         raise InputError(
             f"{design.response} lies outside the limits of truncation in "
-            f"{columns.places(design.index, outside)}."
+            f"{columns.places(index, outside)}."
         )
-    return limits
 
 
 def weak_prior(design: Design) -> priors.G:

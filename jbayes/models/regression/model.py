@@ -14,6 +14,7 @@ from jbayes.errors import InputError, known_names, listing, number_between
 from jbayes.inputs.formulas import Design, require_finite
 from jbayes.model.data import as_arrays
 from jbayes.model.supports import interval, positive, real
+from jbayes.models import coefficients
 from jbayes.models.builtin import BuiltIn, numbers
 from jbayes.models.regression import arrays, density, gibbs, limits, reduction, wording
 from jbayes.models.regression.posterior import LinearPosterior
@@ -111,11 +112,11 @@ class Linear(BuiltIn):
             words["nu − 1"] = "Gamma(shape {:.6g}, rate {:.6g})".format(*data["nu_prior"])
         if "X_missing" in data:
             params["y_missing"], dims["y_missing"] = real(len(data["X_missing"])), ["missing_row"]
-            coords["missing_row"] = _unique_labels(design, ~seen)
+            coords["missing_row"] = coefficients.row_labels(design, ~seen)
             tails |= {"y_missing": form.df} if density.is_plain(data) else {}
         sizes = {name: support.size for name, support in params.items()} | {"beta": 1}
         if heavy:
-            dims["weight"], coords["row"] = ["row"], _unique_labels(design, seen)
+            dims["weight"], coords["row"] = ["row"], coefficients.row_labels(design, seen)
             sizes["weight"], tails["weight"] = rows, math.inf
         normalized = wording.improper_part(form, flat, design)
         errors = f"t errors (nu = {data['nu']:g})" if "nu" in data else "t errors"
@@ -138,6 +139,9 @@ class Linear(BuiltIn):
             tail_index=tails,
         )
         self.design, self.prior, self._name = design, prior, name
+        self.flat_terms = [
+            label for label, is_flat in zip(design.labels, flat, strict=True) if is_flat
+        ]
         self.remarks += design.remarks + self._remarks()
 
     @property
@@ -198,17 +202,22 @@ class Linear(BuiltIn):
             )
         estimated = isinstance(self.prior, priors.EmpiricalBayesG)
         design, alike = self.design, X.shape == self.data["X"].shape
-        if alike and len(values) == 2 and not estimated and math.isfinite(X.sum() + y.sum()):
+        complete = len(values) == 2 and len(y) == len(design.y)
+        if alike and complete and not estimated and math.isfinite(X.sum() + y.sum()):
             # A simulation study comes this way thousands of times.
             model, form = copy.copy(self), reduction.reduce(X, y, self.prior, design)
             model.data = {"X": X, "y": y, "canonical": jax.tree.map(np.asarray, form)}
+            model.design = dataclasses.replace(design, X=X, y=y)
             return model
         if alike and "X_missing" in self.data:
             require_finite(y[:, None], ["y"], self.observed_rows)
         else:
             values.pop("X_missing", None)
-            index = design.index if len(y) == len(design.y) else np.arange(len(y))
-            design = dataclasses.replace(design, X=X, y=y, index=index, remarks=[])
+            if len(y) != len(design.y):
+                design = dataclasses.replace(
+                    design, index=np.arange(len(y)), rows=np.arange(len(y))
+                )
+            design = dataclasses.replace(design, X=X, y=y, remarks=[])
         require_finite(X, design.labels, np.arange(len(y)))
         require_finite(np.where(np.isnan(y), 0, y)[:, None], ["y"], np.arange(len(y)))
         return type(self)(self._name, design, self.prior, values | {"X": X, "y": y})
@@ -217,7 +226,7 @@ class Linear(BuiltIn):
         """New rows are predicted without censoring or truncation."""
         X = self.design.encode(new)
         data = {name: value for name, value in self.data.items() if name not in (*_LIMITS, "Z")}
-        return data | {"X": X, "y": np.full(len(X), self.design.responses(new))}
+        return data | {"X": X, "y": self.design.responses(new, len(X))}
 
     def _remarks(self) -> list[str]:
         remarks = []
@@ -237,6 +246,8 @@ class Linear(BuiltIn):
 def _reduced(values: Any, prior: priors.Prior, design: Design) -> dict[str, Any]:
     """The model's data: the observed rows, and the canonical form."""
     data, seen = dict(values), ~np.isnan(values["y"])
+    for name in set(_LIMITS) & set(data):
+        limits.require_inside(name, data, design)
     if not seen.all():
         data |= {name: data[name][:, seen] for name in _LIMITS if name in data}
         data |= {"X": data["X"][seen], "y": data["y"][seen], "X_missing": data["X"][~seen]}
@@ -249,9 +260,3 @@ def _reduced(values: Any, prior: priors.Prior, design: Design) -> dict[str, Any]
         limits.require_proper(data, prior, design)
         data["Z"] = data["X"] @ data["canonical"].from_z
     return data
-
-
-def _unique_labels(design: Design, chosen: np.ndarray) -> Any:
-    """The table's labels for some rows, or their positions if those labels repeat."""
-    labels = np.asarray(design.index[chosen])
-    return labels if len(set(labels.tolist())) == len(labels) else np.flatnonzero(chosen)

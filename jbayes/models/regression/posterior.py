@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jbayes.errors import InputError, listing
+from jbayes.model.labels import in_label_order
 from jbayes.models.exact import Exact, Marginal, row_labels, table_of
 from jbayes.models.regression.canonical import LOG_2PI, Canonical
 from jbayes.models.regression.reduction import columns_of
@@ -158,7 +159,7 @@ class LinearPosterior(Exact):
             for name, weight in given.items():
                 row[columns_of("weights", name, design)] = weight
         elif np.shape(given) == row.shape:
-            row[:] = given
+            row[:] = in_label_order("weights", given, design.labels)
         if not (np.isfinite(row).all() and row.any()):
             raise InputError(f"weights needs numbers, not all 0, for {listing(design.labels)}.")
         return row
