@@ -21,6 +21,7 @@ from jax.extend import core
 
 from jbayes.numerics import deferred, elementary, small_matrices
 from jbayes.numerics.deferred import Deferred
+from jbayes.numerics.products import product, transposed_product
 from jbayes.numerics.records import Array, Tree
 
 _CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
@@ -34,6 +35,8 @@ _LINEAR = ("broadcast_in_dim", "dot_general", "reduce_sum", "reshape", "squeeze"
 _OWN_VERSIONS = {"log": elementary.log, "log1p": elementary.log1p}
 # Sums this short are written out, and so fuse with what they add up.
 _UNROLLED_SUM = 12
+# XLA shares a sum this large among threads, which are all busy; it does not share a product.
+_SHARED_SUM = 2**14
 _SCAN_UNROLL = 8
 
 
@@ -159,15 +162,23 @@ def sum_over(x: Array, axes: Sequence[int] = (0,)) -> Array:
             x = functools.reduce(
                 lax.add, [lax.index_in_dim(x, i, axis, False) for i in range(x.shape[axis])]
             )
+        elif x.ndim == 2 and x.size >= _SHARED_SUM and deferred.is_real(x) and axis == 0:
+            x = product(jnp.ones((1, len(x)), x.dtype), x)[0]
         else:
             x = x.sum(axis, x.dtype)
     return x
 
 
 def _dot_general(equation: Any, left: Array, right: Array) -> Array | None:
-    """Small products of two matrices that both vary by chain."""
+    """A shared matrix times a vector, and small products of matrices that both vary by chain."""
     (left_sum, right_sum), batch = equation.params["dimension_numbers"]
-    shapes = [v.aval.shape for v in equation.invars]
+    shapes, dtype = [v.aval.shape for v in equation.invars], equation.outvars[0].aval.dtype
+    if sorted(map(len, shapes)) == [1, 2] and left_sum and left.dtype == right.dtype == dtype:
+        side = len(shapes[1]) - 1
+        matrix, vector = (_spread(equation, i, (left, right)[i]) for i in (side, 1 - side))
+        if matrix.shape[-1] == 1:
+            by_rows = (left_sum, right_sum)[side][0] == 1
+            return (product if by_rows else transposed_product)(matrix[..., 0], vector)
     small = max(max(shape, default=1) for shape in shapes) <= small_matrices.LARGEST
     if (
         not small
@@ -176,7 +187,7 @@ def _dot_general(equation: Any, left: Array, right: Array) -> Array | None:
         or 0 in (*shapes[0], *shapes[1])
     ):
         return None
-    dtype, summed = equation.outvars[0].aval.dtype, range(len(left_sum))
+    summed = range(len(left_sum))
     left = jnp.moveaxis(_spread(equation, 0, left), tuple(left_sum), summed).astype(dtype)
     right = jnp.moveaxis(_spread(equation, 1, right), tuple(right_sum), summed).astype(dtype)
     own, other = left.ndim - 1, right.ndim - 1 - len(summed)

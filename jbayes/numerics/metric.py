@@ -5,6 +5,7 @@ Points are columns. The methods run in JAX, and in NumPy with a leading axis of 
 
 import numpy as np
 
+from jbayes.numerics.products import product, transposed_product
 from jbayes.numerics.records import Array, Record
 
 
@@ -26,16 +27,23 @@ class Dense(Record):
 
     def color(self, white: Array) -> Array:
         """W z: from whitened coordinates to the model's."""
-        return self.factor @ white
+        return product(self.factor, white)
 
     def whiten(self, offset: Array) -> Array:
-        return self.inverse @ offset
+        return product(self.inverse, offset)
 
     def whiten_gradient(self, gradient: Array) -> Array:
-        return self.factor.mT @ gradient
+        return transposed_product(self.factor, gradient)
 
     def color_gradient(self, white: Array) -> Array:
-        return self.inverse.mT @ white
+        return transposed_product(self.inverse, white)
+
+    def frame(self) -> "Dense":
+        """The metric without its stretch, of which a dense one has none."""
+        return self
+
+    def stretch_by(self, power: int, points: Array) -> Array:
+        return points
 
     def inverted(self) -> "Dense":
         """The metric whose covariance is this one's precision."""
@@ -68,16 +76,16 @@ class LowRank(Record):
         return LowRank(scale, np.zeros((*scale.shape, rank)), np.ones((*scale.shape[:-1], rank)))
 
     def color(self, white: Array) -> Array:
-        return self.scale[..., None] * self._along(self.stretch, white)
+        return self.scale[..., None] * self.stretch_by(1, white)
 
     def whiten(self, offset: Array) -> Array:
-        return self._along(1 / self.stretch, offset / self.scale[..., None])
+        return self.stretch_by(-1, offset / self.scale[..., None])
 
     def whiten_gradient(self, gradient: Array) -> Array:
-        return self._along(self.stretch, self.scale[..., None] * gradient)
+        return self.stretch_by(1, self.scale[..., None] * gradient)
 
     def color_gradient(self, white: Array) -> Array:
-        return self._along(1 / self.stretch, white) / self.scale[..., None]
+        return self.stretch_by(-1, white) / self.scale[..., None]
 
     def variances(self) -> np.ndarray:
         extra = (self.directions**2 * (self.stretch**2 - 1)[..., None, :]).sum(-1)
@@ -86,10 +94,15 @@ class LowRank(Record):
     def describe(self) -> dict[str, np.ndarray]:
         return {"variances": self.variances()}
 
-    def _along(self, stretch: Array, points: Array) -> Array:
-        if stretch.shape[-1] == 0:
+    def frame(self) -> "LowRank":
+        """The metric without its stretch."""
+        return LowRank(self.scale, self.directions[..., :0], self.stretch[..., :0])
+
+    def stretch_by(self, power: int, points: Array) -> Array:
+        if self.stretch.shape[-1] == 0:
             return points
-        return points + self.directions @ ((stretch - 1)[..., None] * (self.directions.mT @ points))
+        along = transposed_product(self.directions, points)
+        return points + product(self.directions, (self.stretch**power - 1)[..., None] * along)
 
 
 Metric = Dense | LowRank

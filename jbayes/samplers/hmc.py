@@ -41,7 +41,7 @@ class Phase(NamedTuple):
 
 
 class Flight(NamedTuple):
-    """The last trajectory, in whitened coordinates, from which its length is learnt."""
+    """The last trajectory, in the coordinates of the metric's frame, from which its length is learnt."""
 
     # Zero if it was rejected.
     jump: Array
@@ -104,32 +104,36 @@ class HMC(GradientSampler):
     ) -> tuple[HMCState, Info]:
         geometry, metric, frequency = tuning.geometry, tuning.geometry.metric, tuning.frequency
         steps, step = _schedule(key, state.pace.factor, tuning, clock)
-        origin = metric.whiten(state.position - tuning.mean[:, None])
+        # Moving by velocities in the metric's frame takes one low-rank product a step, not two.
+        frame = metric.frame()
+        origin = frame.whiten(state.position - tuning.mean[:, None])
         cos, sin = jnp.cos(frequency * step), jnp.sin(frequency * step)
         # Written so that nothing is lost as the frequency falls to 0.
         reach, sag = step * jnp.sinc(frequency * step / jnp.pi), -sin * sin / (1 + cos)
 
-        def force(gradient: Array, jump: Array) -> Array:
-            return metric.whiten_gradient(gradient) + frequency**2 * (origin + jump)
+        def kicked(velocity: Array, gradient: Array, jump: Array, time: Array) -> Array:
+            force = metric.stretch_by(2, frame.whiten_gradient(gradient))
+            return velocity + time * (force + frequency**2 * (origin + jump))
 
         def advance(index: Array, carry: Any) -> Any:
-            jump, momentum, kick, _, lowest, stumbled = carry
-            white, momentum = origin + jump, momentum + step / 2 * kick
-            jump = jump + sag * white + reach * momentum
-            momentum = cos * momentum - frequency * sin * white
-            position = state.position + metric.color(jump)
+            jump, velocity, last, lowest, stumbled = carry
+            velocity = kicked(velocity, last.gradient, jump, jnp.where(index == 0, step / 2, step))
+            offset = origin + jump
+            jump = jump + sag * offset + reach * velocity
+            velocity = cos * velocity - frequency * sin * offset
+            position = state.position + frame.color(jump)
             end = Phase(position, *target.value_and_grad(position))
-            kick, finite = force(end.gradient, jump), jnp.isfinite(end.log_density)
+            finite = jnp.isfinite(end.log_density)
             lowest = jnp.where(finite, jnp.minimum(lowest, end.log_density), lowest)
-            stumbled |= ~finite & (index == 0)
-            return jump, momentum + step / 2 * kick, kick, end, lowest, stumbled
+            return jump, velocity, end, lowest, stumbled | (~finite & (index == 0))
 
         start, rest = Phase(*state[:3]), jnp.zeros_like(origin)
         momentum = variates.normal(key, origin.shape)
         kinetic = (momentum**2).sum(0) / 2
-        carry = (rest, momentum, force(start.gradient, rest), start, start.log_density, kinetic < 0)
-        jump, momentum, _, end, lowest, stumbled = jax.lax.fori_loop(0, steps, advance, carry)
-        correction = kinetic - (momentum**2).sum(0) / 2
+        carry = (rest, metric.stretch_by(1, momentum), start, start.log_density, kinetic < 0)
+        jump, velocity, end, lowest, stumbled = jax.lax.fori_loop(0, steps, advance, carry)
+        velocity = kicked(velocity, end.gradient, jump, step / 2)
+        correction = kinetic - (metric.stretch_by(-1, velocity) ** 2).sum(0) / 2
         chosen, info = accept(key, start, end, correction)
 
         error = start.log_density - end.log_density - correction
@@ -142,7 +146,7 @@ class HMC(GradientSampler):
         ceiling = jnp.maximum(1.5 * tuning.length / geometry.step, 1)
         paces = paces._replace(factor=jnp.minimum(paces.factor, ceiling))
         moved = chosen.position[:1] != start.position[:1]
-        growth = jnp.where(moved, momentum * step * steps, 0)
+        growth = jnp.where(moved, velocity * step * steps, 0)
         flight = Flight(jnp.where(moved, jump, 0), growth, walled[None].astype(float))
         info |= {"invalid": info["invalid"] & ~diverged, "divergences": diverged}
         info["unstable"] = diverged | (~walled & (error > _UNSTABLE))
@@ -221,13 +225,14 @@ def _length_change(tuning: HMCTuning, evidence: Evidence, window: Window) -> np.
     The quantities are the model's coordinates and the widest whitened direction.
     """
     metric, flight = tuning.geometry.metric, window.observed.flight
-    axis = leading_directions(np.nan_to_num(metric.whiten(evidence.offsets)), 1).mT
+    frame, white = metric.frame(), np.nan_to_num(metric.whiten(evidence.offsets))
+    axis = metric.stretch_by(-1, leading_directions(white, 1)).mT
 
-    def projected(white: np.ndarray) -> np.ndarray:
-        return np.concatenate([metric.color(white), axis @ white], axis=1)
+    def projected(framed: np.ndarray) -> np.ndarray:
+        return np.concatenate([frame.color(framed), axis @ framed], axis=1)
 
     jump, growth = (projected(window.points(x)[1]) for x in (flight.jump, flight.growth))
-    variance = root_mean_square(projected(metric.whiten(evidence.offsets))) ** 2
+    variance = root_mean_square(projected(frame.whiten(evidence.offsets))) ** 2
     moved = (flight.jump[:, :, 0] != 0).mean((1, 2))[:, None]
     squared = root_mean_square(jump) ** 2
     forgetting = np.nan_to_num(squared / (2 * variance * moved), nan=1.0).clip(1e-6, 2)
@@ -237,5 +242,7 @@ def _length_change(tuning: HMCTuning, evidence: Evidence, window: Window) -> np.
     weight /= weight.sum(-1, keepdims=True)
     elasticity = (weight * np.nan_to_num(2 * (jump * growth).mean(-1) / squared)).sum(-1)
     wanted = _QUARTER_TURN / np.arccos(1 - (weight * forgetting).sum(-1))
-    change = np.minimum(wanted, np.exp(elasticity - _WORTHWHILE_GROWTH)).clip(0.5, 2)
+    # A jump that has stopped growing says that the length suffices, not that it is far too much.
+    paying = np.exp(elasticity - _WORTHWHILE_GROWTH).clip(0.8)
+    change = np.minimum(wanted, paying).clip(0.5, 2)
     return np.where(flight.walled.mean((1, 2, 3)) > 0.4, 0.6, change)

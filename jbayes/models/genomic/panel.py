@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes.inputs.genotypes import MISSING, centred, pieces
+from jbayes.numerics.products import product
 from jbayes.numerics.records import Array, Record, Tree, static
 
 BLOCK = 32
@@ -57,7 +58,7 @@ class Panel(Record):
 
     def times(self, effects: Array) -> Array:
         def add(total: Array, block: Tree) -> tuple[Array, None]:
-            return total + _product(block[2].T, _centred(*block[:2])), None
+            return total + product(block[2].T, _centred(*block[:2])), None
 
         total = jnp.zeros((effects.shape[1], self.codes.shape[2]))
         return jax.lax.scan(add, total, (self.codes, self.mean, self._blocked(effects)))[0]
@@ -79,9 +80,9 @@ class Panel(Record):
                 change = _row(own, j).draw(_row(r, j)) - _row(before, j)
                 return r - _row(waiting, j)[:, None] * change
 
-            r = _product(X, residuals.T) + jnp.diagonal(gram)[:, None] * before
+            r = product(X, residuals.T) + jnp.diagonal(gram)[:, None] * before
             r = jax.lax.fori_loop(0, BLOCK - 1, one, r)
-            return residuals - _product((own.draw(r) - before).T, X), r
+            return residuals - product((own.draw(r) - before).T, X), r
 
         order = jnp.where(backwards, np.arange(blocks)[::-1], np.arange(blocks))
         residuals, r = jax.lax.scan(update, residuals, order)
@@ -89,11 +90,6 @@ class Panel(Record):
 
     def _blocked(self, array: Array) -> Array:
         return jnp.pad(array, ((0, -self.size % BLOCK), (0, 0))).reshape(-1, BLOCK, array.shape[1])
-
-
-def _product(left: Array, right: Array) -> Array:
-    """Float64 is exact at any setting, and XLA has its fast CPU kernels at the default one only."""
-    return jnp.matmul(left, right, precision="default" if left.dtype == np.float64 else "highest")
 
 
 def _centred(codes: Array, mean: Array) -> Array:

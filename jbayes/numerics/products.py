@@ -1,0 +1,29 @@
+"""Products of a matrix with one column a chain, in the forms that XLA is fast at on a CPU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes.numerics.records import Array
+
+# Up to this many entries, XLA's own loop beats its library.
+_SMALL = 32 * 32
+
+
+def product(left: Array, right: Array) -> Array:
+    """left @ right, in NumPy or JAX."""
+    if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
+        return left @ right
+    # Float64 is exact at any setting, and XLA has some of its kernels at the default one only.
+    exact_anyway = left.dtype == np.float64 and max(left.size, right.size) > _SMALL
+    return jnp.matmul(left, right, precision="default" if exact_anyway else "highest")
+
+
+def transposed_product(matrix: Array, columns: Array) -> Array:
+    """matrix' @ columns. A tall matrix is read in its own order, which is up to 8 times as fast."""
+    rows, width = matrix.shape[-2:]
+    if isinstance(columns, np.ndarray) or rows < 256 or width < 16 or columns.shape[-1] == 1:
+        return product(matrix.mT, columns)
+    # Without barriers XLA would fold the transposes back into the product.
+    keep = jax.lax.optimization_barrier
+    return keep(product(keep(columns.mT), matrix)).mT
