@@ -17,6 +17,7 @@ from benchmarks import (
     engine,
     genomic,
     genomic_size,
+    interfaces,
     regression,
     studies,
 )
@@ -32,6 +33,7 @@ SUITES = {
     "accelerator": lambda options: accelerator.run(),
     "regression": lambda options: regression.run(options.repeats, options.only),
     "cold": lambda options: default.cold(options.repeats, options.only),
+    "interfaces": lambda options: interfaces.run(options.only),
     "animal": lambda options: animal.run(options.repeats, options.only),
     "marker-sweeps": lambda options: genomic.sweeps(options.only),
     "marker-runs": lambda options: genomic.convergence(options.only),

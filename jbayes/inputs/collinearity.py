@@ -13,7 +13,8 @@ _SINGULAR = 1e-13
 
 def collinear(X: np.ndarray) -> list[int]:
     """The first set of columns that is linearly dependent to rounding error, or an empty list."""
-    root = triangle(X)
+    is_triangle = X.shape[0] == X.shape[1] and not X[np.tri(len(X), k=-1, dtype=bool)].any()
+    root = X if is_triangle else triangle(X)
     lengths = np.hypot.reduce(root, axis=0, initial=0.0)
     root = root / np.where(lengths > 0, lengths, 1)
 
@@ -23,7 +24,7 @@ def collinear(X: np.ndarray) -> list[int]:
 
     sound, count = 0, len(root)
     # With columns of length 1, the least singular value is over half the determinant.
-    if np.diag(root).prod() > 1e-10 or not singular(count):
+    if abs(np.diag(root).prod()) > 1e-10 or not singular(count):
         return []
     while count - sound > 1:
         middle = (sound + count) // 2

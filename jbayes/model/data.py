@@ -12,6 +12,7 @@ from jbayes.errors import InputError, listing
 from jbayes.numerics.records import Tree
 
 _LARGEST_COPY = 2**27
+_PLAIN = (np.ndarray, np.float64, float, int)
 _warned_of_float32 = False
 
 
@@ -24,6 +25,10 @@ def as_arrays(data: Tree, argument: str = "data") -> Tree:
             return as_arrays({column: leaf[column] for column in leaf.columns}, name)
         return _as_array(leaf, lambda: argument + jax.tree_util.keystr(path))
 
+    # A study makes thousands of models, and paths cost more than the conversion.
+    leaves, structure = jax.tree.flatten(data, lambda node: type(node) is list)
+    if all(type(leaf) in _PLAIN and np.asarray(leaf).dtype.kind in "biuf" for leaf in leaves):
+        return structure.unflatten([_frozen(np.asarray(leaf)) for leaf in leaves])
     return jax.tree.map_with_path(convert, data, is_leaf=_is_list_of_numbers)
 
 
@@ -78,6 +83,10 @@ def _as_array(leaf: Any, name: Callable[[], str]) -> Any:
             f"{name()} must hold numbers only, not {type(leaf).__name__} of {array.dtype}. "
             "Code categories as integers, and let the functions capture other settings."
         )
+    return _frozen(array)
+
+
+def _frozen(array: np.ndarray) -> np.ndarray:
     if array.nbytes <= _LARGEST_COPY and not (array.flags.owndata and not array.flags.writeable):
         # A later change to the user's array must not reach a run that is then extended.
         array = array.copy()

@@ -104,7 +104,7 @@ def _squash(flat: np.ndarray, series: np.ndarray) -> np.ndarray:
     return np.zeros(len(flat), bool)
 
 
-def estimate(draws: np.ndarray) -> Columns:
+def estimate(draws: np.ndarray, with_tails: bool = True) -> Columns:
     """Moments, quantiles, the Monte Carlo error of the mean and the apparent tail index."""
     ordered = _sorted(draws)
     count = ordered.shape[1]
@@ -117,7 +117,8 @@ def estimate(draws: np.ndarray) -> Columns:
         below, share = divmod(probability * (count - 1), 1)
         lower, upper = ordered[:, int(below)], ordered[:, min(int(below) + 1, count - 1)]
         columns[name] = np.where(np.isnan(ordered[:, -1]), np.nan, lower + share * (upper - lower))
-    return columns | {"mcse": sd / np.sqrt(ess), "tail_index": tails.tail_index(ordered, ess)}
+    index = tails.tail_index(ordered, ess) if with_tails else np.full(len(ordered), np.inf)
+    return columns | {"mcse": sd / np.sqrt(ess), "tail_index": index}
 
 
 def shortest_interval(draws: np.ndarray, probability: float) -> Columns:

@@ -93,7 +93,8 @@ class Draws:
 
     @functools.cached_property
     def estimates(self) -> Columns:
-        return self.columns(diagnostics.estimate)
+        declared = set(self.values) <= set(self.tail_index)
+        return self.columns(functools.partial(diagnostics.estimate, with_tails=not declared))
 
     def estimates_and_diagnostics(self) -> list[Columns]:
         """A few long rows do not divide evenly among cores, so one task runs beside the other."""

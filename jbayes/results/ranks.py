@@ -28,7 +28,9 @@ def normal_scores(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray
     # Distances fall and then rise along a row, so a stable sort only has to merge two runs.
     medians = (ordered[:, (count - 1) // 2] + ordered[:, count // 2]) / 2
     distances = np.abs(ordered.reshape(-1)[starts] - medians[row])
-    keys = distances if rows == 1 else row + 1j * distances
+    # Positive floats sort as their bits do. The row takes the place of the lowest few.
+    spare = (rows - 1).bit_length()
+    keys = distances.view(np.int64) >> spare | row << (63 - spare) if spare else distances
     merged = np.argsort(keys, kind="stable")
     keys, sizes = keys[merged], lengths[merged]
     doubled = 2 * np.cumsum(sizes) - sizes - before

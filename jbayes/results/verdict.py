@@ -24,6 +24,8 @@ SEPARATION_TOLERANCE = 0.03
 DIVERGENCE_TOLERANCE = 0.001
 # With many more draws than this a quantity, an evenly thinned subset is judged first.
 _PLENTY = 2**15
+# With this few, ranking costs little more than screening, and the summary needs it anyway.
+_FEW = 2**11
 
 
 @dataclass
@@ -54,7 +56,8 @@ def judge(
     Ranking every draw can cost more than making it. So a rough screen goes first, on a thinned
     subset if draws are plentiful, and only scalars that it does not clear by a margin are ranked.
     """
-    if "diagnostics" in vars(draws):
+    few = draws.length * draws.chains <= _FEW and not provisional
+    if few or "diagnostics" in vars(draws):
         return _judge(draws, draws.diagnostics, required_ess)
     plenty = max(_PLENTY, 4 * required_ess)
     step = min(draws.length // 64, int(draws.length * draws.chains // plenty))
