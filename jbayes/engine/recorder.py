@@ -11,7 +11,7 @@ from jbayes.engine.chunk import Records, Watch
 from jbayes.engine.course import Course
 from jbayes.engine.layout import Tile
 from jbayes.numerics.records import Tree
-from jbayes.results.running import Running, batch_length
+from jbayes.results.running import Running
 
 _WATCH_BYTES = 2**28
 
@@ -54,7 +54,7 @@ class Recorder:
         if course.stage != "draw":
             return 1 if self._keep_warmup else self._watch_stride(), left, 0
         if self.running:
-            left = min(left, course.thin * (batch_length(course.draws) - self._in_batch()))
+            left = min(left, course.thin * (self._batch_length() - self._in_batch()))
         return course.thin, left, self._in_batch()
 
     def take(self, tile: Tile, iterations: np.ndarray, records: Records, watch: Watch) -> None:
@@ -77,8 +77,8 @@ class Recorder:
 
     def after_chunk(self) -> None:
         course = self._course
-        if self.running and course.stage == "draw" and self._in_batch() == 0:
-            self.running = self._with_batch(batch_length(course.draws - 1))
+        if self.running and course.stage == "draw" and self._in_batch() == self._batch_length():
+            self.running = self._with_batch(self._in_batch())
             self._clear_moments()
 
     def contents(self) -> dict[str, Any]:
@@ -106,8 +106,19 @@ class Recorder:
         records = min(max(points // self._layout.chains, 24), max(_WATCH_BYTES // each, 12))
         return -(-(self._course.stop - self._course.origin) // int(records))
 
+    def _batches(self) -> np.ndarray:
+        """The draws a chain in each closed batch of the running summaries."""
+        return next((running.counts for running in self.running.values()), np.zeros(0, int))
+
+    def _batch_length(self) -> int:
+        if len(closed := self._batches()):
+            return int(closed[0])
+        # Closing a batch costs several draws, so only a short run has batches of one.
+        course = self._course
+        return 4 if course.stop - course.warmup >= 64 * course.thin else 1
+
     def _in_batch(self) -> int:
-        return self._course.draws % batch_length(self._course.draws)
+        return self._course.draws - int(self._batches().sum())
 
     def _with_batch(self, count: int) -> dict[str, Running]:
         """The running summaries with the `count` draws that the chains' own moments hold."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from jbayes.engine.chunk import Kernel
@@ -9,10 +10,13 @@ from jbayes.engine.workers import Workers
 from jbayes.model.data import cast
 from jbayes.numerics.ascent import Climb, climb
 from jbayes.numerics.records import Array
+from jbayes.numerics.threads import in_parallel
 from jbayes.samplers.protocol import Sampler
 
 SCOUTS = 16
 LARGEST_CLIMB = 128
+# A density with an array this large is worth two cores.
+_HEAVY = 2048
 
 
 class Survey:
@@ -25,7 +29,14 @@ class Survey:
         # Beyond a few dimensions there is no climbing, and so no room for its matrices.
         size = target.size if target.size <= LARGEST_CLIMB else 0
         self._unused = np.zeros((datasets, size, size, SCOUTS), workers.dtype)
-        like = np.zeros((datasets, target.size, SCOUTS)), self._unused, np.zeros(datasets, np.int32)
+        heavy = target.density is not None and target.density.program.largest_array() >= _HEAVY
+        self._parts = 2 if heavy and datasets == 1 and target.in_lanes else 1
+        width = SCOUTS // self._parts
+        like = (
+            np.zeros((datasets, target.size, width)),
+            self._unused[..., :width],
+            np.zeros(datasets, np.int32),
+        )
         self.why_no_gradient = "" if wants_gradient and not target.space.discrete else "not wanted"
         if not self.why_no_gradient:
             try:
@@ -45,7 +56,7 @@ class Survey:
             points = points[:, np.minimum(np.arange(-(-count // SCOUTS) * SCOUTS), count - 1)]
         stay = np.zeros(len(points), np.int32)
         parts = [
-            self._program(points[:, first : first + SCOUTS].mT, self._unused, stay)[1:3]
+            self._call(points[:, first : first + SCOUTS].mT, self._unused, stay)[1:3]
             for first in range(0, count, SCOUTS)
         ]
         values, gradients = (np.concatenate(x, -1, dtype=float) for x in zip(*parts, strict=True))
@@ -53,7 +64,7 @@ class Survey:
 
     def climb(self, points: np.ndarray, covariance: np.ndarray, iterations: int) -> Climb:
         limit = np.full(len(points), iterations, np.int32)
-        ends = self._program(points.mT, np.moveaxis(covariance, 1, -1), limit)
+        ends = self._call(points.mT, np.moveaxis(covariance, 1, -1), limit)
         return Climb(*cast([np.moveaxis(array, -1, 1) for array in ends], np.float64))
 
     def usable(self, points: np.ndarray, needs_gradient: bool) -> np.ndarray:
@@ -97,6 +108,13 @@ class Survey:
             )
             verdicts.append(~(error <= 0.25 * size + 1e-9))
         return bool(np.mean(verdicts) > 0.5)
+
+    def _call(self, theta: np.ndarray, covariance: np.ndarray, iterations: np.ndarray) -> Any:
+        if self._parts == 1:
+            return self._program(theta, covariance, iterations)
+        pairs = zip(*(np.split(x, self._parts, -1) for x in (theta, covariance)), strict=True)
+        results = in_parallel(lambda pair: self._program(*pair, iterations), pairs)
+        return jax.tree.map(lambda *x: np.concatenate(x, -1), *results)
 
 
 def _climb(kernel: Kernel, _: None, theta: Array, covariance: Array, iterations: Array) -> Any:

@@ -133,7 +133,9 @@ def _search(
         rough = starts.guess.metric or LowRank.diagonal(starts.guess.scale)
         rough = jax.tree.map(lambda array: array[0], rough)
         # Where the starts have already climbed to a clear peak, it only needs polishing.
-        points = starts.guess.mean.T if starts.guess.trusted[0] else starts.theta[0]
+        points = (
+            starts.guess.mean.T if starts.guess.trusted[0] else np.unique(starts.theta[0], axis=1)
+        )
         args = (target, rough, np.ascontiguousarray(points), np.int64(steps))
         ends, heights, slopes = to_host(compiled(_ascend, args, optimizer=optimizer)(*args))
         best = np.fmax(heights, -np.inf).argmax()

@@ -208,7 +208,7 @@ def _finished(
         )
     kept = [i for i, name in enumerate(names) if name or body.iloc[:, i].notna().any()]
     table = body.iloc[:, kept]
-    first = table.iloc[:, 0].astype(str)
+    first = table.iloc[:, 0]
     if re.fullmatch(_TOTALS, str(first.iloc[-1])) and (first == first.iloc[-1]).sum() == 1:
         raise InputError(f"line {table.index[-1]}, {first.iloc[-1]!r}, is not a record. Remove it.")
     table = table.set_axis([names[i] or f"column {i + 1}" for i in kept], axis=1)

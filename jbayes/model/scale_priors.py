@@ -3,10 +3,10 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax.scipy.stats import t
 
 from jbayes import densities, random
 from jbayes.errors import InputError, number_between
+from jbayes.numerics import student
 from jbayes.numerics.records import Array, Record
 
 
@@ -29,7 +29,7 @@ class HalfT(ScalePrior):
         vars(self).update(df=df, scale=scale)
 
     def log_density(self, sd: Array) -> Array:
-        return t.logpdf(sd / self.scale, self.df) + jnp.log(2 / self.scale)
+        return student.log_pdf(sd / self.scale, self.df) + jnp.log(2 / self.scale)
 
     def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
         first, second = random.split(key)

@@ -126,6 +126,8 @@ class RootInverseGammaMixture:
 
     def quantile(self, probability: float) -> np.ndarray:
         each = np.sqrt(self.rate / special.gammainccinv(self.shape, probability))[:, None]
+        if len(self.weights) == 1:
+            return each[0]
         return _invert(self.cdf, probability, each, self.weights, each.min(0) / self.shape**0.5)
 
 

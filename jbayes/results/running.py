@@ -4,6 +4,7 @@ A run is cut into at most 32 batches, which merge in pairs when they are full. E
 and the sum of squares of each group of chains, so memory does not grow with draws or chains.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -56,12 +57,16 @@ class Running(Record):
     def with_batch(self, by_chain: Moments, count: int) -> "Running":
         """Append a batch, given as (data set, *shape, chain), of `count` draws a chain."""
         groups = self.cells.mean.shape[-1]
-        members = [
-            Moments(*(x[..., g::groups].astype(float) for x in by_chain)) for g in range(groups)
-        ]
-        pooled = zip(*(member.pooled(np.array(count), -1) for member in members), strict=True)
-        batch = [np.stack(part, axis=-1)[..., None, :] for part in pooled]
-        cells = Moments(*(np.concatenate(pair, -2) for pair in zip(self.cells, batch, strict=True)))
+        padding = [(0, 0)] * (by_chain.mean.ndim - 1) + [(0, -self.chains % groups)]
+        members = Moments(
+            *(np.pad(x, padding).reshape(*x.shape[:-1], -1, groups) for x in by_chain)
+        )
+        real = np.arange(math.prod(members.mean.shape[-2:])).reshape(-1, groups) < self.chains
+        if self.chains > groups:
+            members = Moments(*(x[..., None, :] for x in members.pooled(count * real, -2)))
+        cells = Moments(
+            *(np.concatenate(pair, -2) for pair in zip(self.cells, members, strict=True))
+        )
         counts = np.append(self.counts, count)
         if len(counts) == BATCHES and count == counts[0]:
             pairs = Moments(*(x.reshape(*x.shape[:-2], -1, 2, groups) for x in cells))
@@ -96,8 +101,3 @@ class Running(Record):
 
     def _group_sizes(self) -> np.ndarray:
         return np.bincount(np.arange(self.chains) % GROUPS)
-
-
-def batch_length(done: int) -> int:
-    """The length of the batch in which the draw after `done` draws falls."""
-    return 1 << (done // BATCHES).bit_length()

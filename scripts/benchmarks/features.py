@@ -105,7 +105,9 @@ def conjugate(rows: int) -> Any:
 
         stats.gamma(1 + counts.sum(), scale=1 / (1 + rows)).interval(0.95)
 
-    return ours(lambda jb: jb.conjugate.poisson(1, 1).update(counts).posterior.interval()), peer
+    return ours(
+        lambda jb: np.asarray(jb.conjugate.poisson(counts, shape=1, rate=1).interval())
+    ), peer
 
 
 def exact(rows: int) -> Any:

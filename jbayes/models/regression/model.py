@@ -18,6 +18,7 @@ from jbayes.models import coefficients
 from jbayes.models.builtin import BuiltIn, numbers
 from jbayes.models.regression import arrays, density, gibbs, limits, reduction, wording
 from jbayes.models.regression.posterior import LinearPosterior
+from jbayes.samplers.gradient import DENSE_UP_TO
 from jbayes.samplers.protocol import Sampler
 
 MOST_COEFFICIENTS = 10_000
@@ -119,6 +120,8 @@ class Linear(BuiltIn):
             dims["weight"], coords["row"] = ["row"], coefficients.row_labels(design, seen)
             sizes["weight"], tails["weight"] = rows, math.inf
         normalized = wording.improper_part(form, flat, design)
+        # Gibbs draws a weight for each record, which costs five gradients, and moves nu slowly.
+        prefers_hmc = "nu_prior" in data and sum(s.size for s in params.values()) <= DENSE_UP_TO
         errors = f"t errors (nu = {data['nu']:g})" if "nu" in data else "t errors"
         super().__init__(
             f"Linear model {name}, with {errors if heavy else 'normal errors'}; {rows:,} rows",
@@ -133,7 +136,7 @@ class Linear(BuiltIn):
             dims=dims,
             coords=coords,
             init=gibbs.start,
-            sampler=gibbs.sweep(data),
+            sampler=None if prefers_hmc else gibbs.sweep(data),
             keep=[name for name, size in sizes.items() if size <= _MOST_STORED],
             normalized=normalized,
             tail_index=tails,

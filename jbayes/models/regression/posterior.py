@@ -16,6 +16,8 @@ from jbayes.numerics.mixtures import InBlocks, LogGrid, RootInverseGammaMixture,
 if TYPE_CHECKING:
     import pandas as pd
 
+_FEW_ROWS = 64
+
 
 class LinearPosterior(Exact):
     """What `jb.exact` returns for `jb.models.linear`."""
@@ -131,7 +133,9 @@ class LinearPosterior(Exact):
         mean, precision, squares = form.given(strength)
         return mean, precision, form.rate + squares / 2
 
-    def _law(self, X: np.ndarray, offset: Any = 0.0, noise: int = 0) -> InBlocks:
+    def _law(self, X: np.ndarray, offset: Any = 0.0, noise: int = 0) -> Marginal:
+        if len(X) <= _FEW_ROWS:
+            return self._block(X, offset, noise)
         offset = np.broadcast_to(offset, len(X))
         entries = len(self._weights) + X.shape[1]
         return InBlocks(lambda rows: self._block(X[rows], offset[rows], noise), len(X), entries)
