@@ -62,7 +62,7 @@ def test_enumeration_equals_fitting_each_model(prior, monkeypatch):
     predicted = result.predict(NEW)
     expected = mixed(weights, [fit.predict(NEW) for fit in fits], NEW.index)
     np.testing.assert_allclose(predicted[["mean", "sd"]], expected, rtol=1e-6)
-    laws = [fit.predictive(NEW).law(slice(None)) for fit in fits]
+    laws = [fit.predictive(NEW) for fit in fits]
     below = weights @ [law.cdf(predicted["q97.5"].to_numpy()) for law in laws]
     np.testing.assert_allclose(below, 0.975, atol=4 * math.sqrt(0.025 / 20_000))
     drawn = result.sample(20_000, seed=1).summary("beta")

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -127,7 +128,8 @@ def test_a_saved_fit_opens_whole_and_goes_on(tmp_path):
     assert same(fit, loaded) and repr(loaded) == repr(fit) and "x[größe]" in repr(fit)
     assert np.array_equal(loaded.warmup_draws["x"], fit.warmup_draws["x"])
     assert np.array_equal(loaded.tuning["covariance"], fit.tuning["covariance"])
-    for data in az.from_netcdf(path), fit.to_arviz():
+    # ArviZ keeps open the file that it reads.
+    for data in az.from_netcdf(shutil.copy(path, tmp_path / "copy.nc")), fit.to_arviz():
         assert np.array_equal(data.posterior["x"].sel(term="a b"), fit.draws["x"][..., 1])
     longer = jb.load(path, model, jb.AdaptiveMetropolis()).extend(50)
     assert longer.summary().equals(adaptive(model, keep=["x", "up"], draws=350).summary())

@@ -11,7 +11,9 @@ from scipy import stats
 import jbayes as jb
 from jbayes.model.supports import Positive
 from jbayes.numerics import programs
+from jbayes.numerics.metric import Dense, LowRank
 from jbayes.samplers import hmc, metropolis
+from jbayes.samplers.gradient import Geometry
 
 CHAINS, RNG = 20_000, np.random.default_rng(3)
 SCALE = RNG.gamma(3, 1 / 2, CHAINS)
@@ -144,3 +146,25 @@ def test_init_and_step_are_pure():
 
     value, slope = jax.jit(lambda x: jax.jvp(moved, (x,), (x,)))(jnp.full((2, 8), 0.5))
     assert value != 8 and np.isfinite(slope)
+
+
+def test_hmc_takes_the_same_step_with_a_low_rank_metric_as_with_its_dense_form():
+    rng, size = np.random.default_rng(0), 300
+    target = jb.Model(lambda p, _: -jnp.cosh(p["x"] - 1).sum(), {"x": jb.real(size)}).target()
+    directions = np.linalg.qr(rng.normal(size=(size, 16)))[0]
+    low_rank = LowRank(rng.uniform(0.5, 1, size), directions, rng.uniform(0.3, 2, 16))
+    factor, sampler, key = low_rank.color(np.eye(size)), jb.HMC(), jax.random.key(0)
+
+    @jax.jit
+    def step(metric, theta):
+        tuning = sampler.initial_tuning(target)
+        tuning = tuning._replace(geometry=Geometry(metric, 0.2, 20), frequency=0.7)
+        return sampler.step(key, sampler.init(key, theta, target), target, tuning, jb.Clock())
+
+    theta = rng.normal(1, 0.8, (size, 8))
+    (one, info), (other, expected) = (
+        step(metric, theta) for metric in (low_rank, Dense(factor, np.linalg.inv(factor)))
+    )
+    np.testing.assert_allclose(one.position, other.position, atol=1e-9)
+    np.testing.assert_allclose(info["acceptance"], expected["acceptance"])
+    assert 0.3 < info["acceptance"].mean() < 1 and info["evaluations"] > 3

@@ -47,6 +47,12 @@ def regressions(x):
     )
 
 
+def long_products(x):
+    tall = np.random.default_rng(2).normal(size=(2100, 20)) / 10
+    spread = jnp.sin(x.sum() + np.arange(20))
+    return jnp.tanh(tall @ spread).sum() + (jnp.cos(spread @ tall.T) @ tall) @ spread
+
+
 def control_flow(x):
     last, path = jax.lax.scan(lambda e, y: (y - jnp.tanh(x[0]) * e,) * 2, x[1], jnp.asarray(Y))
     branch = jax.lax.cond(x[2] > 0, jnp.sin, jnp.cos, x[3])
@@ -57,7 +63,7 @@ def control_flow(x):
 
 
 @pytest.mark.parametrize(
-    "function", [matrices, regressions, control_flow, lambda x: jnp.float64(1)]
+    "function", [matrices, regressions, long_products, control_flow, lambda x: jnp.float64(1)]
 )
 def test_agrees_with_vmap(function):
     points, both = RNG.normal(size=(6, 9)), jax.value_and_grad(function)

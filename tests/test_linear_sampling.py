@@ -227,11 +227,11 @@ def test_gibbs_finds_the_far_mode_when_an_independent_prior_conflicts_with_the_d
     assert_agrees(jb.sample(model, seed=3), expected)
 
 
-def test_t_errors_with_learnt_nu_match_metropolis_and_mark_the_outlier():
+def test_t_errors_with_learnt_nu_agree_by_gibbs_and_hmc_and_mark_the_outlier():
     table = TABLE.assign(y=TABLE["y"].mask(TABLE.index == 3) + 8 * (TABLE.index == 7))
     model = linear(table, errors="t")
-    fit = jb.sample(model, seed=4, target_ess=3000)
-    other = jb.sample(model, jb.AdaptiveMetropolis(), seed=4, target_ess=3000)
+    fit = jb.sample(model, model.gibbs(), seed=4, target_ess=3000)
+    other = jb.sample(model, seed=4, target_ess=3000)
     assert_agrees(fit, other.summary(["beta", "sigma", "nu", "y_missing"]))
     weights = fit.summary("weight")["mean"]
     assert weights.idxmin() == "weight[7]" and weights.min() < 0.1
