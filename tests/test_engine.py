@@ -222,3 +222,20 @@ def test_importing_is_light_and_starts_no_backend():
         "assert not {'arviz', 'pandas', 'numpyro', 'matplotlib', 'optax'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_high_target_does_not_feed_on_its_own_warm_up():
+    fit = jb.sample(poisson_model(), poisson_gibbs(), chains=256, target_ess=1e6, seed=1)
+    assert fit.converged and fit.info["thin"] == 1 and fit.info["warmup"] < fit.info["draws"]
+
+
+def test_running_summaries_go_on_from_the_middle_of_their_first_batch(monkeypatch):
+    monkeypatch.setattr(run, "_CHUNK_SECONDS", 1e-9)
+    monkeypatch.setattr(jb.Gibbs, "first_window", lambda *_: 2)
+    settings = {"chains": 24, "warmup": 0, "keep": [], "seed": 1}
+    with ignoring_convergence():
+        cut = jb.sample(poisson_model(), poisson_gibbs(), draws=100, max_time=1e-9, **settings)
+        whole = jb.sample(poisson_model(), poisson_gibbs(), draws=12, **settings | {"keep": None})
+        assert cut.info["draws"] == 2
+        moments = [fit.summary()[["mean", "sd"]] for fit in (cut.extend(10), whole)]
+    np.testing.assert_allclose(*moments)

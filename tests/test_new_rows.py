@@ -1,5 +1,6 @@
 """Predictions and densities for rows that a fit has not seen, and swapping a model's data."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -49,13 +50,16 @@ def grouped(**data):
         {"y": np.zeros(3), "g": np.arange(3)} | data,
         derived=lambda p, d: {"mean": p["u"][d["g"]]},
         log_likelihood=lambda p, d: norm.logpdf(d["y"], p["mean"]),
-        simulate=lambda key, p, d: {"y": p["mean"]},
+        simulate=lambda key, p, d: {"y": p["u"][d["g"]]},
     )
 
 
-def test_derived_quantities_are_computed_again_for_new_rows():
+def test_a_derived_quantity_that_new_rows_change_is_not_used():
     fit = at(grouped(), u=[1, 2, 3], mean=[1, 2, 3])
-    assert fit.predict({"g": [2, 2, 0]}).draws["y"][0, 0].tolist() == [3, 3, 1]
+    found = fit.predictive_density({"y": [1, 1, 1]}).value
+    np.testing.assert_allclose(found, stats.norm.pdf([0, 1, 2]))
+    with pytest.raises(jb.InputError, match="derived mean, which new would change"):
+        fit.predictive_density({"g": [2, 2, 0], "y": [1, 1, 1]})
     with pytest.raises(jb.InputError, match="y is absent"):
         fit.predictive_density({"g": [2, 2, 0]})
 
@@ -63,8 +67,11 @@ def test_derived_quantities_are_computed_again_for_new_rows():
 def test_an_index_past_the_end_is_refused_and_not_clamped():
     with pytest.raises(jb.InputError, match="entry 3 of an axis of length 3"):
         jb.sample(grouped(g=np.array([1, 2, 3])))
-    with pytest.raises(jb.InputError, match="entry -4 of an axis of length 3"):
-        at(grouped(), u=[1, 2, 3]).predict({"g": [-4]})
+    with pytest.raises(jb.InputError, match="simulate uses entry 9"):
+        at(grouped(), u=[1, 2, 3]).predict({"g": [9]})
+    sums = jb.Gibbs({"u": lambda key, p, d: jax.ops.segment_sum(d["y"], d["g"], 3)})
+    with pytest.raises(jb.InputError, match="the sampler uses entry 3"):
+        jb.sample(jb.Model(None, {"u": jb.real(3)}, grouped(g=np.arange(1, 4)).data), sums)
     datasets = [grouped(g=np.array(g)).data for g in ([0, 1, -1], [1, 2, 3])]
     with pytest.warns(jb.ConvergenceWarning, match="entry 3"):
         assert jb.sample_many(grouped(), datasets, seed=1).converged.tolist() == [True, False]

@@ -112,6 +112,7 @@ def test_new_rows_pass_through_deterministic_sites_and_sizes():
     mean, sd = 10 * X @ Y / (X @ X), (1 + 100 / (X @ X)) ** 0.5
     new = {"x": np.array([10.0]), "rows": 1}
     assert errors_of_moments(fit.predict(new), "y", mean, sd).max() < 4
+    assert errors_of_moments(fit.predict(new), "mu", mean, (sd**2 - 1) ** 0.5).max() < 4
     density = fit.predictive_density(new | {"y": np.array([mean + 1])})
     assert abs(density.value[0] - stats.norm.pdf(1, 0, sd)) < 4 * density.se[0]
 
@@ -120,8 +121,9 @@ def test_the_fixed_entries_of_correlation_matrices_need_not_move():
     def model():
         numpyro.sample("matrix", dist.LKJ(3, 2.0))
         numpyro.sample("factor", dist.LKJCholesky(3, 2.0))
+        numpyro.sample("unstored", dist.LKJCholesky(2))
 
-    fit = jb.sample(jb.from_numpyro(model), seed=1, target_ess=4000)
+    fit = jb.sample(jb.from_numpyro(model), seed=1, target_ess=4000, keep=["matrix", "factor"])
     assert fit.converged and "so this is its prior" in repr(fit)
     # A correlation is Beta(2.5, 2.5) on (−1, 1).
     both = fit.derive(lambda p: jnp.stack([p["matrix"][2, 1], p["factor"][2, 0]]))
@@ -138,3 +140,27 @@ def test_observations_of_the_wrong_shape_or_range_are_named():
 
     with pytest.raises(jb.InputError, match="observations of seen lie outside"):
         jb.sample(jb.from_numpyro(counts, (np.array([1, -2]),)))
+
+
+def test_obs_mask_lists_and_a_decorating_handler():
+    @numpyro.handlers.reparam(config={})
+    def model(y, seen):
+        mu = numpyro.sample("mu", dist.Normal(0, 1))
+        with numpyro.plate("rows", 4):
+            numpyro.sample("y", dist.Normal(mu, 1), obs=y, obs_mask=seen)
+
+    masked = jb.from_numpyro(model, ([1.0, 2.0, 0.0, 3.0], [True, True, False, True]))
+    fit = jb.sample(masked, seed=1, target_ess=4000)
+    assert list(masked.data) == ["seen", "y"] and errors_of_moments(fit, "mu", 1.5, 0.5).max() < 4
+    assert fit.loo(pointwise=True).pareto_k.size == 3
+
+
+def test_a_transformed_observation_is_not_paired_with_its_argument():
+    def model(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal())), obs=jnp.log(y))
+
+    logged = jb.from_numpyro(model, (np.exp(Y),))
+    with pytest.raises(jb.InputError, match="does not hold as such"):
+        jb.Fit.of_independent({"mu": X}, logged, "draws").plot_predictive()
+    with pytest.raises(jb.InputError, match="transforms y"):
+        jb.calibrate(logged)

@@ -34,6 +34,8 @@ class Course:
     # The iteration at which the kept draws begin.
     warmup: int = 0
     thin: int = 1
+    # Draws in each of the first batches of the running summaries.
+    batch: int = 1
     # Density evaluations of a typical chain: in all, and for each iteration of the last leg.
     evaluations: float = 0.0
     cost: float = 1.0
@@ -76,16 +78,26 @@ class Course:
         expected = plan.required_ess * self.memory / (plan.chains or 1) / 8
         first = min(expected, self._affordable(plan) / 2) / self.thin
         first = max(_FEWEST_DRAWS, min(2 * math.ceil(first / 2), plan.most_draws // 4))
+        # Closing a batch costs several draws, so only a short run has batches of one.
+        self.batch = 4 if (plan.draws or first) >= _FEWEST_DRAWS else 1
         self._enter("draw", (plan.draws or first) * self.thin)
 
     def charge(self, cost: float) -> None:
         self.cost = cost
         self.evaluations += cost * (self.stop - self.origin)
 
-    def after_open_window(self, plan: Plan, mixed: np.ndarray, ess_a_chain: np.ndarray) -> None:
-        """Queue another window, or the end of a warm-up whose length was left open."""
+    def after_open_window(
+        self, plan: Plan, mixed: np.ndarray, ess_a_chain: np.ndarray, records: int
+    ) -> None:
+        """Queue another window, or the end of a warm-up whose length was left open.
+
+        The ESS was measured on `records` evenly spaced iterations of the window.
+        """
         length, share = self.stop - self.origin, mixed.mean()
-        self.memory = length / float(np.median(ess_a_chain).clip(1, length))
+        ess = float(np.median(ess_a_chain).clip(1, length))
+        # Records that look independent show only that the memory is no longer than their spacing.
+        longest = self.memory if ess > records / 2 and self.windows > 1 else length
+        self.memory = min(length / ess, longest)
         self.mixed_streak = self.mixed_streak + 1 if share >= 0.5 else 0
         # A few bad data sets may hold up the rest only so long.
         ready = self.mixed_streak >= (1 if share == 1 else 2 if share >= 0.9 else 4)

@@ -137,6 +137,8 @@ class Job:
 
     def _starts(self, team: Workers, init: Any, keys: np.ndarray) -> Starts:
         sampler, target = self.kernel.sampler, self.kernel.target
+        if len(overruns := self._overruns()) == len(keys):
+            raise InputError(overruns[0])
         with precision(self.dtype):
             given = Init.parse(init, self.model.init, target, team.layout.chains)
         needs_gradient = any(part.needs_gradient for part in sampler.parts())
@@ -149,12 +151,23 @@ class Job:
         starts = find_starts(team, survey, given, bits.derive(keys, 0))
         if len(starts.failed) == len(keys):
             raise InputError(starts.failed[0] + self.model.faults_in_data())
-        if sampler.parts() and target.density:
-            with precision(self.dtype):
-                starts.failed |= out_of_bounds("log_density", target.density, self.data)
-        if len(starts.failed) == len(keys):
-            raise InputError(starts.failed[0])
+        starts.failed |= overruns
         return starts
+
+    def _overruns(self) -> dict[int, str]:
+        """The data sets with an index that is out of bounds, which JAX would let pass."""
+        kernel, found = self.kernel, dict[int, str]()
+        parts = {
+            "the sampler": kernel.sampler,
+            "derived": kernel.derived,
+            "log_density": kernel.target.density,
+        }
+        for label, part in parts.items() if self.model.checks_indices else ():
+            for function in _traced_in(part):
+                if function.program.arguments.children()[-1] == jax.tree.structure(self.data):
+                    with precision(self.dtype):
+                        found |= out_of_bounds(label, function, self.data)
+        return found
 
     def _run(self, team: Workers, plan: Plan, keys: np.ndarray, guess: Guess) -> Run:
         model, space = self.model, self.model.space
@@ -179,9 +192,7 @@ class Job:
         """The size of the largest array that one chain's step makes."""
         kernel = self.kernel
         used = (kernel.sampler, kernel.target.density if kernel.sampler.parts() else None)
-        leaves = jax.tree.leaves(used, is_leaf=lambda node: isinstance(node, Traced))
-        programs = [leaf.program for leaf in leaves if isinstance(leaf, Traced)]
-        return max([kernel.target.size, *(program.largest_array() for program in programs)])
+        return max([kernel.target.size, *(f.program.largest_array() for f in _traced_in(used))])
 
     def _default_chains(self, datasets: int) -> int:
         sampler, count = self.kernel.sampler, self.workers
@@ -194,6 +205,11 @@ class Job:
             # With no mode to start from, warm-up is long, and every chain pays for it.
             width = min(width, 8)
         return max(count, 2) * max(min(width, _MOST_DEFAULT_CHAINS // count), 1)
+
+
+def _traced_in(tree: Tree) -> list[Traced]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Traced))
+    return [leaf for leaf in leaves if isinstance(leaf, Traced)]
 
 
 def _stacked(models: Sequence[Model]) -> Tree:

@@ -111,11 +111,7 @@ class Recorder:
         return next((running.counts for running in self.running.values()), np.zeros(0, int))
 
     def _batch_length(self) -> int:
-        if len(closed := self._batches()):
-            return int(closed[0])
-        # Closing a batch costs several draws, so only a short run has batches of one.
-        course = self._course
-        return 4 if course.stop - course.warmup >= 64 * course.thin else 1
+        return int(next(iter(self._batches()), self._course.batch))
 
     def _in_batch(self) -> int:
         return self._course.draws - int(self._batches().sum())

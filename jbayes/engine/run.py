@@ -176,7 +176,8 @@ class Run:
             if course.windows > 1:
                 size = self.kernel.target.size
                 mixed, ess_a_chain = warmup.mixing(self.recorder.watch, self.layout.chains, size)
-            course.after_open_window(self.plan, mixed[self._live()], ess_a_chain)
+            records = self.recorder.watch.parameters.shape[1]
+            course.after_open_window(self.plan, mixed[self._live()], ess_a_chain, records)
         course.next_leg(self.plan)
 
     def _adapt(self, length: int) -> None:

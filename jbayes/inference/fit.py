@@ -233,7 +233,11 @@ class Fit:
         """Leave-one-out cross-validation by `arviz.loo`, which takes the options."""
         import arviz
 
-        return arviz.loo(self.warned().to_arviz(log_likelihood=True), **options)
+        pointwise, step = prediction.log_likelihood(self.warned()._draws, self.model)
+        # A masked observation has the term 0 in every draw.
+        if not (counted := pointwise.any(axis=(0, -2, -1))).all():
+            pointwise = pointwise[:, counted]
+        return arviz.loo(self._with_likelihood(pointwise, step), **options)
 
     def to_arviz(self, *, log_likelihood: bool | None = None) -> Any:
         """An `InferenceData` under ArviZ 0.x and a `DataTree` under 1.x.
@@ -241,16 +245,12 @@ class Fit:
         By default it has the pointwise log likelihood if the model gives one and it takes under
         33 million numbers. With True it always has, and the draws are thinned to that size.
         """
-        draws, extra = self._draws, {}
-        available = self.model and self.model.log_likelihood and not draws.running
+        available = self.model and self.model.log_likelihood and not self._draws.running
         if log_likelihood or (log_likelihood is None and available):
-            pointwise, step = prediction.log_likelihood(draws, self.model)
+            pointwise, step = prediction.log_likelihood(self._draws, self.model)
             if log_likelihood or step == 1:
-                draws, extra = (
-                    draws.thinned(step),
-                    {"log_likelihood": {"y": for_users(pointwise)[0]}},
-                )
-        return netcdf.to_arviz(netcdf.to_groups(draws, extra))
+                return self._with_likelihood(pointwise, step)
+        return netcdf.to_arviz(netcdf.to_groups(self._draws))
 
     def plot_trace(self, names: Names = None) -> "Figure":
         """A band for all chains and lines for four, with warm-up if it was kept."""
@@ -272,9 +272,10 @@ class Fit:
         """The observations beside posterior predictive draws."""
         few = self._draws.thinned(max(self._draws.chains * self._draws.length // 2000, 1))
         predicted = prediction.predict(few, self.model, None, seed)
-        observed = {name: self._data[name] for name in predicted if name in self._data}
-        if not observed:
-            raise InputError(f"simulate returns {listing(predicted)}, which data does not hold.")
+        if not (observed := self.model and self.model.observed()):
+            raise InputError(
+                f"simulate returns {listing(predicted)}, which data does not hold as such."
+            )
         return self._titled(plots.predictive_check(observed, predicted))
 
     def extend(self, draws: int, *, progress: bool | None = None) -> "Fit":
@@ -303,6 +304,10 @@ class Fit:
     @property
     def _data(self) -> Any:
         return self.model and self.model.data
+
+    def _with_likelihood(self, pointwise: np.ndarray, step: int) -> Any:
+        extra = {"log_likelihood": {"y": for_users(pointwise)[0]}}
+        return netcdf.to_arviz(netcdf.to_groups(self._draws.thinned(step), extra))
 
     def _only(self, names: Names) -> Draws:
         if names is None:

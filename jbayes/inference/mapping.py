@@ -12,7 +12,6 @@ from jbayes.engine import store
 from jbayes.errors import InputError, listing
 from jbayes.model import checks
 from jbayes.model.data import cast
-from jbayes.model.indices import out_of_bounds
 from jbayes.model.target import each_chain
 from jbayes.numerics import bits
 from jbayes.numerics.programs import compiled
@@ -91,7 +90,7 @@ def over_draws(
     data: Tree,
     seed: np.ndarray | None = None,
     most: float = math.inf,
-    check_indices: bool = False,
+    check: Callable[[DrawMap], None] | None = None,
 ) -> tuple[Tree, int]:
     """Results in the layout of `Draws`, and the thinning that kept them within `most` numbers."""
     if not draws.values:
@@ -106,10 +105,8 @@ def over_draws(
             )
             raise InputError(message) from error
         raise
-    if check_indices:
-        alone = jax.tree.map(lambda leaf: leaf[None], mapped.data)
-        if faults := out_of_bounds(label, mapped.traced, alone):
-            raise InputError(faults[0])
+    if check is not None:
+        check(mapped)
     step = max(math.ceil(mapped.size * draws.chains * draws.length / most), 1)
     results = mapped(flattened(draws.thinned(step)), seed)
     return jax.tree.map(lambda x: x.reshape(1, *x.shape[:-1], -1, draws.chains), results), step

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jbayes.engine.plan import checked_seed, key_data
 from jbayes.errors import InputError
-from jbayes.inference.mapping import Estimate, of_draw, over_draws
+from jbayes.inference.mapping import DrawMap, Estimate, of_draw, over_draws
 from jbayes.model.data import as_arrays
+from jbayes.model.indices import out_of_bounds
 from jbayes.model.model import Model
 from jbayes.numerics.records import Array, Tree, Values
 from jbayes.results.draws import Draws
@@ -52,12 +54,12 @@ def average(draws: Draws, data: Tree, function: Any, event: bool = False) -> Est
     return mean_of(results["value"], draws.groups)
 
 
-def simulation(model: Model | None) -> Callable[[Array, Values, Tree], Values]:
+def simulation(model: Any, new_rows: bool = False) -> Callable[[Array, Values, Tree], Values]:
     """The model's `simulate`, returning a dict."""
     simulate = part_of(model, "simulate")
 
     def named(key: Array, values: Values, data: Tree) -> Values:
-        result = simulate(key, values, data)
+        result = (model.predictive if new_rows else simulate)(key, values, data)
         entries = result if isinstance(result, Mapping) else {"y": result}
         return {name: jnp.asarray(value) for name, value in entries.items()}
 
@@ -65,7 +67,7 @@ def simulation(model: Model | None) -> Callable[[Array, Values, Tree], Values]:
 
 
 def predict(draws: Draws, model: Model | None, new: Any, seed: Any) -> dict[str, np.ndarray]:
-    function, key = simulation(model), key_data(checked_seed(seed))
+    function, key = simulation(model, new is not None), key_data(checked_seed(seed))
     return _over_rows("simulate", function, draws, model, new, key)[0]
 
 
@@ -110,19 +112,29 @@ def dic(draws: Draws, model: Model | None) -> DIC:
 def _over_rows(
     label: str, function: Any, draws: Draws, model: Any, new: Any, key: np.ndarray | None = None
 ) -> tuple[Tree, int]:
-    """`over_draws` for the model's data or `new`, where the stored derived quantities are stale."""
+    """`over_draws` for the model's data, or for `new` after some checks."""
     if new is None:
         return over_draws(label, function, draws, model.data, key, MOST_NUMBERS)
-    stale = model.traced_derived().program.results if model.derived else ()
 
-    def afresh(key: Array, values: Values, data: Tree) -> Tree:
-        class Rederived(dict[str, Array]):
-            def __missing__(self, name: str) -> Array:
-                if name not in stale:
-                    raise KeyError(name)
-                return model.derived(dict(self), data)[name]
-
-        return function(key, Rederived({n: v for n, v in values.items() if n not in stale}), data)
+    def check(mapped: DrawMap) -> None:
+        alone = jax.tree.map(lambda leaf: leaf[None], mapped.data)
+        if model.checks_indices and (faults := out_of_bounds(label, mapped.traced, alone)):
+            raise InputError(faults[0])
+        read = [n for n, is_read in mapped.traced.program.reads()[1].items() if is_read]
+        if model.derived and set(read) - set(model.params):
+            _require_unchanged(label, read, draws, model, mapped.data)
 
     data = as_arrays(model.data_for(new), "new")
-    return over_draws(label, afresh, draws, data, key, MOST_NUMBERS, check_indices=True)
+    return over_draws(label, function, draws, data, key, MOST_NUMBERS, check)
+
+
+def _require_unchanged(label: str, names: list[str], draws: Draws, model: Any, data: Tree) -> None:
+    """A derived quantity that new rows change may be meant as fitted, or as computed for them."""
+    one = {name: jnp.asarray(array[0, ..., 0, 0]) for name, array in draws.values.items()}
+    fitted, fresh = (model.derived(one, jax.device_put(each)) for each in (model.data, data))
+    for name in set(names) & set(fitted):
+        if not np.array_equal(fitted[name], fresh[name], equal_nan=True):
+            raise InputError(
+                f"{label} reads the derived {name}, which new would change. If it should change, "
+                f"compute it in {label}. If not, derive it from entries of data that stay."
+            )

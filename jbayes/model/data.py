@@ -29,7 +29,7 @@ def as_arrays(data: Tree, argument: str = "data") -> Tree:
     leaves, structure = jax.tree.flatten(data, lambda node: type(node) is list)
     if all(type(leaf) in _PLAIN and np.asarray(leaf).dtype.kind in "biuf" for leaf in leaves):
         return structure.unflatten([_frozen(np.asarray(leaf)) for leaf in leaves])
-    return jax.tree.map_with_path(convert, data, is_leaf=_is_list_of_numbers)
+    return jax.tree.map_with_path(convert, data, is_leaf=is_list_of_numbers)
 
 
 def cast(tree: Tree, dtype: Any) -> Tree:
@@ -94,10 +94,10 @@ def _frozen(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def _is_list_of_numbers(node: Any) -> bool:
+def is_list_of_numbers(node: Any) -> bool:
     """A list, or lists of equal length, of plain numbers."""
     if not isinstance(node, list) or not node:
         return False
     if all(isinstance(item, numbers.Number | np.bool_) for item in node):
         return True
-    return all(map(_is_list_of_numbers, node)) and len({np.shape(item) for item in node}) == 1
+    return all(map(is_list_of_numbers, node)) and len({np.shape(item) for item in node}) == 1

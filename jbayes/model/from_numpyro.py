@@ -11,7 +11,7 @@ import numpy as np
 
 from jbayes.errors import InputError, known_names, listing
 from jbayes.model import checks, numpyro_sites
-from jbayes.model.data import as_arrays
+from jbayes.model.data import as_arrays, is_list_of_numbers
 from jbayes.model.model import Model
 from jbayes.model.space import Dependent
 from jbayes.numerics.records import Array, Record, Tree, Values, static
@@ -49,7 +49,7 @@ def from_numpyro(
     if not callable(fn) or not isinstance(args, tuple | list):
         raise InputError("from_numpyro takes a function and a tuple: from_numpyro(model, (x, y)).")
     try:
-        bound = inspect.signature(fn).bind(*args, **(kwargs or {}))
+        bound = _signature(fn).bind(*args, **(kwargs or {}))
     except TypeError as error:
         raise InputError(f"args and kwargs do not fit the model: {error}.") from error
     bound.apply_defaults()
@@ -101,9 +101,19 @@ class NumPyroModel(Model):
         """Arguments by name. Observations that are left out are not needed for a prediction."""
         known_names("new", new, self._arguments)
         fixed = {name: value for name, value in new.items() if name in self._static}
-        data = self.data | {name: None for name in self._observed.values() if name in self.data}
+        data = self.data | dict.fromkeys(self._as_given)
         data |= as_arrays({name: value for name, value in new.items() if name not in fixed}, "new")
         return data | ({_FIXED: _Fixed(lambda: fixed)} if fixed else {})
+
+    def observed(self) -> dict[str, Array]:
+        """Not those that the model transforms, though a site may share its argument's name."""
+        return {name: self.data[name] for name in self._as_given}
+
+    def predictive(self, key: Array, p: Values, data: Tree) -> Values:
+        """Deterministic sites too, such as the mean at a new x."""
+        sites = self._sites(data, p, key, redraw=self._observed)
+        entries = {name: name for name, site in sites.items() if site["type"] == "deterministic"}
+        return {entry: sites[name]["value"] for name, entry in (self._observed | entries).items()}
 
     def faults_in_data(self) -> str:
         sites = numpyro_sites.observed(numpyro_sites.run(self._call, self.data, {}))
@@ -119,7 +129,7 @@ class NumPyroModel(Model):
         return numpyro_sites.run(self._call, data, latent, *args, **options)
 
     def _call(self, data: Tree) -> Any:
-        bound = inspect.signature(self._fn).bind_partial()
+        bound = _signature(self._fn).bind_partial()
         bound.arguments.update(_merged(self._arguments, data))
         if fixed := bound.arguments.pop(_FIXED, None):
             bound.arguments.update(fixed.arguments())
@@ -127,7 +137,7 @@ class NumPyroModel(Model):
 
     def _inspect(self, data: Tree) -> None:
         sites = numpyro_sites.run(self._call, data, {})
-        self._supports, self._observed = {}, {}
+        self._supports, self._observed, self._as_given = {}, {}, []
         for name, site in numpyro_sites.latent(sites).items():
             support = numpyro_sites.support_of(site)
             if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(support)):
@@ -140,6 +150,7 @@ class NumPyroModel(Model):
             numpyro_sites.require_matching_shape(name, site)
             sources = [argument for argument, value in data.items() if value is site["value"]]
             self._observed[name] = sources[0] if sources else name
+            self._as_given += sources[:1]
         self._conditioned = any(site.get("is_observed") for site in sites.values())
         self._deterministic = [n for n, site in sites.items() if site["type"] == "deterministic"]
 
@@ -147,8 +158,10 @@ class NumPyroModel(Model):
         return numpyro_sites.support_of(numpyro_sites.run(self._call, data, values)[name])
 
     def _log_density(self, p: Values, data: Tree) -> Array:
-        total = 0.0
-        for name, site in self._sites(data, p).items():
+        total, sites = 0.0, self._sites(data, p)
+        for name, site in sites.items():
+            if name.endswith("_unobserved") and name.replace("_unobserved", "_observed") in sites:
+                total += numpyro_sites.log_prob_of_spare_entries(site).sum()
             if site["type"] == "sample":
                 total += numpyro_sites.log_prob(site).sum()
             if isinstance(self._supports.get(name), Dependent):
@@ -173,11 +186,17 @@ class NumPyroModel(Model):
         return {name: sites[name]["value"] for name in self._supports}
 
 
+def _signature(fn: Any) -> inspect.Signature:
+    """A NumPyro handler passes its arguments on to the model that it wraps."""
+    return _signature(fn.fn) if hasattr(fn, "process_message") else inspect.signature(fn)
+
+
 def _traceable(value: Any, kinds: str) -> Tree:
     """The part of an argument that can be data, or None."""
     if isinstance(value, dict):
         parts = {name: _traceable(part, kinds) for name, part in value.items()}
         return {name: part for name, part in parts.items() if part is not None} or None
+    value = np.asarray(value) if is_list_of_numbers(value) else value
     if hasattr(value, "columns") or not (hasattr(value, "shape") or isinstance(value, float)):
         return None
     kind = np.asarray(value).dtype.kind

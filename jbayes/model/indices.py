@@ -1,4 +1,4 @@
-"""Finding indices in the data that run past an array's end, which JAX would clamp in silence."""
+"""Finding indices in the data that run past an array's end, which JAX would clamp or drop."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -18,7 +18,8 @@ Source = Callable[[], Array] | None
 def out_of_bounds(label: str, function: Traced, datasets: Tree) -> dict[int, str]:
     """A sentence for each data set with such an index. The data are the function's last argument.
 
-    `datasets` has a leading axis of data sets. Indexing with an explicit `mode` is left alone.
+    `datasets` has a leading axis of data sets. `get` with an explicit `mode` is left alone,
+    and so are negative indices, by which `segment_sum` marks padding.
     """
     jaxpr, leaves = function.program.jaxpr, jax.tree.leaves(datasets)
     count, faults = len(leaves[0]) if leaves else 1, {}
@@ -35,14 +36,14 @@ def out_of_bounds(label: str, function: Traced, datasets: Tree) -> dict[int, str
         return {}
     for found, length in zip(jax.vmap(indices)(np.zeros(count), *leaves), lengths, strict=True):
         entries = np.asarray(found).reshape(count, -1, len(length))
-        outside = (entries < 0) | (entries >= length)
+        outside = entries >= length
         for dataset in np.flatnonzero(outside.any(axis=(1, 2))):
             row, axis = np.argwhere(outside[dataset])[0]
             index = entries[dataset, row, axis]
             faults[int(dataset)] = (
-                f"{label} takes entry {index if index > 0 else index - length[axis]} of an axis of "
+                f"{label} uses entry {index} of an axis of "
                 f"length {length[axis]}. Indices count from 0, so subtract 1 from codes that start "
-                'at 1. If it is meant, write x.at[index].get(mode="clip").'
+                "at 1. Pad with a valid index and a mask."
             )
     return faults
 
@@ -56,8 +57,15 @@ def _inner(equation: Any) -> Any:
 
 
 def _is_lookup(equation: Any) -> bool:
-    unchecked = jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
-    return equation.primitive.name == "gather" and equation.params["mode"] == unchecked
+    name, unchecked = equation.primitive.name, jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
+    return name.startswith("scatter") or (name == "gather" and equation.params["mode"] == unchecked)
+
+
+def _lengths(equation: Any) -> np.ndarray:
+    """The lengths of the axes that a lookup's indices run along."""
+    numbers = equation.params["dimension_numbers"]
+    axes = getattr(numbers, "start_index_map", None) or numbers.scatter_dims_to_operand_dims
+    return np.array(equation.invars[0].aval.shape)[list(axes)]
 
 
 def _has_lookup(jaxpr: Any) -> bool:
@@ -74,8 +82,7 @@ def _lookups(jaxpr: Any, given: list[Source], results: list[Source]) -> Iterator
     for equation in jaxpr.eqns:
         inputs, outputs = [read(v) for v in equation.invars], list[Source]()
         if _is_lookup(equation) and inputs[1] and equation.invars[1].aval.size:
-            room = np.subtract(equation.invars[0].aval.shape, equation.params["slice_sizes"]) + 1
-            yield inputs[1], room[list(equation.params["dimension_numbers"].start_index_map)]
+            yield inputs[1], _lengths(equation)
         if inner := _inner(equation):
             yield from _lookups(inner.jaxpr, [*map(_known, inner.consts), *inputs], outputs)
         elif all(inputs) and not equation.primitive.multiple_results:

@@ -44,6 +44,9 @@ class Model:
             order, that order: 1 for a Cauchy law. Others are judged from their draws.
     """
 
+    # Whether lookups by indices in the data are checked before a run.
+    checks_indices = True
+
     def __init__(
         self,
         log_density: Callable[[Values, Any], Array] | None,
@@ -115,6 +118,11 @@ class Model:
         drawn = checks.trace_checked("simulate", self.simulate, key_shape(), shapes, self.data)
         names = drawn.program.results if isinstance(drawn.program.results, dict) else ["y"]
         return {name: self.data[name] for name in names if name in self.data}
+
+    def predictive(self, key: Array, p: Values, data: Tree) -> Tree:
+        """What `Fit.predict` draws for new rows."""
+        assert self.simulate is not None
+        return self.simulate(key, p, data)
 
     def faults_in_data(self) -> str:
         """Sentences on what in the data may keep the density from being finite, or nothing."""

@@ -87,6 +87,19 @@ def log_prob(site: Site) -> Array:
     return terms if site["scale"] is None else site["scale"] * terms
 
 
+def log_prob_of_spare_entries(site: Site) -> Array:
+    """`obs_mask` makes a latent for each observed entry too, which is unused and has no prior.
+
+    Giving those the site's own law changes no other marginal, and makes the posterior proper.
+    """
+    from numpyro.distributions import ExpandedDistribution, MaskedDistribution
+
+    law = site["fn"]
+    while isinstance(law, ExpandedDistribution | MaskedDistribution):
+        law = law.base_dist
+    return law.log_prob(site["value"]) - site["fn"].log_prob(site["value"])
+
+
 def support_of(site: Site) -> Support:
     from numpyro.distributions import constraints
 

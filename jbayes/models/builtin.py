@@ -13,6 +13,7 @@ from jbayes.model.model import Model
 class BuiltIn(Model):
     """A `Model` that can say what it is and which priors it has."""
 
+    checks_indices = False
     # For a model with a formula: its fixed effects, and those of them whose prior is flat.
     design: Design
     flat_terms: Sequence[str] = ()

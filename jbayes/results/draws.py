@@ -77,14 +77,16 @@ class Draws:
 
         The zeros and ones that a Cholesky factor or a correlation matrix always has are not.
         """
-        exempt = {}
-        for name, array in self.values.items():
-            if array.ndim >= 5 and (order := array.shape[-3]) == array.shape[-4] > 1:
-                first, last = array[..., 0, 0], array[..., -1, 0]
-                whole = np.isin(last, (0, 1)) & (first != last).any(axis=(-2, -1), keepdims=True)
-                exempt[name] = whole.any(0) & np.triu(np.ones((order, order), bool))
-        continuous = self.per_row(dict.fromkeys(self.continuous, True), False)
-        return continuous & ~(constant & self.per_row(exempt, False))
+        wanted, first = self.per_row(dict.fromkeys(self.continuous, True), False), 0
+        wanted = np.tile(wanted, (len(constant), 1))
+        for name, shape in self.shapes.items():
+            rows, first = slice(first, first + math.prod(shape)), first + math.prod(shape)
+            if len(shape) >= 2 and shape[-1] == shape[-2]:
+                array = self.values[name] if name in self.values else self.running[name].cells.mean
+                fixed = np.triu(np.isin(array[..., 0, 0], (0, 1))).reshape(len(constant), -1)
+                others_move = ~constant[:, rows].all(axis=1, keepdims=True)
+                wanted[:, rows] &= ~(fixed & constant[:, rows] & others_move)
+        return wanted
 
     @functools.cached_property
     def diagnostics(self) -> Columns:

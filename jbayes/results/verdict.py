@@ -210,7 +210,8 @@ SENTENCES = {
     ),
     "stragglers": (
         "{count:,} of the chains stayed where the density is far lower than the others found. Try "
-        "a longer warm-up. If that fails, they may be in a minor mode."
+        "a longer warm-up. If that fails, they may be in a minor mode; pass an init near the "
+        "main one."
     ),
     "ess": (
         "The effective sample size of {names} is too small ({ess:,.0f}; {required:,.0f} needed). "

@@ -120,6 +120,8 @@ def calibrate(
     if not isinstance(model.data, dict):
         raise InputError("calibrate needs a dict as the model's data, to put simulated entries in.")
     known_names("simulate", simulated, model.data)
+    if transformed := set(simulated) - set(model.observed()):
+        raise InputError(f"The model transforms {min(transformed)}; pass it as it is observed.")
     truths, generator = model.space.in_order(truths), np.random.default_rng(key)
     pieces, unconverged, failed = [], 0, 0
     for first in range(0, count, _BATCH):
