@@ -1,8 +1,10 @@
 """The threads that keep every core busy. XLA and NumPy both release the GIL."""
 
 import contextlib
+import ctypes
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -90,6 +92,12 @@ def single_threaded_blas() -> Iterator[None]:
             _blas_holders.pop()
             if not _blas_holders:
                 _blas_limit.close()
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what each thread has freed, so over many batches a process seems to grow."""
+    if trim := sys.platform == "linux" and getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @functools.cache

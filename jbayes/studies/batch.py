@@ -20,6 +20,7 @@ from jbayes.inference.outcome import finish, host_arithmetic
 from jbayes.inference.sample import sample
 from jbayes.model.model import Model
 from jbayes.models.exact import Exact
+from jbayes.numerics.threads import release_freed_memory
 from jbayes.results import tables
 from jbayes.results.diagnostics import Columns
 from jbayes.studies.design import Condition, Design, Task
@@ -47,6 +48,7 @@ class Results(NamedTuple):
 def fit_batch(design: Design, task: Task) -> "pd.DataFrame":
     import pandas as pd
 
+    release_freed_memory()
     datasets = design.datasets(task.condition, task.replicates)
     built, samplers = _built(design, task.condition, task.method, datasets)
     if all(isinstance(item, InputError) for item in built):
