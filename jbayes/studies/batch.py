@@ -32,6 +32,8 @@ NUMBERS = (*tables.ESTIMATES, "mcse", "ess_bulk", "ess_tail", "r_hat")
 SETTINGS = ("chains", "warmup", "draws", "thin", "target_ess", "keep", "device", "dtype")
 # A batch is tiled for this many workers on every machine, so that the machine changes no draw.
 _WORKERS = {"cpu": 2, "accelerator": 1}
+# Replicates between releases of memory, each of which is paid for in page faults.
+_RELEASE_EVERY = 1000
 
 
 class Results(NamedTuple):
@@ -48,7 +50,8 @@ class Results(NamedTuple):
 def fit_batch(design: Design, task: Task) -> "pd.DataFrame":
     import pandas as pd
 
-    release_freed_memory()
+    if task.replicates.start % _RELEASE_EVERY < len(task.replicates):
+        release_freed_memory()
     datasets = design.datasets(task.condition, task.replicates)
     built, samplers = _built(design, task.condition, task.method, datasets)
     if all(isinstance(item, InputError) for item in built):

@@ -4,6 +4,7 @@ import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,11 @@ def timed(function: Callable[[], Any]) -> tuple[float, Any]:
     began = time.perf_counter()
     result = function()
     return time.perf_counter() - began, result
+
+
+def peak_megabytes() -> float:
+    """Of this process, on Linux. `ru_maxrss` would count its parent's peak too."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def ours(model: jb.Model, sampler: Any = None, **settings: Any) -> Callable[[int], Timing]:

@@ -34,7 +34,7 @@ cat(system.time(for (i in 1:300) {
 })[["elapsed"]] / 300)
 """
 _ON_ONE_CORE = "import os; os.sched_setaffinity(0, list(os.sched_getaffinity(0))[:1])\n"
-_PEAK = "\nimport resource; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)"
+_PEAK = "\nfrom benchmarks.measure import peak_megabytes; print(peak_megabytes())"
 
 
 def run(names: list[str]) -> None:
