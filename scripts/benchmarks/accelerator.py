@@ -26,8 +26,8 @@ def run() -> None:
         runs = [
             ours(model, s, chains=chains, draws=draws)(1) for s in (jb.HMC(), jb.Independence())
         ]
-        # On a CPU, the widest vectorised NUTS would take longer than all the rest.
-        if not (ON_CPU and chains > 4096):
+        # On a CPU, 4,096 vectorised NUTS chains take longer than all the rest.
+        if not (ON_CPU and chains > 256):
             runs.append(NumPyroNUTS(model, 250, lanes=-(-chains // WORKERS)).run(1, draws=draws))
         rates = "".join(f"{timing.rate(BEETLE_MOMENTS):>14,.0f}" for timing in runs)
         print(f"{chains:<12,}{rates}", flush=True)
