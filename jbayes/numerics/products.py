@@ -6,7 +6,7 @@ import numpy as np
 
 from jbayes.numerics.records import Array
 
-# Up to this many entries, XLA's own loop beats its library.
+# For a matrix with fewer entries, XLA's own loop beats its library.
 _SMALL = 32 * 32
 
 
@@ -15,7 +15,7 @@ def product(left: Array, right: Array) -> Array:
     if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
         return left @ right
     # Float64 is exact at any setting, and XLA has some of its kernels at the default one only.
-    exact_anyway = left.dtype == np.float64 and max(left.size, right.size) > _SMALL
+    exact_anyway = left.dtype == np.float64 and (left.size >= _SMALL or right.size >= 8 * _SMALL)
     return jnp.matmul(left, right, precision="default" if exact_anyway else "highest")
 
 
