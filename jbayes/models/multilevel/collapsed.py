@@ -132,7 +132,8 @@ class Collapsed(Sampler):
     def prepare(self, target: Target) -> Sampler:
         if target.data["y"].dtype != np.float64:
             raise InputError(
-                'The collapsed sampler needs float64. Use method="gibbs" with float32.'
+                "The collapsed sampler needs float64. For float32, centre the response and use "
+                'method="gibbs".'
             )
         slots = len(target.data["system"].entries.gram)
         return self.replace(size=target.space.subset(self.names).size, slots=slots)
