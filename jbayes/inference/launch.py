@@ -13,7 +13,7 @@ from jbayes.engine.layout import find_devices
 from jbayes.engine.plan import Plan
 from jbayes.engine.run import Run
 from jbayes.errors import InputError
-from jbayes.inference import storage
+from jbayes.inference import identity
 from jbayes.inference.outcome import Outcome, finish, host_arithmetic
 from jbayes.model.model import Model
 
@@ -67,12 +67,12 @@ def _start_or_resume(
             "chains": run.plan.chains,
             "init": job.init_fingerprint(init, run.layout.chains),
         }
-        checkpoint.header = {"settings": settings, "reason": job.reason, **storage.identity(job)}
+        checkpoint.header = {"settings": settings, "reason": job.reason, **identity.identity(job)}
         return job, run
 
     what, stored = f"The checkpoint {checkpoint.folder}", saved.header["settings"]
     job = job.as_chosen(saved.header["reason"])
-    storage.require_same(saved.header, job.fingerprints(), what)
+    identity.require_same(saved.header, job.fingerprints(), what, job.model.earlier_defaults)
     asked |= {"seed": plan.seed if seed_given else None}
     for name, value in asked.items():
         if value != stored[name] and not (value is None and name in _INHERITED):

@@ -46,6 +46,8 @@ class Model:
 
     # Whether lookups by indices in the data are checked before a run.
     checks_indices = True
+    # Where a default has changed since a release: the call that builds the model as it was then.
+    earlier_defaults = ""
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jbayes.errors import InputError
-from jbayes.inference import storage
+from jbayes.inference import identity
 from jbayes.numerics.files import replacing
 from jbayes.studies.design import Task
 
@@ -57,12 +57,12 @@ class Archive:
             about = {
                 "condition": task.condition,
                 "method": task.method,
-                "versions": storage.versions(),
+                "versions": identity.versions(),
             }
             _write_json(path, about | {"fingerprints": fingerprints})
             return
         what = f"The method {task.method!r} at {task.condition} in {self.folder}"
-        storage.require_same(_read_json(path), fingerprints, what)
+        identity.require_same(_read_json(path), fingerprints, what)
 
     def cells(self) -> list[Task]:
         found = (_read_json(path) for path in sorted(self.folder.glob(f"*/{_CELL}")))

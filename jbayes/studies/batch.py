@@ -1,50 +1,28 @@
 """Fitting one batch of a study, and the rows of its table."""
 
-import dataclasses
 import functools
 import hashlib
-import inspect
-import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from jbayes.engine.job import Job
-from jbayes.engine.layout import find_devices, on_cpu
-from jbayes.engine.plan import Plan
 from jbayes.errors import InputError, listing
-from jbayes.inference.many import Fits, stand_in
-from jbayes.inference.outcome import finish, host_arithmetic
-from jbayes.inference.sample import sample
 from jbayes.model.model import Model
 from jbayes.models.exact import Exact
 from jbayes.numerics.threads import release_freed_memory
 from jbayes.results import tables
-from jbayes.results.diagnostics import Columns
 from jbayes.studies.design import Condition, Design, Task
+from jbayes.studies.fitting import Results, by_sampling, job_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
 NUMBERS = (*tables.ESTIMATES, "mcse", "ess_bulk", "ess_tail", "r_hat")
 SETTINGS = ("chains", "warmup", "draws", "thin", "target_ess", "keep", "device", "dtype")
-# A batch is tiled for this many workers on every machine, so that the machine changes no draw.
-_WORKERS = {"cpu": 2, "accelerator": 1}
 # Replicates between releases of memory, each of which is paid for in page faults.
 _RELEASE_EVERY = 1000
-
-
-class Results(NamedTuple):
-    # For each replicate: a factor may lack a level in some of them.
-    labels: list[list[str]]
-    # Arrays (replicate, scalar).
-    columns: Columns
-    problems: list[str]
-    failed: set[int]
-    # Each replicate's fit or exact posterior.
-    fits: Any
 
 
 def fit_batch(design: Design, task: Task) -> "pd.DataFrame":
@@ -66,7 +44,7 @@ def fit_batch(design: Design, task: Task) -> "pd.DataFrame":
     elif any(isinstance(item, Exact) for item in built):
         results = _exactly(built)
     else:
-        results = _by_sampling(design, task, built, samplers[0])
+        results = by_sampling(design, task, built, samplers[0])
 
     count, width = len(built), len(results.labels[0])
     failed = np.isin(np.arange(count), list(results.failed))
@@ -105,7 +83,7 @@ def fingerprints(design: Design, condition: Condition, method: str) -> dict[str,
     if isinstance(good[0], Exact):
         _require_own_data(method, [item.model for item in good], datasets)
         return found | {"posterior": _rounded_hash(good[0].table()[1])}
-    first, second = (_job(design, [good[i]], samplers[i]).fingerprints() for i in (0, -1))
+    first, second = (job_of(design, [good[i]], samplers[i]).fingerprints() for i in (0, -1))
     if any(first[part] != second[part] for part in first if part != "data"):
         raise InputError(
             f"The method {method!r} builds other code for each data set, so they cannot be fitted "
@@ -124,14 +102,6 @@ def _require_own_data(method: str, models: list[Model], datasets: list[Any]) -> 
             f"The method {method!r} fits the same data in every replicate. Build the model from "
             "its first argument."
         )
-
-
-def plan_of(design: Design) -> Plan:
-    defaults = {name: p.default for name, p in inspect.signature(sample).parameters.items()}
-    fields = inspect.signature(Plan.checked).parameters
-    # The clock must decide nothing, or a slow worker would change results.
-    chosen: dict[str, Any] = defaults | design.settings | {"seed": design.seed, "max_time": 1e12}
-    return Plan.checked(**{name: chosen[name] for name in fields})
 
 
 def _built(
@@ -176,27 +146,6 @@ def _exactly(built: list[Any]) -> Results:
     columns = {name: np.stack([part[name] for _, part in parts]) for name in tables.ESTIMATES}
     problems = [str(item) if i in failed else "" for i, item in enumerate(built)]
     return Results([labels for labels, _ in parts], columns, problems, failed, built)
-
-
-def _by_sampling(design: Design, task: Task, built: list[Any], sampler: Any) -> Results:
-    models, refused = stand_in(built)
-    keys = design.keys(task.condition, task.replicates, task.method)
-    with host_arithmetic():
-        job, run = _job(design, models, sampler).start(plan_of(design), None, keys)
-        run.refuse(refused)
-        outcome = finish(job, run, False, time.perf_counter(), interruptible=False)
-    problems = [" ".join(verdict.failures.values()) for verdict in outcome.verdicts]
-    failed = {i for i, verdict in enumerate(outcome.verdicts) if not verdict.has_draws}
-    draws = outcome.draws
-    labels = [dataclasses.replace(draws, coords=model.coords).labels for model in models]
-    return Results(labels, tables.summary(draws), problems, failed, Fits(outcome, models))
-
-
-def _job(design: Design, models: list[Model], sampler: Any) -> Job:
-    devices = find_devices(design.settings.get("device"))
-    job = Job.prepare(models, sampler, design.settings.get("keep"), devices, plan_of(design).dtype)
-    kind = "cpu" if on_cpu(devices) else "accelerator"
-    return dataclasses.replace(job, workers=_WORKERS[kind])
 
 
 def _truths(truths: list[Mapping[str, Any]], labels: list[list[str]], method: str) -> np.ndarray:

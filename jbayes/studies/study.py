@@ -12,6 +12,7 @@ from jbayes.errors import InputError, known_names, listing, whole_number
 from jbayes.studies import batch as batches
 from jbayes.studies.archive import Archive
 from jbayes.studies.design import RESERVED, Design, Task, conditions
+from jbayes.studies.fitting import plan_of
 from jbayes.studies.result import Study
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def study(
     # Every method is tried on every condition before any long work, or any writing.
     identities = [batches.fingerprints(design, cell.condition, cell.method) for cell in cells]
     if archive:
-        plan = {name: getattr(batches.plan_of(design), name, None) for name in batches.SETTINGS}
+        plan = {name: getattr(plan_of(design), name, None) for name in batches.SETTINGS}
         archive.agree(
             plan
             | {
