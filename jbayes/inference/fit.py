@@ -226,14 +226,14 @@ class Fit:
         return prediction.predictive_density(self.warned()._draws, self.model, new)
 
     def dic(self) -> DIC:
-        """The deviance information criterion, with half the deviance's variance as its penalty."""
+        """The deviance information criterion; docs/inference.md says what its penalty is."""
         return prediction.dic(self.warned()._draws, self.model)
 
     def loo(self, **options: Any) -> Any:
         """Leave-one-out cross-validation by `arviz.loo`, which takes the options."""
         import arviz
 
-        pointwise, step = prediction.log_likelihood(self.warned()._draws, self.model)
+        pointwise, step = prediction.held_out_log_likelihood(self.warned()._draws, self.model)
         # A masked observation has the term 0 in every draw.
         if not (counted := pointwise.any(axis=(0, -2, -1))).all():
             pointwise = pointwise[:, counted]
@@ -247,7 +247,7 @@ class Fit:
         """
         available = self.model and self.model.log_likelihood and not self._draws.running
         if log_likelihood or (log_likelihood is None and available):
-            pointwise, step = prediction.log_likelihood(self._draws, self.model)
+            pointwise, step = prediction.held_out_log_likelihood(self._draws, self.model)
             if log_likelihood or step == 1:
                 return self._with_likelihood(pointwise, step)
         return netcdf.to_arviz(netcdf.to_groups(self._draws))

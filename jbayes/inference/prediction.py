@@ -84,6 +84,12 @@ def log_likelihood(draws: Draws, model: Model | None, new: Any = None) -> tuple[
     return _over_rows("log_likelihood", pointwise, draws, model, new)
 
 
+def held_out_log_likelihood(draws: Draws, model: Model | None) -> tuple[np.ndarray, int]:
+    """The terms for LOO: the model's own, with effects integrated out, where it has such."""
+    own = getattr(model, "held_out_log_likelihood", None)
+    return own(draws) if own else log_likelihood(draws, model)
+
+
 def predictive_density(draws: Draws, model: Model | None, new: Any) -> Estimate:
     part_of(model, "log_likelihood")
     assert model is not None
@@ -98,6 +104,8 @@ def predictive_density(draws: Draws, model: Model | None, new: Any) -> Estimate:
 
 
 def dic(draws: Draws, model: Model | None) -> DIC:
+    if own := getattr(model, "deviance_information", None):
+        return own(draws)
     function = part_of(model, "log_likelihood")
     deviance = over_draws(
         "log_likelihood",
