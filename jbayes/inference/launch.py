@@ -67,12 +67,13 @@ def _start_or_resume(
             "chains": run.plan.chains,
             "init": job.init_fingerprint(init, run.layout.chains),
         }
-        checkpoint.header = {"settings": settings, "reason": job.reason, **identity.identity(job)}
+        checkpoint.header = {"settings": settings, "reason": job.reason}
+        checkpoint.header |= identity.identity(job, None)
         return job, run
 
     what, stored = f"The checkpoint {checkpoint.folder}", saved.header["settings"]
     job = job.as_chosen(saved.header["reason"])
-    identity.require_same(saved.header, job.fingerprints(), what, job.model.earlier_defaults)
+    identity.require_same(saved.header, job, what, saved.draws)
     asked |= {"seed": plan.seed if seed_given else None}
     for name, value in asked.items():
         if value != stored[name] and not (value is None and name in _INHERITED):

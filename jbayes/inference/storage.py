@@ -7,7 +7,7 @@ from jbayes.engine.job import Job
 from jbayes.engine.layout import find_devices
 from jbayes.engine.run import Snapshot
 from jbayes.errors import InputError
-from jbayes.inference.identity import identity, of_model, require_same, versions
+from jbayes.inference.identity import identity, identity_of_model, require_same, require_same_model
 from jbayes.inference.outcome import Outcome
 from jbayes.model.model import Model
 from jbayes.results import netcdf
@@ -18,9 +18,9 @@ from jbayes.samplers.protocol import Sampler
 def save(path: str | os.PathLike[str], outcome: Outcome, model: Model | None) -> None:
     about = outcome.about
     if outcome.job:
-        about = about | identity(outcome.job)
+        about = about | identity(outcome.job, outcome.draws)
     elif model is not None and "fingerprints" not in about:
-        about = about | {"fingerprints": of_model(model, about), "versions": versions()}
+        about = about | identity_of_model(model, about.get("dtype", "float64"), outcome.draws)
     facts = {
         "about": about,
         "verdict": dataclasses.asdict(outcome.verdicts[0]),
@@ -41,7 +41,7 @@ def load(path: str | os.PathLike[str], model: Model | None, sampler: Sampler | N
         job = Job.prepare([model], sampler, kept, devices, about["dtype"]).as_chosen(
             about["reason"]
         )
-        require_same(about, job.fingerprints(), str(path), model.earlier_defaults)
+        require_same(about, job, str(path), draws)
     elif model is not None and "fingerprints" in about:
-        require_same(about, of_model(model, about), str(path), model.earlier_defaults)
+        require_same_model(about, model, str(path), draws)
     return Outcome(draws, [Verdict(**facts["verdict"])], about, arrays["tuning"], job, snapshot)

@@ -62,7 +62,7 @@ class Archive:
             _write_json(path, about | {"fingerprints": fingerprints})
             return
         what = f"The method {task.method!r} at {task.condition} in {self.folder}"
-        identity.require_same(_read_json(path), fingerprints, what)
+        identity.compare(_read_json(path), fingerprints, what)
 
     def cells(self) -> list[Task]:
         found = (_read_json(path) for path in sorted(self.folder.glob(f"*/{_CELL}")))

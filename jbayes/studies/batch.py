@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jbayes.errors import InputError, listing
+from jbayes.inference import identity
 from jbayes.model.model import Model
 from jbayes.models.exact import Exact
 from jbayes.numerics.threads import release_freed_memory
@@ -83,7 +84,7 @@ def fingerprints(design: Design, condition: Condition, method: str) -> dict[str,
     if isinstance(good[0], Exact):
         _require_own_data(method, [item.model for item in good], datasets)
         return found | {"posterior": _rounded_hash(good[0].table()[1])}
-    first, second = (job_of(design, [good[i]], samplers[i]).fingerprints() for i in (0, -1))
+    first, second = (identity.fingerprints(job_of(design, [good[i]], samplers[i])) for i in (0, -1))
     if any(first[part] != second[part] for part in first if part != "data"):
         raise InputError(
             f"The method {method!r} builds other code for each data set, so they cannot be fitted "
