@@ -17,6 +17,7 @@ from jbayes.models import coefficients
 from jbayes.models.multilevel import terms as law
 from jbayes.models.multilevel.equations import Coordinates
 from jbayes.models.multilevel.grouping import Grouping
+from jbayes.models.multilevel.term_priors import term_of
 from jbayes.models.multilevel.terms import UNSEEN, Rows, Term
 from jbayes.numerics.records import Array, Tree, Values
 
@@ -78,8 +79,8 @@ def arrange(
             raise InputError(f"{grouping.name} has correlated slopes, so no single variance.")
         if not is_known:
             grouping.check_estimable(observed, X)
-        term, inverse = grouping.term(
-            observed, () if is_known else priors.get(grouping.name), scale, lkj
+        term, inverse = term_of(
+            grouping, observed, () if is_known else priors.get(grouping.name), scale, lkj
         )
         terms.append(term)
         inverses.append(inverse)

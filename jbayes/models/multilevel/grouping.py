@@ -1,4 +1,4 @@
-"""From the random effects of a formula to terms, with their names, levels and priors."""
+"""From the random effects of a formula to their names and levels."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,15 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jbayes.errors import InputError, known_names, listing, number_between
+from jbayes.errors import InputError, known_names
 from jbayes.inputs import ids
 from jbayes.inputs.columns import clean_name
 from jbayes.inputs.formulas import INTERCEPT
 from jbayes.inputs.random_effects import RandomEffect
 from jbayes.inputs.relatives import Animal, Sire, names_sires
-from jbayes.model.scale_priors import HalfT, ScalePrior, scale_prior
-from jbayes.models.multilevel.structures import Descent, Rotated, Unrelated
-from jbayes.models.multilevel.terms import Term
 
 
 @dataclass(frozen=True)
@@ -50,34 +47,6 @@ class Grouping:
             return self.relatives.locate(self.name, found), Z
         keys = [ids.keys(f"The column {self.name}", each) for each in (self.ids, found)]
         return pd.factorize(np.concatenate(keys))[0][len(self.ids) :], Z
-
-    def term(self, observed: np.ndarray, prior: Any, scale: float, lkj: float) -> tuple[Term, Any]:
-        """The term and its sparse K⁻¹. `prior` is None for the default, and () if it is known."""
-        from scipy import sparse
-
-        size, Z, relatives = len(self.ids), self.effect.Z[observed], self.relatives
-        structure, inverse, unit = Unrelated(size), sparse.eye_array(size), 1.0
-        if relatives is not None and relatives.pedigree is not None:
-            structure, inverse = Descent.of(relatives.pedigree), relatives.pedigree.inverse()
-        elif relatives is not None and relatives.matrix is not None:
-            structure = Rotated.of(relatives.matrix, np.bincount(self.level[observed], None, size))
-            unit = float(self.own_variance[self.level[observed]].mean())
-        leverage = unit * Z.T @ Z / len(Z)
-        if not np.diagonal(leverage).all():
-            raise InputError(f"A slope of {self.name} is 0 in every row that has a response.")
-        priors: tuple[ScalePrior, ...]
-        if prior is None:
-            priors = tuple(HalfT(s) for s in scale / np.sqrt(np.diagonal(leverage)))
-        else:
-            each = prior if isinstance(prior, list | tuple) else [prior] * Z.shape[1]
-            priors = tuple(scale_prior(f"priors[{self.name!r}]", one) for one in each)
-            if len(priors) not in (0, Z.shape[1]):
-                raise InputError(
-                    f"priors[{self.name!r}] needs one for {listing(self.effect.labels)}."
-                )
-        multiple = relatives.multiple if relatives else 0
-        lkj = number_between("lkj", lkj)
-        return Term(self.name, Z.shape[1], structure, priors, lkj, leverage, multiple), inverse
 
     def check_estimable(self, observed: np.ndarray, X: np.ndarray) -> None:
         """Refuse a variance of which the data can say nothing."""
