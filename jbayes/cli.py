@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 
 import jbayes as jb
 from jbayes.errors import InputError
-from jbayes.inputs.pedigrees import ID_COLUMNS, plain_name
+from jbayes.inputs.pedigrees import ID_COLUMNS
+from jbayes.inputs.placeholders import plain_name
 from jbayes.inputs.random_effects import grouping_columns
 from jbayes.inputs.relatives import names_sires
 from jbayes.inputs.tables import write_csv
@@ -36,6 +37,7 @@ _SAMPLERS: dict[str, Any] = {
     "metropolis": lambda _: jb.AdaptiveMetropolis(),
 }
 _GENETIC = ("pedigree", "animal", "sire", "breeding_values")
+_READING = ("sheet", "decimal", "encoding", "header", "last_line", "quotes")
 _LINEAR_ONLY = r"(prior|g|nu)$|censored|truncated"
 _PACKAGES = ("jax", "jaxlib", "numpyro", "arviz", "numpy", "scipy", "pandas", "formulaic")
 
@@ -49,6 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return int(options.run(options))
     except (InputError, OSError) as error:
         message = re.sub(r'\b(missing|errors|method)="(\w+)"', r"--\1 \2", str(error))
+        message = message.replace("option last_line", "option --last-line")
         print(f"jbayes: {' '.join(message.split())}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -90,6 +93,9 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--target-ess", type=float)
     related = fit.add_argument_group("random effects, as in y ~ x + (1 | animal)")
     related.add_argument("--pedigree", type=_path, metavar="FILE", help="id, sire and dam")
+    related.add_argument(
+        "--pedigree-header", type=_line_or_names, metavar="LINE|NAMES", help="as --header"
+    )
     role = related.add_mutually_exclusive_group()
     role.add_argument("--animal", metavar="COLUMN", help="the ids of an animal model")
     role.add_argument("--sire", metavar="COLUMN", help="the ids of a sire model")
@@ -135,6 +141,19 @@ def _add_shared(command: argparse.ArgumentParser, priors: list[str], default: st
     reading.add_argument("--sheet")
     reading.add_argument("--decimal", choices=[".", ","], metavar="MARK", help=". or ,")
     reading.add_argument("--encoding", default="utf-8-sig", help="by default UTF-8")
+    reading.add_argument(
+        "--header",
+        type=_line_or_names,
+        metavar="LINE|NAMES",
+        help="the line that names the columns; or names such as id,y,x, if none does",
+    )
+    reading.add_argument("--last-line", type=int, metavar="LINE", help="that of the last record")
+    reading.add_argument(
+        "--quotes", type=_truth, metavar="True|False", help='whether " encloses cells'
+    )
+    reading.add_argument(
+        "--labels", action="append", default=[], metavar="COLUMN", help="a column of ids or levels"
+    )
     writing = command.add_argument_group("writing")
     writing.add_argument("--summary", type=_path, metavar="FILE.csv")
     writing.add_argument("--draws", type=_path, metavar="FILE.nc", help="netCDF, which ArviZ opens")
@@ -169,9 +188,7 @@ def _fit_mixed(options: argparse.Namespace) -> int:
         kind = (
             jb.Sire if options.sire or (not options.animal and names_sires(column)) else jb.Animal
         )
-        pedigree = options.pedigree and jb.read_table(
-            options.pedigree, encoding=options.encoding, labels=True
-        )
+        pedigree = options.pedigree and _read_pedigree(options)
         genetic = {column: kind(pedigree)}
     model = jb.models.mixed(options.formula, table, genetic=genetic, missing=options.missing)
     fit = jb.sample(model, target_ess=options.target_ess, **_running(options))
@@ -180,6 +197,14 @@ def _fit_mixed(options: argparse.Namespace) -> int:
         write_csv(model.breeding_values(fit), options.breeding_values)
     _write(options, fit)
     return 0 if fit.converged else 1
+
+
+def _read_pedigree(options: argparse.Namespace) -> Any:
+    reading = {"encoding": options.encoding, "header": options.pedigree_header}
+    try:
+        return jb.read_table(options.pedigree, labels=True, **reading)
+    except InputError as error:
+        raise InputError(str(error).replace("option header", "option --pedigree-header")) from error
 
 
 def _id_column(groups: list[str]) -> str:
@@ -228,9 +253,9 @@ def _read(options: argparse.Namespace) -> Any:
     for path in filter(None, map(vars(options).get, ("summary", "breeding_values"))):
         if path.suffix.lower() in (".xlsx", ".xls", ".parquet"):
             raise InputError(f"{path} would hold CSV text; end its name in .csv.")
-    reading = {name: vars(options)[name] for name in ("sheet", "decimal", "encoding")}
+    reading = {name: vars(options)[name] for name in _READING}
     factors = re.findall(r"\b(?:C|factor)\(\s*`?([^`,)]+)", options.formula)
-    labels = [*factors, *grouping_columns(options.formula)]
+    labels = [*options.labels, *factors, *grouping_columns(options.formula)]
     table = jb.read_table(options.file, labels=labels, **reading)
     if options.plots:
         options.plots.mkdir(parents=True, exist_ok=True)
@@ -275,6 +300,16 @@ def _write(options: argparse.Namespace, result: Any) -> None:
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def _line_or_names(text: str) -> int | list[str]:
+    return int(text) if text.isdecimal() else text.split(",")
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"write True or False, not {text!r}")
+    return text.lower() == "true"
 
 
 def _number_or_text(text: str) -> float | str:

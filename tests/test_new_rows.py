@@ -80,10 +80,11 @@ def test_an_index_past_the_end_is_refused_and_not_clamped():
 def test_a_term_that_depends_on_other_rows_is_not_predicted():
     new = {"x": [10.0]}
     plain = jb.exact(jb.models.linear("y ~ x", DATA)).predict(new)
-    centred = jb.exact(jb.models.linear("y ~ center(x)", DATA)).predict(new)
-    pd.testing.assert_frame_equal(centred, plain)
+    for term in ("center(x)", "I(x - np.mean(x))"):
+        centred = jb.exact(jb.models.linear(f"y ~ {term}", DATA)).predict(new)
+        pd.testing.assert_frame_equal(centred, plain)
     with pytest.raises(jb.InputError, match="depends on the other rows"):
-        jb.exact(jb.models.linear("y ~ I(x - np.mean(x))", DATA)).predict(new)
+        jb.exact(jb.models.linear("y ~ np.cumsum(x)", DATA)).predict(new)
 
 
 def test_new_genotypes_must_be_coded_as_the_fitted_ones():

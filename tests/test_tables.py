@@ -86,7 +86,10 @@ def test_workbooks_and_parquet(tmp_path):
         typed.to_excel(book, sheet_name="data", startrow=2, startcol=1, index=False)
         book.sheets["data"]["A1"] = "A title"
         table[:1].to_excel(book, sheet_name="other")
+        pd.DataFrame({"x": [1, "NA", "#DIV/0!", 2.5], "n": 1}).to_excel(book, sheet_name="gaps")
     assert jb.read_table(tmp_path / "t.xlsx", sheet="data").to_dict("list") == CLEAN
+    gaps = jb.read_table(tmp_path / "t.xlsx", sheet="gaps").x
+    assert gaps.dtype == float and gaps.dropna().to_dict() == {2: 1, 5: 2.5}
     with pytest.raises(jb.InputError, match="sheets data, other"):
         jb.read_table(tmp_path / "t.xlsx")
     for name in ("bad.xlsx", "bad.parquet"):

@@ -1,6 +1,7 @@
 """The columns of a table: their names, and whether each holds numbers or categories."""
 
 import unicodedata
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,42 @@ from jbayes.errors import InputError, listing
 _NUMBER_LIKE = r"\W*\d[\d.,'’\s]*(?:[eE][-+]?\d+)?\W*"
 
 
+class LineNumber(str):
+    """The name of an index of a file's lines. Its type tells it from a user's column "line"."""
+
+
+def by_line(lines: Any) -> Any:
+    import pandas as pd
+
+    return pd.Index(lines, name=LineNumber("line"))
+
+
+def is_by_line(index: Any) -> bool:
+    return isinstance(getattr(index, "name", None), LineNumber)
+
+
 def clean_name(name: Any) -> str:
     """Without padding, and with one spelling for each accented letter."""
     return " ".join(unicodedata.normalize("NFC", str(name)).split())
+
+
+def folded(label: str) -> str:
+    """Without what a reader would overlook: case, full-width or unseen characters, a last stop."""
+    if not label.isascii():
+        seen = (c for c in label if unicodedata.category(c) != "Cf")
+        label = unicodedata.normalize("NFKC", "".join(seen))
+    return label.casefold().rstrip(".,;")
+
+
+def require_one_spelling(name: str, levels: Iterable[str]) -> None:
+    """Refuse levels of a column that differ only in what `folded` leaves out."""
+    first: dict[str, str] = {}
+    for level in levels:
+        if (other := first.setdefault(folded(level), level)) != level:
+            raise InputError(
+                f"The column {name} has the levels {other!r}, {level!r}. "
+                f"Spell them alike or, if they do differ, write C({name})."
+            )
 
 
 def as_frame(table: Any, argument: str = "data") -> Any:
@@ -40,19 +74,36 @@ def as_frame(table: Any, argument: str = "data") -> Any:
 def places(index: Any, chosen: Any) -> str:
     """Rows for a message. A table read from a file is indexed by line."""
     labels = index[np.asarray(chosen)]
-    noun = "line" if getattr(index, "name", None) == "line" else "row"
+    noun = "line" if is_by_line(index) else "row"
     return f"{noun}{'s' * (len(labels) > 1)} {listing(labels[:8])}" + (
         f" and {len(labels) - 8:,} more" if len(labels) > 8 else ""
     )
 
 
 def tidy(column: Any) -> Any:
-    """Text without padding, and blank text as missing. Other columns are returned as they are."""
+    """Text and categories without padding, and missing if blank. Other columns stay as they are."""
+    import pandas as pd
+
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        given = column.cat.categories
+        if not _is_text(given):
+            return column
+        merged, levels = pd.factorize(tidy(given.to_series()))
+        codes = np.append(merged, -1)[column.cat.codes]
+        cleaned = pd.Categorical.from_codes(codes, levels, column.cat.ordered)
+        return pd.Series(cleaned, column.index, name=column.name)
     if not _is_text(column):
         return column
     distinct = column.dropna().unique()
-    cleaned = {v: clean_name(v) or np.nan if isinstance(v, str) else v for v in distinct}
-    return column.map(cleaned).infer_objects()
+    texts = {v: clean_name(v) or np.nan for v in distinct if isinstance(v, str)}
+    # As keys of a dict, True and 1 would become one value.
+    cleaned = column.map(texts if len(texts) == len(distinct) else lambda v: texts.get(v, v))
+    return cleaned.infer_objects()
+
+
+def logical(column: Any) -> Any:
+    """Which cells are True or False."""
+    return column.astype(object).map(type).isin([bool, np.bool_])
 
 
 def numeric(column: Any) -> Any:
@@ -67,7 +118,10 @@ def numeric(column: Any) -> Any:
     if column.dtype.kind in "biuf":
         return column.astype(float)
     values = pd.to_numeric(column.astype(object), errors="coerce").astype(float)
-    if (stray := values.isna() & column.notna()).any():
+    stray = values.isna() & column.notna()
+    if not values.dropna().isin([0, 1]).all():
+        stray |= logical(column)
+    if stray.any():
         words = listing(map(repr, map(str, column[stray].unique())), 3)
         raise InputError(
             f"The column {column.name} should hold numbers, but has {words} in "
@@ -99,10 +153,10 @@ def by_content(column: Any) -> Any:
     if not _is_text(column):
         return numeric(column)
     distinct = pd.Series(column.dropna().unique(), dtype=object)
-    if distinct.map(type).isin([bool, np.bool_]).all():
+    if logical(distinct).all():
         return numeric(column)
     if not distinct.astype(str).str.fullmatch(_NUMBER_LIKE).any():
-        _require_one_spelling(column.name, distinct.astype(str))
+        require_one_spelling(column.name, distinct.astype(str))
         return categories(column)
     remedy = f"If its values are categories, write C({column.name})."
     try:
@@ -115,16 +169,6 @@ def by_content(column: Any) -> Any:
             "Otherwise convert it with pandas.to_numeric."
         )
     return values
-
-
-def _require_one_spelling(name: str, levels: Any) -> None:
-    keys = levels.str.normalize("NFKC").str.casefold().str.rstrip(".,;")
-    if (repeated := keys[keys.duplicated()]).size:
-        alike = listing(map(repr, levels[keys == repeated.iloc[0]]))
-        raise InputError(
-            f"The column {name} has the levels {alike}. "
-            f"Spell them alike or, if they do differ, write C({name})."
-        )
 
 
 def _is_text(column: Any) -> bool:

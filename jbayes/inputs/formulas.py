@@ -1,9 +1,7 @@
 """A formula and a table, turned into a response and a design matrix."""
 
-import contextlib
 import re
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,16 +9,9 @@ import numpy as np
 
 from jbayes.errors import InputError, known_names, listing
 from jbayes.inputs import columns, spelling
+from jbayes.inputs.encoding import Encoding, encoded, explained
 
 INTERCEPT = "Intercept"
-# 16 GB of doubles. A factor with a level for almost every row gets there by accident.
-MOST_ENTRIES = 2 * 10**9
-
-_AS_IN_R = {
-    "offset": "Pass offset= or exposure= to jb.models.glm.",
-    "Surv": 'Write the time alone, and pass event=("column", value) to jb.models.survival.',
-    "cbind": "Write the successes alone, and pass trials= to jb.models.glm.",
-}
 
 
 @dataclass(frozen=True)
@@ -88,26 +79,18 @@ def design(
     index = frame.index[complete]
     if remarks:
         read = {p: column[complete] for p, column in read.items()}
-    declared = re.findall(rf"\b(?:C|factor)\({spelling.ALIAS}[,)]", str(list(right)))
-    typed = {
-        p: (columns.categories if str(p) in declared else columns.by_content)(read[p]) for p in used
-    }
-    levels = {p: c.cat.categories for p, c in typed.items() if c.dtype.name == "category"}
-    _check_levels(right, levels, names, len(index))
-    X, spec = _evaluate(right, typed, index, names)
-    labels = [spelling.with_names(label, names) for label in spec.column_names]
+    X, predictors = encoded(right, read, len(index), names)
+    labels = predictors.labels
     terms = {
         INTERCEPT if str(term) == "1" else spelling.with_names(str(term), names): list(entries)
-        for term, entries in spec.term_indices.items()
+        for term, entries in predictors.spec.term_indices.items()
     }
     if INTERCEPT in [names[p] for p in used]:
         raise InputError(f"A column is named {INTERCEPT}, which the model uses. Rename it.")
     require_finite(X, labels, index)
     y, response, left = (None, "", None) if left is None else _response(left, frame, complete)
     others = {given: read[names.index(name)] for given, name in zip(extra, wanted, strict=True)}
-    few = [len(X) // 3, len(X) // 2]
-    probe = {p: column.iloc[few] for p, column in typed.items()}, X[few]
-    encoder = _Encoder(spec, left, names, used, levels, labels, probe)
+    encoder = _Encoder(predictors, left)
     remarks += [] if y is None else missing_responses(y)
     rows = np.flatnonzero(complete)
     return Design(y, X, labels, terms, response, index, rows, others, remarks, encoder)
@@ -132,47 +115,30 @@ def missing_responses(y: np.ndarray) -> list[str]:
 
 @dataclass(frozen=True)
 class _Encoder:
-    spec: Any
-    response_spec: Any
-    names: list[str]
-    used: list[int]
-    levels: dict[int, Any]
-    labels: list[str]
-    # Two fitted rows: their columns, and their rows of X.
-    probe: tuple[dict[int, Any], np.ndarray]
+    predictors: Encoding
+    response: Encoding | None
 
     def __call__(self, new: Any) -> np.ndarray:
-        self._require_rowwise()
         frame = columns.as_frame(new, "new")
-        if absent := [self.names[p] for p in self.used if self.names[p] not in frame.columns]:
-            raise InputError(f"The new rows lack the column {listing(absent)}.")
-        given = {p: _column(frame, self.names[p]) for p in self.used}
+        given = new_columns(frame, self.predictors.needed)
         _complete_rows(given.values(), len(frame), None)
-        typed = {
-            p: _with_levels(column, self.levels[p]) if p in self.levels else columns.numeric(column)
-            for p, column in given.items()
-        }
-        X, _ = _evaluate(self.spec, typed, frame.index, self.names)
-        require_finite(X, self.labels, frame.index)
+        X = self.predictors.matrix(given, len(frame))
+        require_finite(X, self.predictors.labels, frame.index)
         return X
 
     def responses(self, new: Any) -> Any:
-        frame, spec = columns.as_frame(new, "new"), self.response_spec
-        used = spelling.positions(str(spec.column_names)) if spec else []
-        if not used or any(self.names[p] not in frame.columns for p in used):
+        frame, left = columns.as_frame(new, "new"), self.response
+        if left is None or left.unpredictable or not set(left.needed) <= set(frame.columns):
             return np.nan
-        typed = {p: columns.by_content(_column(frame, self.names[p])) for p in used}
-        return _evaluate(spec, typed, frame.index, self.names)[0][:, 0]
+        given = new_columns(frame, left.needed)
+        return np.where(_gaps(given), np.nan, left.matrix(given, len(frame))[:, 0])
 
-    def _require_rowwise(self) -> None:
-        typed, fitted = self.probe
-        alone = _evaluate(self.spec, typed, range(len(fitted)), self.names)[0]
-        if not (same := np.isclose(alone, fitted, rtol=1e-7, atol=1e-13).all(0)).all():
-            raise InputError(
-                f"{listing(np.array(self.labels)[~same])} depends on the other rows of the table, so "
-                "it would mean something else in new rows. Use center() or scale(), or compute "
-                "it as a column."
-            )
+
+def new_columns(frame: Any, names: Sequence[str]) -> dict[str, Any]:
+    """The tidy columns of new rows."""
+    if absent := [name for name in names if name not in frame.columns]:
+        raise InputError(f"The new rows lack the column {listing(absent)}.")
+    return {name: _column(frame, name) for name in names}
 
 
 def _parse(formula: str, names: list[str], extra: list[str]) -> tuple[Any, Any]:
@@ -190,7 +156,7 @@ def _parse(formula: str, names: list[str], extra: list[str]) -> tuple[Any, Any]:
     taken |= {0} if names[0] in ("column 1", "Unnamed: 0") else set()
     rest = " + ".join(spelling.alias(p) for p in range(len(names)) if p not in taken)
     right = re.sub(r"(?<![\w.'\"])\.(?![\w.'\"])", f"({rest or 1})", right)
-    with _explained(names):
+    with explained(names):
         return Formula(f"0 + {left}") if left.strip() else None, Formula(right)
 
 
@@ -214,32 +180,6 @@ def _complete_rows(needed: Any, count: int, missing: str | None) -> tuple[np.nda
     return complete, [f"Dropped {count - complete.sum():,} of {count:,} rows that lack {where}."]
 
 
-def _check_levels(terms: Any, levels: dict[int, Any], names: list[str], rows: int) -> None:
-    for position, found in levels.items():
-        if len(found) == 1:
-            raise InputError(f"The factor {names[position]} has one level only, {found[0]!r}.")
-    for term in terms:
-        counts = [len(levels[p]) for p in spelling.positions(str(term)) if p in levels]
-        if (width := np.prod(counts, dtype=float)) * max(rows, width) > MOST_ENTRIES:
-            raise InputError(
-                f"{spelling.with_names(str(term), names)} has {width:,.0f} levels, too many for "
-                f"{rows:,} rows. Leave it out, or make it a random effect in jb.models.mixed."
-            )
-
-
-def _with_levels(column: Any, levels: Any) -> Any:
-    import pandas as pd
-
-    codes = levels.astype(str).get_indexer(columns.categories(column).astype(str))
-    codes = np.where(codes < 0, levels.get_indexer(column), codes)
-    if (codes < 0).any():
-        raise InputError(
-            f"{column.name} has the level {listing(column[codes < 0].unique())}, which the "
-            f"fitted data lack. They have {listing(levels)}."
-        )
-    return pd.Series(pd.Categorical.from_codes(codes, levels), column.index)
-
-
 def _response(left: Any, frame: Any, complete: np.ndarray) -> tuple[np.ndarray, str, Any]:
     names, index = list(frame.columns), frame.index[complete]
     label = spelling.with_names(" + ".join(map(str, left)), names)
@@ -248,49 +188,13 @@ def _response(left: Any, frame: Any, complete: np.ndarray) -> tuple[np.ndarray, 
         raise InputError(f"The left side must be one column or I(an expression), not {label}.")
     if re.fullmatch(spelling.ALIAS, str(left[0])):
         given = {p: columns.numeric(column) for p, column in given.items()}
-    typed = {p: columns.by_content(column) for p, column in given.items()}
-    y, spec = _evaluate(left, typed, index, names)
+    y, encoding = encoded(left, given, len(index), names)
     if y.shape[1] != 1:
         raise InputError(f"The response {label} must be one column of numbers.")
-    absent = np.any([column.isna() for column in typed.values()], 0)
+    absent = _gaps(given)
     require_finite(y[~absent], [label], index[~absent])
-    return np.where(absent, np.nan, y[:, 0]), label, spec
+    return np.where(absent, np.nan, y[:, 0]), label, encoding
 
 
-def _evaluate(
-    spec: Any, typed: dict[int, Any], index: Any, names: list[str]
-) -> tuple[np.ndarray, Any]:
-    import pandas as pd
-    from formulaic.transforms import C
-
-    values = {spelling.alias(p): column.array for p, column in typed.items()}
-    frame = pd.DataFrame(values, pd.RangeIndex(len(index)), copy=False)
-    context = {"factor": C, "sqrt": np.sqrt, "sin": np.sin, "cos": np.cos, "log1p": np.log1p}
-    with _explained(names):
-        matrix = spec.get_model_matrix(frame, context=context, output="numpy", na_action="ignore")
-    return np.asarray(matrix, float), matrix.model_spec
-
-
-@contextlib.contextmanager
-def _explained(names: list[str]) -> Iterator[None]:
-    from formulaic.errors import DataMismatchWarning, FormulaicError
-
-    try:
-        with (
-            np.errstate(all="ignore"),
-            warnings.catch_warnings(action="error", category=DataMismatchWarning),
-        ):
-            yield
-    except (FormulaicError, DataMismatchWarning, SyntaxError, TypeError, ValueError) as error:
-        if unknown := re.search(r"name '(\w+)' is not defined", str(error)):
-            if unknown[1] in _AS_IN_R:
-                raise InputError(
-                    f"{unknown[1]}() has no place in a formula here. {_AS_IN_R[unknown[1]]}"
-                ) from error
-            known_names("The formula", [name := unknown[1]], names)
-            raise InputError(
-                f"A column has no methods in a formula. Use a function, such as np.abs({name}) "
-                f"or center({name})."
-            ) from error
-        cause = spelling.with_names(str(error).partition("\n")[0], names)
-        raise InputError(f"The formula cannot be used: {cause}") from error
+def _gaps(given: dict[Any, Any]) -> Any:
+    return np.any([column.isna() for column in given.values()], 0)

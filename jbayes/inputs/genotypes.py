@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jbayes.errors import InputError, listing, number_between
+from jbayes.inputs import columns, plink
 from jbayes.inputs import ids as id_text
-from jbayes.inputs.pedigrees import ID_COLUMNS, plain_name
+from jbayes.inputs.pedigrees import ID_COLUMNS
+from jbayes.inputs.placeholders import plain_name
 from jbayes.inputs.relatives import LARGEST_MATRIX
 
 # bed-reader's code for a missing genotype.
@@ -17,6 +18,8 @@ MISSING = -127
 # At a byte each.
 MOST_GENOTYPES = 2 * 10**10
 _PIECE = 2**22
+# What pandas and read_table call a first column that has none.
+_NO_HEADING = ("unnamed0", "column1")
 
 
 class Tally(NamedTuple):
@@ -25,6 +28,21 @@ class Tally(NamedTuple):
     mean: np.ndarray
     gaps: np.ndarray
     varies: np.ndarray
+
+
+class Coding(NamedTuple):
+    """What the numbers stand for."""
+
+    lowest: float
+    highest: float
+    # (marker, 2): the counted allele and the other, "" where one is not known; or None.
+    alleles: np.ndarray | None
+    ploidy: float
+
+    def other_count(self, codes: np.ndarray) -> np.ndarray:
+        """The counts of the other allele. They may be coded from −1."""
+        total = self.ploidy * (self.lowest >= 0)
+        return np.where(codes == MISSING, MISSING, total - codes).astype(codes.dtype)
 
 
 class Genotypes:
@@ -40,6 +58,8 @@ class Genotypes:
             for missing genotypes.
         chromosome: Each marker's chromosome, for a Manhattan plot.
         position: Each marker's position on it.
+        alleles: For each marker, the pair of the counted allele and the other. New genotypes that
+            count the other are then turned round.
     """
 
     def __init__(
@@ -52,6 +72,7 @@ class Genotypes:
         ploidy: float = 2,
         chromosome: Any = None,
         position: Any = None,
+        alleles: Any = None,
     ) -> None:
         if hasattr(values, "columns"):
             values, own_ids = _without_ids(values)
@@ -74,10 +95,9 @@ class Genotypes:
             raise InputError(f"Several markers are named {listing(names[counts > 1])}.")
         self.chromosome = None if chromosome is None else _one_each("chromosome", chromosome, width)
         self.position = None if position is None else _one_each("position", position, width)
-        # (marker, individual), with MISSING for a gap; and the lowest and highest of them.
-        self.codes, self.span = _codes(
-            values, self.markers, missing, number_between("ploidy", ploidy)
-        )
+        # (marker, individual), with MISSING for a gap.
+        self.codes, ends = _codes(values, self.markers, missing, number_between("ploidy", ploidy))
+        self.span = Coding(*ends, None if alleles is None else _alleles(alleles, width), ploidy)
 
     def __len__(self) -> int:
         return self.codes.shape[1]
@@ -115,25 +135,34 @@ def as_genotypes(given: Any) -> Genotypes:
 
 def read_plink(path: str | os.PathLike[str]) -> Genotypes:
     """Counts of allele 1 from a PLINK 1 .bed file, with the .bim and .fam files beside it."""
-    from bed_reader import open_bed
-
-    bed = Path(path) if Path(path).suffix.lower() == ".bed" else Path(f"{os.fspath(path)}.bed")
-    if absent := [p for p in (bed, *map(bed.with_suffix, (".bim", ".fam"))) if not p.is_file()]:
-        raise InputError(f"There is no file {listing(absent)}. PLINK data are .bed, .bim and .fam.")
+    bed = plink.bed_file(path)
     try:
-        with open_bed(bed) as file:
-            _checked_shape(file.shape)
-            names, chromosome, position = file.sid, file.chromosome, file.bp_position
-            if len(set(names)) < len(names):
-                # Unnamed variants are all called ".".
-                names = np.char.add(names, [f"#{number + 1}" for number in range(len(names))])
-            ids = file.iid if len(set(file.iid)) == len(file.iid) else file.fid + "_" + file.iid
-            values = file.read(dtype="int8", order="F")
-    except (ValueError, OSError, IndexError) as error:
+        ids = plink.individuals(bed.with_suffix(".fam"))
+        names, chromosome, position, alleles = plink.variants(bed.with_suffix(".bim"))
+        values = plink.counts(bed, *_checked_shape((len(ids), len(names))))
+    except (ValueError, OSError) as error:
         raise InputError(
             f"{bed} and its .bim and .fam cannot be read as PLINK data: {error}"
         ) from error
-    return Genotypes(values, ids, names, missing=MISSING, chromosome=chromosome, position=position)
+    places: dict[str, Any] = {"chromosome": chromosome, "position": position}
+    return Genotypes(values, ids, names, missing=MISSING, alleles=alleles, **places)
+
+
+def swapped(fitted: np.ndarray, new: np.ndarray, markers: np.ndarray) -> np.ndarray:
+    """Which markers of new genotypes count the other allele. Both are (marker, 2) of alleles."""
+
+    def agree(pairs: np.ndarray) -> np.ndarray:
+        return ((fitted == pairs) | (fitted == "") | (pairs == "")).all(1)
+
+    same, turned = agree(new), agree(new[:, ::-1])
+    if (wrong := ~same & ~turned).any():
+        first = wrong.argmax()
+        raise InputError(
+            f"The new genotypes have other alleles than the fitted ones at {listing(markers[wrong], 4)}: "
+            f"{'/'.join(new[first])} for {'/'.join(fitted[first])} at the first. Put both sets on "
+            "one strand and in one coding, as with plink --flip or --update-alleles."
+        )
+    return ~same
 
 
 def genomic_relationship(genotypes: Any, ploidy: float = 2) -> Any:
@@ -158,7 +187,7 @@ def genomic_relationship(genotypes: Any, ploidy: float = 2) -> Any:
         W = centred(genotypes.codes[piece], mean[piece])
         matrix += W.T @ W
     # Counts may be coded from −1.
-    frequency = (mean[varies] + (genotypes.span[0] < 0) * ploidy / 2) / number_between(
+    frequency = (mean[varies] + (genotypes.span.lowest < 0) * ploidy / 2) / number_between(
         "ploidy", ploidy
     )
     if frequency.max() >= 1 or frequency.min() <= 0:
@@ -172,13 +201,30 @@ def _without_ids(frame: Any) -> tuple[Any, Any]:
 
     if frame.shape[1] > 1:
         name, first = plain_name(frame.columns[0]), frame.iloc[:, 0]
+        if name in _NO_HEADING and _counts_rows(first):
+            return _without_ids(frame.iloc[:, 1:])
         is_text = (
             first.dtype.kind not in "biuf" and pd.to_numeric(first, errors="coerce").isna().all()
         )
-        if name in (*ID_COLUMNS, "unnamed0") or (is_text and first.is_unique):
+        if name in (*ID_COLUMNS, *_NO_HEADING) or (is_text and first.is_unique):
             return frame.iloc[:, 1:], first
     counted = frame.index.name is None and frame.index.equals(pd.RangeIndex(len(frame)))
-    return frame, None if counted else frame.index
+    return frame, None if counted or columns.is_by_line(frame.index) else frame.index
+
+
+def _counts_rows(column: Any) -> bool:
+    """Whether it is the row numbers that pandas and R write for a table that has no ids."""
+    return any(list(column) == list(range(start, start + len(column))) for start in (0, 1))
+
+
+def _alleles(given: Any, width: int) -> np.ndarray:
+    pairs = np.char.upper(np.asarray(given).astype(str))
+    if pairs.shape != (width, 2):
+        raise InputError(
+            f"alleles must have a pair for each of {width:,} markers, not the shape {pairs.shape}."
+        )
+    # PLINK writes 0 or . for an allele that it has not seen.
+    return np.where(np.isin(pairs, ["0", "."]), "", pairs)
 
 
 def _array(values: Any) -> np.ndarray:

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from jbayes.errors import InputError, listing
+from jbayes.inputs.columns import clean_name, folded
 
 _WHOLE = re.compile(r"([+-]?\d+)\.0*")
+_AS_R_WRITES = re.compile(r"([1-9])(?:\.(\d*?)0*)?e\+(0[5-9]|1[0-4])")
 
 
 def labels(what: str, values: Any) -> np.ndarray:
@@ -19,17 +22,40 @@ def labels(what: str, values: Any) -> np.ndarray:
     return np.array([*(_label(what, value) for value in distinct), ""], object)[codes]
 
 
-def keys(what: str, ids: np.ndarray) -> np.ndarray:
-    """What labels are matched by: a number's leading zeros do not count."""
-    found = np.array([(i.lstrip("0") or "0") if i.isdecimal() else i for i in ids], object)
+def key(label: str) -> str:
+    """What a label is matched by: a number's leading zeros do not count."""
+    return (label.lstrip("0") or "0") if label.isdecimal() else label
+
+
+def keys(what: str, ids: np.ndarray, *, joined: bool = False) -> np.ndarray:
+    """The key of each label, or of each part of `joined` ones such as 02:01."""
+    each = (":".join(map(key, i.split(":"))) for i in ids) if joined else map(key, ids)
+    found = np.array(list(each), object)
     spellings: dict[str, str] = {}
-    for key, label in zip(found, ids, strict=True):
-        if spellings.setdefault(key, label) != label and key != "0":
+    for plain, label in zip(found, ids, strict=True):
+        if spellings.setdefault(plain, label) != label and plain != "0":
             raise InputError(
-                f"{what} has both {spellings[key]} and {label}, which may be one id or two. "
+                f"{what} has both {spellings[plain]} and {label}, which may be one id or two. "
                 "Spell each id in one way."
             )
     return found
+
+
+def require_distinct(column: str, new: Iterable[str], fitted: Iterable[str]) -> None:
+    """Refuse a new group that may be a fitted one, misspelt or read as a number."""
+
+    def overlooked(label: str) -> Any:
+        is_number = re.fullmatch(r"-?\d+(\.\d+)?([eE][-+]?\d{1,3})?", label)
+        return Decimal(label) if is_number else folded(label)
+
+    known = set(fitted)
+    seen, near = set(map(key, known)), {overlooked(label): label for label in known}
+    for label in dict.fromkeys(new):
+        if key(label) not in seen and (other := near.setdefault(overlooked(label), label)) != label:
+            raise InputError(
+                f"The new rows have {label!r} for {column}, which may be the group {other!r}. "
+                f"Spell them alike or, if they do differ, fit with C({column}) after the bar."
+            )
 
 
 def natural_order(ids: Iterable[str]) -> list[str]:
@@ -62,6 +88,11 @@ def _label(what: str, value: Any) -> str:
                 "Read the ids as text."
             )
         return str(int(value))
-    text = str(value).strip()
+    text = clean_name(value)
+    if power := _AS_R_WRITES.fullmatch(text):
+        digits, length = power[1] + (power[2] or ""), int(power[3]) + 1
+        # R writes 1e+05 because it is shorter. A long form, 1.23457e+06, has lost digits.
+        if len(digits) <= max(3, length - 6):
+            return digits.ljust(length, "0")
     whole = _WHOLE.fullmatch(text)
     return whole[1] if whole else text

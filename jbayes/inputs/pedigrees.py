@@ -2,20 +2,19 @@
 
 import functools
 import itertools
-import re
 from typing import Any
 
 import numpy as np
 
 from jbayes.errors import InputError, listing
-from jbayes.inputs import columns, ids
+from jbayes.inputs import columns, ids, placeholders
+from jbayes.inputs.placeholders import is_unknown, plain_name
 
 MOST_GENERATIONS = 500
 SIRE_COLUMNS = ("sire", "father", "dad", "sireid", "fatherid")
-_DAM_COLUMNS = ("dam", "mother", "mom", "mum", "damid", "motherid")
+DAM_COLUMNS = ("dam", "mother", "mom", "mum", "damid", "motherid")
 _GRANDSIRE_COLUMNS = ("mgs", "maternalgrandsire", "damsire")
 ID_COLUMNS = ("id", "animal", "animalid", "individual", "iid", "progeny", "offspring")
-_UNKNOWN = {"", "0", ".", "*", "-", "?", "na", "n/a", "nan", "none", "null", "unknown"}
 _SIRES_AT_ONCE = 64
 
 
@@ -38,7 +37,7 @@ class Pedigree:
         rows, grandsires = _rows(table)
         # The share of an animal's genes that each of the two columns stands for.
         self.shares = np.array([0.5, 0.25 if grandsires else 0.5])
-        names, parents = _numbered(rows)
+        names, listed, parents = _numbered(rows)
         both = np.intersect1d(parents[:, 0], parents[:, 1])
         generation = _generations(names, parents)
         if (both >= 0).any() and not (selfing or grandsires):
@@ -46,11 +45,27 @@ class Pedigree:
                 f"The pedigree has {listing(names[both[both >= 0]])} as both a sire and a dam. "
                 "Write unknown parents as 0; for plants, pass jb.Pedigree(table, selfing=True)."
             )
+        placeholders.check_descent(names, listed, parents, generation)
+        self._arrange(names, parents, generation)
+
+    def _arrange(self, names: np.ndarray, parents: np.ndarray, generation: np.ndarray) -> None:
         order = np.argsort(generation, kind="stable")
         self.ids, self.generation = names[order], generation[order]
         self.parents = np.append(np.argsort(order), -1)[parents[order]]
         sires, dams = self.parents.T
+        grandsires = self.shares[1] < self.shares[0]
         self.dams = np.zeros(0, int) if grandsires else np.setdiff1d(dams, np.append(sires, -1))
+
+    def with_dams(self, dams: np.ndarray, offspring: np.ndarray) -> "Pedigree":
+        """With founders added, each the dam of the animal at a position in `ids`, or of none (−1)."""
+        names = np.concatenate([self.ids, dams])
+        parents = np.concatenate([self.parents, np.full((len(dams), 2), -1)])
+        free = (offspring >= 0) & (self.parents[offspring, 1] < 0) & (self.shares[1] == 0.5)
+        parents[offspring[free], 1] = len(self) + np.flatnonzero(free)
+        larger = object.__new__(Pedigree)
+        larger.shares = self.shares
+        larger._arrange(names, parents, _generations(names, parents))
+        return larger
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -129,10 +144,6 @@ class Pedigree:
         return columns[pairs[:, 1], which]
 
 
-def plain_name(column: Any) -> str:
-    return "".join(filter(str.isalnum, str(column).lower()))
-
-
 def _rows(table: Any) -> tuple[np.ndarray, bool]:
     """Labels of (animal, sire, dam), "" where unknown, and whether the dams are grandsires."""
     import pandas as pd
@@ -143,7 +154,8 @@ def _rows(table: Any) -> tuple[np.ndarray, bool]:
         raise InputError(
             f"A pedigree must be a table of id, sire and dam, not a {type(table).__name__}."
         ) from error
-    if frame.index.name not in (None, "line") and not set(map(plain_name, frame)) & set(ID_COLUMNS):
+    is_labelled = frame.index.name is not None and not columns.is_by_line(frame.index)
+    if is_labelled and not set(map(plain_name, frame)) & set(ID_COLUMNS):
         frame = frame.reset_index()
     if frame.shape[1] < 2 or frame.empty:
         raise InputError(
@@ -152,7 +164,7 @@ def _rows(table: Any) -> tuple[np.ndarray, bool]:
         )
     names = [plain_name(column) for column in frame.columns]
     header = [column for column in frame.columns[:3] if isinstance(column, str)]
-    if any(column.lower() in _UNKNOWN or column.isdecimal() for column in header) or (
+    if any(is_unknown(column) or column.isdecimal() for column in header) or (
         frame.isin(header).any(axis=None)
     ):
         raise InputError(
@@ -166,38 +178,19 @@ def _rows(table: Any) -> tuple[np.ndarray, bool]:
             rows[:, place] = ids.labels("The pedigree", frame.iloc[:, column])
     filled = (rows != "").any(axis=1)
     rows = rows[filled]
-    unknown = np.vectorize(lambda i: i.lower() in _UNKNOWN or not i.strip("0"), [bool])(rows)
+    unknown = np.vectorize(is_unknown, [bool])(rows)
     if unknown[:, 0].any() or not len(rows):
         raise InputError(
             f"The pedigree has no id in {columns.places(frame.index[filled], unknown[:, 0])}. "
             "0, a blank and NA stand for an unknown parent, so no animal may have them."
         )
     rows[unknown] = ""
-    _check_strays(rows)
+    placeholders.check_spelling(rows)
     return rows, chosen[2] is not None and names[chosen[2]] in _GRANDSIRE_COLUMNS
 
 
-def _check_strays(rows: np.ndarray) -> None:
-    """Refuse what would pass for an animal, and so make false relatives of its offspring."""
-    numbered, own = all(map(str.isdecimal, rows[:, 0])), set(rows[:, 0])
-    plain = set(map(plain_name, own))
-    strays = [
-        name
-        for name in sorted(set(rows[:, 1:].ravel()) - own - {""})
-        if (numbered and not name.isdecimal())
-        or plain_name(name) in plain
-        or re.fullmatch(r"#.*[!?]", name)
-        or name.lower() in SIRE_COLUMNS + _DAM_COLUMNS
-    ]
-    if strays:
-        raise InputError(
-            f"The pedigree has the parent {listing(strays)}, which looks like a placeholder or a "
-            "misspelt id. Write an unknown parent as 0, or give a real one a row of its own."
-        )
-
-
 def _columns(names: list[str], given: Any) -> list[int | None]:
-    roles = (ID_COLUMNS, SIRE_COLUMNS, _DAM_COLUMNS + _GRANDSIRE_COLUMNS)
+    roles = (ID_COLUMNS, SIRE_COLUMNS, DAM_COLUMNS + _GRANDSIRE_COLUMNS)
     animal, sire, dam = (next((names.index(n) for n in role if n in names), None) for role in roles)
     others = [place for place in range(len(names)) if place not in (animal, sire, dam)]
     if sire is None and dam is None:
@@ -215,8 +208,8 @@ def _columns(names: list[str], given: Any) -> list[int | None]:
     )
 
 
-def _numbered(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Every id in natural order, and the positions of each one's parents."""
+def _numbered(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Every id in natural order, whether it has a row, and the positions of each one's parents."""
     import pandas as pd
 
     names = np.array(ids.natural_order(set(rows.ravel()) - {""}), object)
@@ -229,7 +222,7 @@ def _numbered(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         )
     parents = np.full((len(names), 2), -1)
     parents[numbers[:, 0]] = numbers[:, 1:]
-    return names, parents
+    return names, np.isin(np.arange(len(names)), numbers[:, 0]), parents
 
 
 def _generations(names: np.ndarray, parents: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Formulas with random effects in lme4's notation, such as "y ~ x + (1 + x | subject)"."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from jbayes.errors import InputError, listing
 from jbayes.inputs import columns, ids, spelling
-from jbayes.inputs.formulas import INTERCEPT, Design, design
+from jbayes.inputs.formulas import INTERCEPT, Design, design, new_columns
 
+_DECLARED = r"(?:^|(?<=[:/]))\s*(?:C|factor)\(\s*(`[^`]*`|[^()`]+)\s*\)"
 _PIECES = r"""`[^`]*`|'[^']*'|"[^"]*"|\|\||."""
 
 
@@ -18,12 +19,20 @@ _PIECES = r"""`[^`]*`|'[^']*'|"[^"]*"|\|\||."""
 class RandomEffect:
     """One (slopes | group) term. Its coefficients are correlated within a level."""
 
-    # The columns whose combinations are the levels, and each row's level.
+    # The columns whose combinations are the levels, and each row's label in each.
     group: tuple[str, ...]
-    ids: np.ndarray
+    parts: dict[str, np.ndarray]
     slopes: Design
     # The columns of `slopes.X` that belong to this term.
     used: list[int]
+    # The grouping columns in C(), whose labels are meant as they stand, and the categorical ones.
+    in_calls: frozenset[str] = frozenset()
+    categorical: frozenset[str] = frozenset()
+
+    @property
+    def declared(self) -> frozenset[str]:
+        """The columns in which A and a are two groups."""
+        return self.in_calls | self.categorical
 
     @property
     def labels(self) -> list[str]:
@@ -37,13 +46,9 @@ class RandomEffect:
     def is_intercept(self) -> bool:
         return self.labels == [INTERCEPT]
 
-    def encode(self, new: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The ids and Z of new rows."""
-        frame = columns.as_frame(new, "new")
-        if absent := [name for name in self.group if name not in frame.columns]:
-            raise InputError(f"The new rows lack the column {listing(absent)}.")
-        found = group_ids([columns.tidy(frame[name]) for name in self.group])
-        return found, self.slopes.encode(frame)[:, self.used]
+    def encode(self, new: Any) -> np.ndarray:
+        """Z of new rows."""
+        return self.slopes.encode(new)[:, self.used]
 
 
 def grouping_columns(formula: str) -> list[str]:
@@ -73,22 +78,34 @@ def mixed_design(
         if not everything:
             raise InputError(f"({left}{bar}{right}) has no intercept and no slope.")
         for group in _groups(right):
-            found = group_ids([fixed.extra[name] for name in group])
+            parts = group_labels({name: fixed.extra[name] for name in group})
+            typed = frozenset(name for name in group if fixed.extra[name].dtype.name == "category")
             for used in [everything] if bar == "|" else [[column] for column in everything]:
-                effects.append(RandomEffect(group, found, slopes, used))
+                effects.append(RandomEffect(group, parts, slopes, used, _in_calls(right), typed))
     return fixed, effects
 
 
-def group_ids(parts: Sequence[Any]) -> np.ndarray:
+def group_labels(given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The labels in tidy grouping columns."""
+    found = {name: ids.labels(f"The column {name}", column) for name, column in given.items()}
+    for name, column in given.items():
+        if (blank := found[name] == "").any():
+            raise InputError(f"{name} is missing in {columns.places(column.index, blank)}.")
+    return found
+
+
+def new_labels(new: Any, names: Sequence[str]) -> dict[str, np.ndarray]:
+    return group_labels(new_columns(columns.as_frame(new, "new"), names))
+
+
+def group_ids(parts: Mapping[str, np.ndarray]) -> np.ndarray:
     """One label a row, such as "A:3" for two columns."""
-    labelled = [ids.labels(f"The column {part.name}", part) for part in parts]
-    for part, found in zip(parts, labelled, strict=True):
-        if (blank := found == "").any():
-            raise InputError(f"{part.name} is missing in {columns.places(part.index, blank)}.")
-    joined = np.array([":".join(row) for row in zip(*labelled, strict=True)], object)
-    if len(set(joined)) < len(set(zip(*labelled, strict=True))):
-        names = listing(part.name for part in parts)
-        raise InputError(f"Colons in the values of {names} make their combinations ambiguous.")
+    rows = list(zip(*parts.values(), strict=True))
+    joined = np.array([":".join(row) for row in rows], object)
+    if len(set(joined)) < len(set(rows)):
+        raise InputError(
+            f"Colons in the values of {listing(parts)} make their combinations ambiguous."
+        )
     return joined
 
 
@@ -126,10 +143,15 @@ def _split(formula: str) -> tuple[str, list[tuple[str, str, str]]]:
     return fixed, bars
 
 
+def _in_calls(text: str) -> frozenset[str]:
+    return frozenset(columns.clean_name(name.strip("`")) for name in re.findall(_DECLARED, text))
+
+
 def _groups(text: str) -> list[tuple[str, ...]]:
     """a/b is a, and b within a."""
     groups, current = list[tuple[str, ...]](), list[str]()
-    for name, joint in re.findall(r"\s*(`[^`]*`|[^:/`]+)\s*([:/]|$)", text):
+    bare = re.sub(_DECLARED, r"\1", text)
+    for name, joint in re.findall(r"\s*(`[^`]*`|[^:/`]+)\s*([:/]|$)", bare):
         current.append(columns.clean_name(name.strip("`")))
         if joint != ":":
             groups.append(tuple(current))

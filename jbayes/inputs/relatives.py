@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from jbayes.errors import InputError, listing
-from jbayes.inputs import ids
-from jbayes.inputs.pedigrees import SIRE_COLUMNS, Pedigree, plain_name
+from jbayes.inputs import columns, ids
+from jbayes.inputs.pedigrees import SIRE_COLUMNS, Pedigree
+from jbayes.inputs.placeholders import plain_name
 from jbayes.model.labels import has_default_labels
 
 # Its eigendecomposition then takes some minutes and 6 GB.
@@ -99,7 +100,7 @@ def _relationship_matrix(given: Any, names: Any) -> tuple[np.ndarray, np.ndarray
     rows = ids.labels(what, given.columns if names is None else names)
     if len(rows) != len(matrix):
         raise InputError(f"{what} has {len(matrix):,} rows, but there are {len(rows):,} ids.")
-    if names is None and not has_default_labels(given.index):
+    if names is None and not (has_default_labels(given.index) or columns.is_by_line(given.index)):
         matrix = matrix[
             ids.positions(f"{what}'s header", rows, ids.labels(what, given.index), "its index")
         ]

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from jbayes.errors import InputError, known_names
 from jbayes.inputs.columns import clean_name
 
-ALIAS = r"_column(\d+)_"
+ALIAS = r"_column(\d+)_\w*"
+# Endings of an alias: this use of the column is as a factor; it reads the fitted rows, not new ones.
+LEVELS, FITTED = "levels", "fitted"
 _STRING = r"""'[^']*'|"[^"]*\""""
 _BARE = r"(?![\d.]+$)[\w.]+(?: [\w.]+)*"
 
@@ -43,6 +45,21 @@ def with_names(text: str, names: Sequence[str]) -> str:
 def positions(text: str) -> list[int]:
     """The columns that a piece of an aliased formula reads."""
     return list(dict.fromkeys(map(int, re.findall(ALIAS, text))))
+
+
+def uses(text: str) -> list[str]:
+    """The distinct aliases in it, with their endings."""
+    return list(dict.fromkeys(match[0] for match in re.finditer(ALIAS, text)))
+
+
+def unmarked(use: str) -> str:
+    """The alias with no ending but the one that declares a factor."""
+    return alias(positions(use)[0]) + LEVELS * (LEVELS in use)
+
+
+def with_declared_factors(code: str) -> str:
+    """C(t) makes t a factor there, and nowhere else in the formula."""
+    return re.sub(rf"\b(?:C|factor)\({ALIAS}(?=[,)])", rf"\g<0>{LEVELS}", code)
 
 
 def check_top_level(formula: str, names: Sequence[str]) -> None:

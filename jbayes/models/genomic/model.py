@@ -6,7 +6,15 @@ import numpy as np
 
 from jbayes.errors import InputError, known_names, listing
 from jbayes.inputs import columns, ids
-from jbayes.inputs.genotypes import Genotypes, as_genotypes, centred, pieces
+from jbayes.inputs.genotypes import (
+    MISSING,
+    Coding,
+    Genotypes,
+    as_genotypes,
+    centred,
+    pieces,
+    swapped,
+)
 from jbayes.models.genomic.panel import Panel
 from jbayes.models.multilevel.model import Grouped
 from jbayes.numerics.records import Tree
@@ -21,15 +29,21 @@ class MarkerModel(Grouped):
     width: int
     names: np.ndarray | None
     used: np.ndarray
-    span: tuple[float, float]
+    span: Coding
     # The chromosome and position of the used markers, as far as they are known.
     map: dict[str, np.ndarray]
 
     def marker_effects(self, fit: Any) -> Any:
-        """By marker: the effect's `mean`, `sd` and `mcse`, and any `inclusion` probability."""
+        """By marker: the effect's `mean`, `sd` and `mcse`, and any `inclusion` probability.
+
+        Where the alleles are known, the effect is that of one more `allele` for an `other_allele`.
+        """
         table = fit.summary("effect")[["mean", "sd", "mcse"]]
         if "pi" in self.params:
             table = table.assign(inclusion=fit.summary("included")["mean"].to_numpy())
+        if self.span.alleles is not None:
+            counted, other = self.span.alleles[self.used].T
+            table = table.assign(allele=counted, other_allele=other)
         return table.assign(**self.map).set_axis(self.coords["marker"]).rename_axis("marker")
 
     def breeding_values(self, fit: Any, genotypes: Any = None) -> Any:
@@ -47,13 +61,13 @@ class MarkerModel(Grouped):
             found = {"ebv": table["mean"], "pev": table["sd"] ** 2, "mcse": table["mcse"]}
             return pd.DataFrame(found).set_axis(self.coords["individual"]).rename_axis(self.id)
         new = as_genotypes(genotypes)
-        markers, mean = self._markers_in(new), self._means()
+        (codes, markers), mean = self._aligned(new), self._means()
         stored = "effect" in fit.draws
         effects = fit.draws["effect"] if stored else fit.summary("effect")["mean"].to_numpy()
         effects = effects.reshape(-1, len(markers))
         values = np.zeros((len(effects), len(new)))
         for piece in pieces(len(markers), len(new)):
-            values += effects[:, piece] @ centred(new.codes[markers[piece]], mean[piece])
+            values += effects[:, piece] @ centred(codes[markers[piece]], mean[piece])
         found = {"ebv": values.mean(0)} | ({"pev": values.var(0, ddof=1)} if stored else {})
         return pd.DataFrame(found, new.ids).rename_axis(self.id)
 
@@ -89,7 +103,7 @@ class MarkerModel(Grouped):
         """`data` for new rows of genotyped individuals, or for a pair (rows, their genotypes)."""
         if isinstance(new, tuple):
             new, genotypes = new[0], as_genotypes(new[1])
-            codes, markers, known = genotypes.codes, self._markers_in(genotypes), genotypes.ids
+            (codes, markers), known = self._aligned(genotypes), genotypes.ids
             chosen = individuals_of(columns.as_frame(new, "new"), self.id, known, len(genotypes))
         else:
             if self.id is None:
@@ -105,14 +119,30 @@ class MarkerModel(Grouped):
     def _means(self) -> np.ndarray:
         return self.data["panel"].mean.ravel()[: len(self.used)]
 
+    def _aligned(self, new: Genotypes) -> tuple[np.ndarray, np.ndarray]:
+        """New codes that count the fitted alleles, and the row of each used marker in them."""
+        codes, markers, ends = new.codes, self._markers_in(new), new.span[:2]
+        if self.span.alleles is not None and new.span.alleles is not None:
+            turned = swapped(
+                self.span.alleles[self.used], new.span.alleles[markers], new.markers[markers]
+            )
+            if turned.any():
+                codes, markers = codes[markers], np.arange(len(markers))
+                for rows in (
+                    np.flatnonzero(turned)[piece] for piece in pieces(turned.sum(), len(new))
+                ):
+                    codes[rows] = new.span.other_count(codes[rows])
+                ends = codes.min(initial=-MISSING - 1, where=codes != MISSING), codes.max()
+        if ends[0] < np.floor(self.span.lowest) or ends[1] > np.ceil(self.span.highest):
+            raise InputError(
+                "The new genotypes run from {:g} to {:g}, and the fitted ones from {:g} to {:g}. "
+                "Code them alike.".format(*ends, *self.span[:2])
+            )
+        return codes, markers
+
     def _markers_in(self, new: Genotypes) -> np.ndarray:
         import pandas as pd
 
-        if new.span[0] < np.floor(self.span[0]) or new.span[1] > np.ceil(self.span[1]):
-            raise InputError(
-                "The new genotypes run from {:g} to {:g}, and the fitted ones from {:g} to {:g}. "
-                "Code them alike.".format(*new.span, *self.span)
-            )
         if self.names is None or not new.named:
             if len(new.markers) != self.width:
                 raise InputError(
@@ -133,8 +163,9 @@ def individuals_of(
         known_names("id", [column := columns.clean_name(column)], frame.columns)
         if known is None:
             raise InputError(
-                "The genotypes have no ids to join by. Give them an index or "
-                "jb.Genotypes(values, ids), or leave id= out to join by position."
+                "The genotypes have no ids to join by; row and line numbers do not count. Give "
+                "them a first column named id or jb.Genotypes(values, ids), or "
+                "leave id= out to join by position."
             )
         return ids.positions(f"The column {column}", frame[column], known, "the genotypes")
     if len(frame) != count:
@@ -143,7 +174,7 @@ def individuals_of(
             "that joins them in id=; and markers belong in the columns."
         )
     for name, values in (("index", frame.index), *frame.items()) if known is not None else ():
-        if values.is_unique and values.dtype.kind != "f":
+        if values.is_unique and values.dtype.kind != "f" and not columns.is_by_line(values):
             own = ids.labels(name, values)
             if set(own) == set(known) and (own != known).any():  # type: ignore[arg-type]
                 raise InputError(

@@ -8,10 +8,12 @@ import numpy as np
 
 from jbayes.errors import InputError, known_names
 from jbayes.inputs import ids
-from jbayes.inputs.columns import clean_name
+from jbayes.inputs.columns import clean_name, require_one_spelling
 from jbayes.inputs.formulas import INTERCEPT
-from jbayes.inputs.random_effects import RandomEffect
+from jbayes.inputs.placeholders import is_unknown
+from jbayes.inputs.random_effects import RandomEffect, group_ids, new_labels
 from jbayes.inputs.relatives import Animal, Sire, names_sires
+from jbayes.inputs.unknown_parents import DAM, ParentColumn, parent_column, side_named
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Grouping:
     # The ids of all levels, and each row's level.
     ids: np.ndarray
     level: np.ndarray
+    # Those of its columns that hold parents, some of whom may be unknown.
+    parents: tuple[ParentColumn, ...] = ()
 
     @property
     def related(self) -> bool:
@@ -42,10 +46,19 @@ class Grouping:
         """The levels and Z of new rows. New groups are numbered after the known ones."""
         import pandas as pd
 
-        found, Z = self.effect.encode(new)
+        group, Z = self.effect.group, self.effect.encode(new)
+        table = new_labels(new, [*group, *(each.animal for each in self.parents if each.animal)])
+        filled = {each.name: each.filled(table, "new record") for each in self.parents}
+        parts = {name: filled.get(name, table[name]) for name in group}
+        found = group_ids(parts)
         if self.relatives is not None and self.related:
             return self.relatives.locate(self.name, found), Z
-        keys = [ids.keys(f"The column {self.name}", each) for each in (self.ids, found)]
+        for name in set(group) - self.effect.declared:
+            ids.require_distinct(name, parts[name], self.effect.parts[name])
+        keys = [
+            ids.keys(f"The column {self.name}", each, joined=len(group) > 1)
+            for each in (self.ids, found)
+        ]
         return pd.factorize(np.concatenate(keys))[0][len(self.ids) :], Z
 
     def check_estimable(self, observed: np.ndarray, X: np.ndarray) -> None:
@@ -79,7 +92,10 @@ def groupings(effects: Sequence[RandomEffect], genetic: Mapping[str, Animal]) ->
     """A term is named for its group. The second (1 | id) of a genetic group is id_pe."""
     genetic = {clean_name(column): relatives for column, relatives in genetic.items()}
     known_names("genetic", genetic, [":".join(effect.group) for effect in effects])
-    found: dict[str, Grouping] = {}
+    table = {name: labels for effect in effects for name, labels in effect.parts.items()}
+    parents, found = _parent_columns(effects, table, genetic), dict[str, Grouping]()
+    filled = {name: column.filled(table) for name, column in parents.items()}
+    _check_spelling(effects, genetic)
     for effect in sorted(effects, key=lambda effect: INTERCEPT not in effect.labels):
         column = ":".join(effect.group)
         name, relatives = column.replace("/", "_"), None
@@ -94,15 +110,62 @@ def groupings(effects: Sequence[RandomEffect], genetic: Mapping[str, Animal]) ->
                 f"The formula has the random effect {name} twice, or the name is taken. "
                 "Only a column named in genetic= may serve two effects."
             )
+        own = tuple(parents[part] for part in effect.group if part in parents)
+        labels = group_ids({part: filled.get(part, table[part]) for part in effect.group})
         if relatives is not None and relatives.ids is not None:
-            levels, level = relatives.ids, relatives.locate(column, effect.ids)
+            if own and own[0].side == DAM:
+                relatives = _with_unknown_dams(relatives, own[0], table)
+            levels, level = np.asarray(relatives.ids), relatives.locate(column, labels)
         else:
-            levels = np.array(ids.natural_order(effect.ids), object)
-            level = ids.positions(
-                f"The column {column}", effect.ids, levels, f"The column {column}"
-            )
-        found[name] = Grouping(name, effect, relatives, levels, level.astype(np.int32))
+            levels, what = np.array(ids.natural_order(labels), object), f"The column {column}"
+            ids.keys(what, levels, joined=len(effect.group) > 1)  # Refuses 2:1 beside 02:01.
+            level = ids.positions(what, labels, levels, what)
+        found[name] = Grouping(name, effect, relatives, levels, level.astype(np.int32), own)
     return list(found.values())
+
+
+def _parent_columns(
+    effects: Sequence[RandomEffect], table: Mapping[str, np.ndarray], genetic: Mapping[str, Any]
+) -> dict[str, ParentColumn]:
+    """The grouping columns of dams or sires. Without a pedigree, 0 is a label like any other."""
+    known = {name: each for name, each in genetic.items() if getattr(each, "pedigree", None)}
+    sires = {name for name, each in known.items() if isinstance(each, Sire)}
+    animals = {
+        name: each.pedigree
+        for name, each in known.items()
+        if name in table
+        and name not in sires
+        and side_named(name) is None
+        and not any(map(is_unknown, set(table[name])))
+    }
+    declared = {name for effect in effects for name in effect.in_calls}
+    others = [name for name in table if known and name not in {*animals, *sires, *declared}]
+    return {name: found for name in others if (found := parent_column(name, table, animals))}
+
+
+def _with_unknown_dams(
+    relatives: Animal, column: ParentColumn, table: Mapping[str, np.ndarray]
+) -> Animal:
+    """For a maternal genetic effect, each unknown dam joins the pedigree as a founder."""
+    pedigree, unknown = relatives.pedigree, column.unknown(table[column.name])
+    if pedigree is None or not unknown.any():
+        return relatives
+    dams, first = np.unique(column.filled(table)[unknown], return_index=True)
+    place = {ids.key(label): position for position, label in enumerate(pedigree.ids)}
+    children = table[column.animal][unknown][first] if column.animal else [""] * len(dams)
+    offspring = np.array([place.get(ids.key(child), -1) for child in children])
+    return Animal(pedigree.with_dams(dams, offspring))
+
+
+def _check_spelling(effects: Sequence[RandomEffect], genetic: Mapping[str, Any]) -> None:
+    """Refuse the groups A and a, unless the user or a pedigree says that they differ."""
+    given = (getattr(relatives, "ids", None) for relatives in genetic.values())
+    listed = {label for labels in given if labels is not None for label in labels}
+    for effect in effects:
+        for name in set(effect.group) - effect.declared:
+            distinct = dict.fromkeys(effect.parts[name])
+            if not all(label in listed or is_unknown(label) for label in distinct):
+                require_one_spelling(name, distinct)
 
 
 def _checked(column: str, relatives: Any, effect: RandomEffect) -> Animal:
