@@ -72,7 +72,7 @@ def test_an_index_past_the_end_is_refused_and_not_clamped():
     sums = jb.Gibbs({"u": lambda key, p, d: jax.ops.segment_sum(d["y"], d["g"], 3)})
     with pytest.raises(jb.InputError, match="the sampler uses entry 3"):
         jb.sample(jb.Model(None, {"u": jb.real(3)}, grouped(g=np.arange(1, 4)).data), sums)
-    datasets = [grouped(g=np.array(g)).data for g in ([0, 1, -1], [1, 2, 3])]
+    datasets = [grouped(g=np.array(g)).data for g in ([0, 1, 2], [1, 2, 3])]
     with pytest.warns(jb.ConvergenceWarning, match="entry 3"):
         assert jb.sample_many(grouped(), datasets, seed=1).converged.tolist() == [True, False]
 

@@ -1,0 +1,212 @@
+"""Putting a guard on the indices of a traced function, for `checkify` to carry through its loops.
+
+`checkify.index_checks` cannot be used as it is. It fails `mode="fill"`, it fails an index that
+follows a parameter at whatever value stands in for that, and it sees −1 only once it has wrapped.
+"""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import checkify
+from jax.extend import core
+
+from jbayes.numerics.records import Array
+
+_FAULT = "entry {} of an axis of length {}"
+# The primitives that checkify looks inside, and the parameter that holds their code.
+_BODIES = {"cond": "branches", "while": "body_jaxpr"}
+_BODIES |= dict.fromkeys(["jit", "pjit", "scan", "checkpoint", "remat2"], "jaxpr")
+_BODIES |= dict.fromkeys(["custom_jvp_call", "custom_vjp_call", "closed_call"], "call_jaxpr")
+
+
+class Origin(enum.IntEnum):
+    """What a value depends on. That of a result is the highest of its operands'."""
+
+    CODE = 0
+    DATA = 1
+    PARAMETERS = 2
+
+
+class Report(enum.Enum):
+    """Which faults fail a `checkify.check`."""
+
+    NONE = enum.auto()
+    ALL = enum.auto()
+    # Data that a scatter drops, and lookups on an axis that has no other entry to try.
+    UNMASKABLE = enum.auto()
+
+
+class Guard:
+    """Rewrites a jaxpr so that each faulty index picks another entry than JAX would give it.
+
+    If it reports any faults, the results are no longer of use.
+    """
+
+    def __init__(self, report: Report) -> None:
+        self.report, self.count = report, 0
+
+    def rewrite(self, jaxpr: Any, given: Sequence[Origin], name: str = "") -> tuple[Any, list[Any]]:
+        """The new jaxpr, and the origins of its results. `given` has those of its last inputs."""
+        origins = dict(zip([*jaxpr.constvars, *jaxpr.invars][::-1], given[::-1], strict=False))
+        makers = {v: equation for equation in jaxpr.eqns for v in equation.outvars}
+        equations = []
+
+        def origin(v: Any) -> Origin:
+            return Origin.CODE if isinstance(v, core.Literal) else origins.get(v, Origin.CODE)
+
+        for equation in jaxpr.eqns:
+            operands, inputs = list(equation.invars), [origin(v) for v in equation.invars]
+            outputs = [max(inputs, default=Origin.CODE)] * len(equation.outvars)
+            if (wrap := _wrap(equation, makers, name)) and origin(wrap[0]) == Origin.DATA:
+                equation = self._unwrapped(*wrap).replace(outvars=equation.outvars)
+            elif equation.primitive.name in _BODIES:
+                equation, outputs = self._inside(equation, inputs)
+            elif bounds := _bounds(equation):
+                for place, (length, last) in bounds.items():
+                    if inputs[place] != Origin.PARAMETERS:
+                        guard = self._bounded(equation, inputs[place], length, last)
+                        equations.append(_equation(guard, operands[place]))
+                        operands[place] = equations[-1].outvars[0]
+                equation = equation.replace(invars=operands)
+            equations.append(equation)
+            origins.update(zip(equation.outvars, outputs, strict=True))
+        return jaxpr.replace(eqns=equations), [origin(v) for v in jaxpr.outvars]
+
+    def _inside(self, equation: Any, inputs: list[Origin]) -> tuple[Any, list[Origin]]:
+        kind, params = equation.primitive.name, equation.params
+        code, new, outputs = params[_BODIES[kind]], [], [Origin.CODE] * len(equation.outvars)
+        for body in code if kind == "cond" else [code]:
+            jaxpr, before = getattr(body, "jaxpr", body), None
+            carried = _carried(equation, jaxpr) if kind in ("scan", "while") else []
+            while inputs != before:
+                before, own = list(inputs), inputs[len(inputs) - len(jaxpr.invars) :]
+                rewritten, results = self.rewrite(jaxpr, own, params.get("name", ""))
+                for place, result in zip(carried, results, strict=False):
+                    inputs[place] = max(inputs[place], result)
+            new.append(rewritten if body is jaxpr else body.replace(jaxpr=rewritten))
+            outputs = list(map(max, outputs, results))
+        control = inputs[0] if kind == "cond" else Origin.CODE
+        if kind == "while":
+            test, carry = params["cond_jaxpr"].jaxpr, inputs[-len(outputs) :]
+            (control,) = Guard(Report.NONE).rewrite(test, inputs[: params["cond_nconsts"]] + carry)[
+                1
+            ]
+            # Such a loop may never end at made-up parameters, and checkify refuses a batched one.
+            if control == Origin.PARAMETERS or test.outvars[0].aval.shape:
+                skipped = equation if self.report is Report.NONE else _zeros(equation)
+                return skipped, [Origin.PARAMETERS] * len(outputs)
+        for place, carry_place in enumerate(carried):
+            outputs[place] = inputs[carry_place]
+        params = params | {_BODIES[kind]: tuple(new) if kind == "cond" else new[0]}
+        return equation.replace(params=params), [max(control, each) for each in outputs]
+
+    def _bounded(self, lookup: Any, origin: Origin, length: Array, last: Array) -> Any:
+        scatters = lookup.primitive.name.startswith("scatter")
+        # `segment_sum` drops rows with a negative index, by design.
+        lowest, drops_data = -np.inf if scatters else 0, scatters and origin == Origin.DATA
+
+        def guard(index: Array) -> Array:
+            outside = (index < lowest) | (index > last)
+            self._check(outside, jnp.where(index < 0, index - length, index), length, drops_data)
+            return jnp.where(outside, jnp.where(index < 0, last, 0), index).astype(index.dtype)
+
+        return guard
+
+    def _unwrapped(self, operand: Any, length: int) -> Any:
+        def guard(index: Array) -> Array:
+            self._check(index < 0, index, length)
+            return jnp.where(index < 0, (index + 1) % length, index).astype(index.dtype)
+
+        return _equation(guard, operand)
+
+    def _check(self, outside: Array, index: Array, length: Array, drops_data: bool = False) -> None:
+        self.count += 1
+        if self.report is Report.UNMASKABLE:
+            outside &= drops_data | (length == 1)
+        if self.report is not Report.NONE:
+            first = jnp.argmax(jnp.ravel(outside))
+            found = (jnp.broadcast_to(x, outside.shape).ravel()[first] for x in (index, length))
+            checkify.check(~outside.any(), _FAULT, *(x.astype(int) for x in found))
+
+
+def has_lookup(jaxpr: Any) -> bool:
+    """Whether there is anything to guard. It traces nothing."""
+    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        code = equation.params.get(_BODIES.get(equation.primitive.name, ""), ())
+        if equation.primitive.name == "gather" or _bounds(equation):
+            return True
+        if any(map(has_lookup, code if isinstance(code, tuple) else [code])):
+            return True
+    return False
+
+
+def _bounds(equation: Any) -> dict[int, tuple[Array, Array]]:
+    """For each operand of indices that may be faulty: its axes' lengths and its highest values."""
+    name, params, operands = equation.primitive.name, equation.params, equation.invars
+    if name in ("dynamic_slice", "dynamic_update_slice"):
+        shape, sizes = operands[0].aval.shape, params.get("slice_sizes") or operands[1].aval.shape
+        return {
+            place: (length, length - size)
+            for place, (length, size) in enumerate(
+                zip(shape, sizes, strict=True), len(operands) - len(shape)
+            )
+            if not 0 <= getattr(operands[place], "val", -1) <= length - size
+        }
+    if not (name == "gather" or name.startswith("scatter")) or not operands[1].aval.size:
+        return {}
+    numbers, modes = params["dimension_numbers"], jax.lax.GatherScatterMode
+    if name == "gather":
+        # Under vmap a plain `u[i]` is a clipping gather too, but one that collapses no axis.
+        clips = params["mode"] == modes.CLIP
+        if params["mode"] == modes.FILL_OR_DROP or (clips and numbers.collapsed_slice_dims):
+            return {}
+        axes = list(numbers.start_index_map)
+        sizes = np.array(params["slice_sizes"])[axes]
+    else:
+        axes, sizes = list(numbers.scatter_dims_to_operand_dims), 1
+    lengths = np.array(operands[0].aval.shape)[axes]
+    return {1: (lengths, lengths - sizes)}
+
+
+def _wrap(equation: Any, makers: dict[Any, Any], inside: str) -> tuple[Any, int] | None:
+    """The index and the length, if this is JAX's `where(index < 0, index + length, index)`."""
+    in_take = equation.params.get("name") == "_where" and "take" in inside
+    if not (equation.primitive.name == "select_n" or in_take):
+        return None
+    if len(equation.invars) != 3 or equation.outvars[0].aval.dtype.kind != "i":
+        return None
+
+    def with_constant(v: Any, operation: str) -> tuple[Any, Any]:
+        maker = None if isinstance(v, core.Literal) else makers.get(v)
+        if maker is None or maker.primitive.name != operation:
+            return None, None
+        return maker.invars[0], getattr(maker.invars[-1], "val", None)
+
+    test, index, shifted = (equation.invars[i] for i in ((0, 2, 1) if in_take else (0, 1, 2)))
+    (tested, zero), (base, length) = with_constant(test, "lt"), with_constant(shifted, "add")
+    if tested is not index or zero != 0 or not length:
+        return None
+    same = base is index or with_constant(base, "convert_element_type")[0] is index
+    return (index, int(length)) if same else None
+
+
+def _carried(loop: Any, body: Any) -> list[int]:
+    """Which operands a loop carries. What it scans or stacks has one more axis outside it."""
+    count = sum(a.aval.ndim == b.aval.ndim for a, b in zip(loop.outvars, body.outvars, strict=True))
+    pairs = zip(loop.invars[::-1], body.invars[::-1], strict=False)
+    end = len(loop.invars) - sum(a.aval.ndim != b.aval.ndim for a, b in pairs)
+    return list(range(end - count, end))
+
+
+def _equation(function: Callable[..., Any], *operands: Any) -> Any:
+    shapes = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in operands]
+    return jax.make_jaxpr(jax.jit(function))(*shapes).eqns[0].replace(invars=list(operands))
+
+
+def _zeros(equation: Any) -> Any:
+    blank = _equation(lambda: [jnp.zeros(v.aval.shape, v.aval.dtype) for v in equation.outvars])
+    return blank.replace(outvars=equation.outvars)
