@@ -31,6 +31,10 @@ def test_the_first_column_of_rs_write_table_is_the_row_names(tmp_path, separator
         assert "".join(table["column 1"].astype(str)) == names
 
 
+def test_rs_write_table_of_one_column(tmp_path):
+    assert read(tmp_path, '"y"\n"1" 1.5\n"2" 2.5\n"3" 4\n').y.tolist() == [1.5, 2.5, 4]
+
+
 def test_a_surplus_cell_is_not_always_a_row_name(tmp_path):
     assert read(tmp_path, "id,y\n1,2.5,\n2,3.5,\n").to_dict("list") == {
         "id": [1, 2],
@@ -96,7 +100,7 @@ def test_summaries_below_the_records_are_refused(tmp_path, footer):
 
 def test_totals_among_numbers_alone_or_above_the_records_are_refused(tmp_path):
     numbers = TRIAL[["x", "y"]].to_csv(index=False)
-    for text in (numbers + SUMS, TEXT.replace("\n", f"\nTotal,{SUMS}\n", 1)):
+    for text in (numbers + SUMS, numbers + MEANS, TEXT.replace("\n", f"\nTotal,{SUMS}\n", 1)):
         with pytest.raises(jb.InputError, match="looks like a total"):
             read(tmp_path, text)
 

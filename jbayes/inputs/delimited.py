@@ -54,6 +54,9 @@ def read(
         raise UnicodeError
     dialect = Dialect(_separator(lines, quotes), quotes)
     head = list(_rows(lines, dialect))
+    numbered = (row.text[0].startswith(f'"{i}"') for i, row in enumerate(head[1:], 1))
+    if header is None and len(head) > 1 and len(head[0].cells) == 1 and all(numbered):
+        header = 1  # R's row numbers follow, so one name alone is no title.
     names, start = headers.find([row.cells for row in head], [row.line for row in head], header)
     _check_quotes(head[max(start - 1, 0) :], dialect)
     if start and _has_row_names(head[start - 1], head[start:], dialect.separator):

@@ -17,7 +17,7 @@ from jbayes.inputs import spelling
 _ELEMENTWISE = {
     *("I", "abs", "pow", "round", "exp10"),
     *("np.where", "np.clip", "np.round", "np.around", "np.fix", "np.nan_to_num", "np.isclose"),
-    *("np.sinc", "np.array", "np.asarray", "np.float64", "np.int64"),
+    *("np.sinc", "np.array", "np.asarray"),
 }
 # These do so for their first argument; the others are settings.
 _OF_FIRST = {"C", "factor", "hashed", "np.isin", "np.digitize", "np.interp"}
@@ -133,7 +133,9 @@ class Anchor:
             is_lookup = call.func.attr in ("isin", "map")
             return ([call.func.value], given) if is_lookup else ([call.func.value, *given], [])
         function = value(name, {})
-        if name in _ELEMENTWISE or (isinstance(function, np.ufunc) and not function.signature):
+        is_ufunc = isinstance(function, np.ufunc) and not function.signature
+        is_cast = isinstance(function, type) and issubclass(function, np.generic)
+        if name in _ELEMENTWISE or is_ufunc or is_cast:
             return given, []
         if name in _OF_FIRST or self._remembers(call):
             return given[:1], given[1:]

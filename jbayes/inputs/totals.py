@@ -18,8 +18,8 @@ _DOUBTFUL = (
 _ENDING = r"\W*(\(.*\)\W*)?"
 # How many rows at the end, and how many columns, are looked at.
 _TAIL, _COLUMNS = 15, 60
-# How seldom chance may give a record the others' mean or sd: if its label is odd, and if not.
-_UNLIKELY, _VERY_UNLIKELY = 1e-2, 1e-6
+# How seldom chance may give a row the mean or sd of those above it, for it to be doubted.
+_IF_HINTED, _IF_LAST, _OTHERWISE = 1e-2, 1e-4, 1e-6
 
 
 def refuse_summaries(table: Any) -> None:
@@ -157,7 +157,7 @@ def _adds_up(cells: _Cells, row: int, moments: np.ndarray, worded: bool = False)
     # A mean is seldom alone.
     for after in cells.numbers[known, row + 1 : row + 3].T if means.all() else ():
         hinted |= bool((abs(after - sd) <= [_half_unit(value) for value in after]).all())
-    limit = _UNLIKELY if hinted else _VERY_UNLIKELY
+    limit = _IF_HINTED if hinted else _IF_LAST if row == len(cells.table) - 1 else _OTHERWISE
     return any(
         2 * same.sum() > len(values) and chances[same].prod() < limit for same in (means, sds)
     )
