@@ -121,6 +121,15 @@ def built_in(**options):
     }
 
 
+# The arguments that build a case of `built_in` as 0.1.0 did, where a default has changed since.
+RESTORING = {
+    "binomial": {"beta_prior": "normal"},
+    "poisson": {"beta_prior": "normal"},
+    "weibull": {"beta_prior": "normal"},
+    "slopes": {"centre": False},
+}
+
+
 def unfinished():
     """Calls that were killed, each taking the checkpoint's folder."""
 

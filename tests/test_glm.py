@@ -36,7 +36,9 @@ def test_the_default_prior_gives_one_answer_in_any_units():
     a, b = np.meshgrid(np.linspace(-4, 4, 200), np.linspace(-1, 6, 200))
     eta, level = a[..., None] + b[..., None] * DATA.x.to_numpy(), special.logit(21.5 / 37)
     log = stats.binom.logpmf(DATA.y, DATA.n, special.expit(eta)).sum(-1)
-    slope = (special.softmax(log - ((eta - level) ** 2).mean(-1) / 50) * b).sum()
+    slope = (
+        special.softmax(log - 4.5 * np.log1p(((eta - level) ** 2).mean(-1) / (7 * 5**2))) * b
+    ).sum()
     for unit, origin in (1, 0), (1e-6, 0), (60, 1.7e9):
         fit = jb.sample(glm("y ~ x", DATA.assign(x=DATA.x * unit + origin), trials="n"), seed=1)
         assert within_error(fit.summary().loc["beta[x]"], slope / unit)

@@ -1,15 +1,16 @@
 """The marginal likelihood by bridge sampling (Meng and Wong 1996), and Bayes factors."""
 
 import math
-import warnings
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 from scipy.special import expit
 
 from jbayes.engine.plan import checked_seed
-from jbayes.errors import ConvergenceWarning, InputError
+from jbayes.errors import InputError
 from jbayes.inference import flat
 from jbayes.inference.fit import Fit
 from jbayes.inference.mapping import Estimate, flattened
@@ -17,14 +18,17 @@ from jbayes.inference.prediction import mean_of, part_of
 from jbayes.model.model import Model
 from jbayes.numerics.metric import Dense, LowRank, Metric, outer_mean, root_mean_square
 
-_MOST_DRAWS = 2**17
-_LARGEST_ERROR = 0.3
+_FEWEST_DRAWS, _MOST_DRAWS = 1000, 2**16
+# What each half of the draws must reach: draws that the proposal could as well have made, and the
+# standard error; and how many standard errors the halves may be apart.
+_LEAST_OVERLAP, _LARGEST_ERROR, _MOST_DISAGREEMENT = 20, 0.3, 5
 
 
 def evidence(fit: Fit, *, seed: Any = 0) -> Estimate:
     """The log evidence, log p(data), with its standard error.
 
     It exists only under a proper prior, so a model of your own must be declared `normalized`.
+    An estimate that fails its checks is refused.
     """
     _model(fit).require_evidence()
     return _bridge(fit, seed)
@@ -51,30 +55,48 @@ def _model(fit: Fit) -> Model:
 
 
 def _bridge(fit: Fit, seed: Any, stream: int = 0) -> Estimate:
-    """Early draws shape a normal proposal; late draws and fresh proposals build the bridge."""
+    """Each half of the draws shapes a normal proposal for the other, and the two must agree."""
     model, draws = _model(fit), fit.warned().raw
-    draws = draws.thinned(
-        math.ceil(draws.chains * draws.length / max(_MOST_DRAWS, 20 * draws.chains))
-    )
+    # A mixed model's effects are too many for any proposal, and have a closed-form integral.
+    integrated = model.integrated() if hasattr(model, "integrated") else None
+    log_density = integrated.log_density if integrated else partial(flat.log_posterior, model)
+    if integrated and not integrated.space.names:
+        return Estimate(float(log_density(np.zeros((0, 1)))[0]), 0.0)
+    most = min(integrated.affordable(_FEWEST_DRAWS) if integrated else math.inf, _MOST_DRAWS)
+    draws = draws.thinned(math.ceil(draws.chains * draws.length / max(most, 8 * draws.chains)))
     if draws.length < 2 or draws.length * draws.chains < 200:
         raise InputError("Bridge sampling needs at least 200 draws, and 2 a chain.")
-    theta = flat.unconstrained(model, flattened(draws))
-    early, late = np.split(theta, [draws.length // 2 * draws.chains], axis=1)
-    mean = early.mean(axis=1, keepdims=True)
-    metric: Metric = LowRank.diagonal(root_mean_square(early - mean))
+    theta = integrated.points(draws) if integrated else flat.unconstrained(model, flattened(draws))
+    # Halves of one chain are correlated, which would flatter the proposal and bias the estimate.
+    halves = np.array_split(theta.reshape(len(theta), -1, draws.chains), 2, 1 + (draws.chains > 1))
+    generator = np.random.default_rng([stream, *jax.tree.leaves(checked_seed(seed))])
+    one, other = (_across(a, b, log_density, generator) for a, b in (halves, halves[::-1]))
+    error = math.hypot(one.se, other.se)
+    if not abs(one.value - other.value) < _MOST_DISAGREEMENT * error + 1e-9:
+        _refuse(f"the two halves of the draws give {one} and {other}")
+    return Estimate((one.value + other.value) / 2, error / 2)
+
+
+def _across(
+    shaping: np.ndarray,
+    held: np.ndarray,
+    log_density: Callable[[np.ndarray], np.ndarray],
+    generator: np.random.Generator,
+) -> Estimate:
+    """The bridge between the `held` draws, (size, draw, chain), and a normal fitted to others."""
+    chains, (shaping, held) = held.shape[-1], (x.reshape(len(x), -1) for x in (shaping, held))
+    mean = shaping.mean(axis=1, keepdims=True)
+    metric: Metric = LowRank.diagonal(root_mean_square(shaping - mean))
     log_volume = np.log(metric.variances()).sum() / 2
-    if early.shape[1] > 10 * len(early):
-        metric = Dense.from_covariance(outer_mean(early - mean))
+    if shaping.shape[1] > 10 * len(shaping):
+        metric = Dense.from_covariance(outer_mean(shaping - mean))
         log_volume = np.linalg.slogdet(metric.factor)[1]
-    noise = np.random.default_rng([stream, *jax.tree.leaves(checked_seed(seed))]).normal(
-        size=late.shape
-    )
 
     def log_ratio(points: np.ndarray) -> np.ndarray:
         squares = (metric.whiten(points - mean) ** 2).sum(0) + len(points) * math.log(2 * math.pi)
-        return flat.log_posterior(model, points) + squares / 2 + log_volume
+        return log_density(points) + squares / 2 + log_volume
 
-    own, fresh = log_ratio(late), log_ratio(mean + metric.color(noise))
+    own, fresh = log_ratio(held), log_ratio(mean + metric.color(generator.normal(size=held.shape)))
     if not np.isfinite(own).all():
         raise InputError(
             "The log density is not finite at some draws, so they are not this model's."
@@ -87,14 +109,21 @@ def _bridge(fit: Fit, seed: Any, stream: int = 0) -> Estimate:
         estimate += change
         if abs(change) < 1e-10:
             break
+    # Each term is at most 1. Where their sum is small, their spread says nothing of the error.
+    if abs(change) > 1e-6 or not from_own.sum() >= _LEAST_OVERLAP:
+        _refuse(f"only {from_own.sum():.2g} of {len(own):,} draws overlap with the normal proposal")
     # Frühwirth-Schnatter (2004): each side's relative error, the chains' by their autocorrelation.
-    chained = mean_of(from_own.reshape(1, -1, draws.chains), draws.groups)
+    chained = mean_of(from_own.reshape(1, -1, chains), np.arange(chains))
     error = math.hypot(
         chained.se / chained.value, from_fresh.std() / from_fresh.mean() / len(fresh) ** 0.5
     )
-    if not error < _LARGEST_ERROR or abs(change) > 1e-6:
-        message = (
-            "The posterior is too far from normal for these draws to give its evidence; draw more."
-        )
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    if not error < _LARGEST_ERROR:
+        _refuse(f"its standard error is {error:.2g}")
     return Estimate(estimate, error)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise InputError(
+        f"Bridge sampling cannot be trusted here: {reason}. Draw more, or write the model with "
+        "fewer parameters, such as with its latent effects integrated out."
+    )

@@ -68,8 +68,10 @@ class Weighted:
 
     @property
     def log_evidence(self) -> Estimate:
-        """The model must be declared `normalized`."""
+        """The model must be declared `normalized`, and the weights reliable."""
         self.model.require_evidence()
+        if self.problems:
+            raise InputError(" ".join(["These weights cannot give the evidence.", *self.problems]))
         count = len(self.log_weights)
         value = np.logaddexp.reduce(self.log_weights) - math.log(count)
         return Estimate(float(value), math.sqrt(max(1 / self.ess - 1 / count, 0)))

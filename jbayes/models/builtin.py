@@ -1,12 +1,16 @@
 """What the built-in models share."""
 
-from collections.abc import Mapping, Sequence
+import copy
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from jbayes.errors import InputError, as_floats, is_count, known_names, listing
-from jbayes.inputs.formulas import Design
+from jbayes.inputs.formulas import Design, require_finite
+from jbayes.model.data import as_arrays
 from jbayes.model.model import Model
 
 
@@ -15,17 +19,49 @@ class BuiltIn(Model):
 
     checks_indices = False
     # For a model with a formula: its fixed effects, and those of them whose prior is flat.
-    design: Design
+    design: Design = None  # type: ignore[assignment]
     flat_terms: Sequence[str] = ()
 
     def __init__(self, title: str, priors: Mapping[str, str], *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.title, self.priors = title, dict(priors)
 
+    @property
+    def observed_rows(self) -> Any:
+        """The table's labels for the rows that have a response; None if there is no such table."""
+        return None if self.design is None else self.design.index[~np.isnan(self.design.y)]
+
     def with_data(self, data: Mapping[str, Any]) -> Self:
-        """The same model with other values for some entries of its `data`."""
+        """The model that would be built from other values of some entries of `data`.
+
+        They are checked as at first, and default priors follow them. An entry that is passed is
+        used as it is, so `model.data | {"y": y}` holds the prior fixed.
+        """
         known_names("data", data, self.data)
-        return super().with_data(self.data | dict(data))
+        model = copy.copy(self)
+        model._swap({n: x if x is self.data[n] else as_arrays(x, n) for n, x in data.items()})
+        return model
+
+    def _swap(self, given: dict[str, Any]) -> None:
+        """Check these entries and put them in, with all that follows from them. `self` is a copy."""
+        raise NotImplementedError
+
+    def _require_unchanged(self, given: Mapping[str, Any], names: Iterable[str]) -> None:
+        """Refuse other values for entries that the model's structure was built from."""
+        for name in given.keys() & names:
+            if not same_values(given[name], self.data[name]):
+                raise InputError(f"This model cannot swap every entry; for {name}, build it again.")
+
+    def _take_rows(self, X: np.ndarray, y: np.ndarray) -> None:
+        """Put other observed rows in the design. Their labels stay if their number does."""
+        old = self.design
+        seen, index, rows = ~np.isnan(old.y), old.index, old.rows
+        if len(y) != seen.sum():
+            index = rows = np.arange(len(y))
+        elif not seen.all():
+            observed, (X, y) = (X, y), (old.X.copy(), old.y.copy())
+            X[seen], y[seen] = observed
+        self.design = dataclasses.replace(old, X=X, y=y, index=index, rows=rows)
 
     def require_comparable(self, other: Model) -> None:
         super().require_comparable(other)
@@ -42,6 +78,30 @@ class BuiltIn(Model):
     def __repr__(self) -> str:
         priors = (f"  {name} ~ {prior}" for name, prior in self.priors.items())
         return "\n".join([self.title, *self.remarks, "Priors:", *priors])
+
+
+def same_values(one: Any, other: Any) -> bool:
+    (first, structure), (second, like) = jax.tree.flatten(one), jax.tree.flatten(other)
+    pairs = zip(first, second, strict=False)
+    return structure == like and all(a is b or np.array_equal(a, b) for a, b in pairs)
+
+
+def row_labels(design: Design, chosen: np.ndarray) -> Any:
+    """The table's labels for some rows, or their positions in it if labels repeat."""
+    labels = np.asarray(design.index[chosen])
+    return labels if len(set(labels.tolist())) == len(labels) else design.rows[chosen]
+
+
+def design_matrix(name: str, values: Any, labels: Sequence[str], rows: int | None = None) -> Any:
+    """Finite numbers, with a column for each label."""
+    X = as_floats(name, values)
+    if X.ndim != 2 or X.shape[1] != len(labels) or rows not in (None, len(X)):
+        raise InputError(
+            f"{name} must have {'rows' if rows is None else f'{rows:,} rows'} and the columns "
+            f"{listing(labels)}, not the shape {X.shape}."
+        )
+    require_finite(X, labels, np.arange(len(X)))
+    return X
 
 
 def numbers(name: str, values: Any, length: int | None = None) -> np.ndarray:

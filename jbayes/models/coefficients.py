@@ -8,7 +8,7 @@ import numpy as np
 from jbayes.errors import InputError, known_names, listing
 from jbayes.inputs.formulas import Design
 from jbayes.model.labels import in_label_order
-from jbayes.models.builtin import numbers
+from jbayes.models.builtin import numbers, row_labels
 
 
 def normal_prior(given: Any, labels: Sequence[str]) -> tuple[np.ndarray, np.ndarray] | None:
@@ -48,12 +48,6 @@ def describe(prior: tuple[np.ndarray, np.ndarray] | None, labels: Sequence[str])
 def flat(labels: Sequence[str], scale: str = "the response") -> Any:
     """The name of an improper prior. Models that share it have Bayes factors."""
     return f"flat prior on {', '.join(labels)}, on the scale of {scale}"
-
-
-def row_labels(design: Design, chosen: np.ndarray) -> Any:
-    """The table's labels for some rows, or their positions in it if labels repeat."""
-    labels = np.asarray(design.index[chosen])
-    return labels if len(set(labels.tolist())) == len(labels) else design.rows[chosen]
 
 
 def unseen_rows(design: Design) -> Any:

@@ -1,5 +1,6 @@
 """The generalised logit of Prentice (1976) for a dose–response experiment."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,15 +8,39 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.stats import norm
 
-from jbayes import densities, random
+from jbayes import datasets, densities, random
 from jbayes.errors import InputError, number_between
 from jbayes.model.supports import positive, real
+from jbayes.models import pilot
 from jbayes.models.builtin import BuiltIn, counts, numbers, require
 from jbayes.numerics.records import Array, Values
 
-# Carlin and Louis's priors are for doses from 1.6907 to 1.8839. They are carried over to other
-# doses by the same shift and stretch, so the answer does not depend on the unit.
+# Carlin and Louis's priors for the beetles: mu's mean and sd, and sigma²'s shape and scale.
+_THEIR_MU, _THEIR_VARIANCE = (2, 10), (2.000004, 0.001)
 _THEIR_LOWEST, _THEIR_RANGE = 1.6907, 1.8839 - 1.6907
+# With ever more data, the prior of sigma² fades to this share of its weight.
+_FAINTEST = 0.1
+
+
+class DoseResponse(BuiltIn):
+    # The entries of data that are default priors.
+    defaults: list[str]
+
+    def _swap(self, given: dict[str, Any]) -> None:
+        kept = {name: x for name, x in self.data.items() if name not in self.defaults}
+        self.data = _checked(kept | given)
+        self.title, self.priors = _words(self.data)
+
+    @property
+    def earlier_defaults(self) -> str:  # type: ignore[override]
+        dose = self.data["dose"]
+        then = _carried_over(float(dose.min()), float(np.ptp(dose)) / _THEIR_RANGE, 1.0)
+        call = ", ".join(
+            f"{name}={then[name]}"
+            for name in self.defaults
+            if not np.array_equal(then[name], self.data[name])
+        )
+        return call and f"If it was made by jbayes 0.1.0, build the model with {call}."
 
 
 def dose_response(
@@ -26,11 +51,12 @@ def dose_response(
     mu_prior: tuple[float, float] | None = None,
     variance_prior: tuple[float, float] | None = None,
     m1_prior: tuple[float, float] = (0.25, 0.25),
-) -> BuiltIn:
+) -> DoseResponse:
     """P(death) = logistic((dose − mu) / sigma) ** m1, with binomial counts.
 
     The default priors are those of Carlin and Louis (2000) for the flour beetles, rescaled to the
-    range of the doses. They expect sigma to be at least a twentieth of that range.
+    steepness of a logistic curve through the data. Neither the unit of dose nor a control group
+    changes them, and that of sigma fades where the data say more than the beetles do.
 
     Args:
         dose: The dose of each group; or a table with the columns dose, killed and exposed.
@@ -47,32 +73,11 @@ def dose_response(
             raise InputError(
                 "Give dose, killed and exposed, or a table with those columns."
             ) from error
-    dose = numbers("dose", dose)
-    killed, exposed = counts("killed", killed, len(dose)), counts("exposed", exposed, len(dose))
-    require("killed", killed <= exposed, "is larger than exposed")
-    stretch = np.ptp(dose) / _THEIR_RANGE
-    if stretch == 0:
-        raise InputError("dose has only one value; a curve needs at least two.")
-    if mu_prior is None:
-        mu_prior = (dose.min() + (2 - _THEIR_LOWEST) * stretch, 10 * stretch)
-    if variance_prior is None:
-        variance_prior = (2.000004, 0.001 * stretch**2)
-    data = {
-        "dose": dose,
-        "killed": killed,
-        "exposed": exposed,
-        "mu_prior": _pair("mu_prior", mu_prior, lowest_first=-np.inf),
-        "variance_prior": _pair("variance_prior", variance_prior),
-        "m1_prior": _pair("m1_prior", m1_prior),
-    }
-    priors = {
-        "mu": "Normal(mean {:.6g}, sd {:.6g})".format(*data["mu_prior"]),
-        "sigma²": "InverseGamma(shape {:.7g}, scale {:.6g})".format(*data["variance_prior"]),
-        "m1": "Gamma(shape {:.6g}, rate {:.6g})".format(*data["m1_prior"]),
-    }
-    return BuiltIn(
-        f"Generalised logit for {len(dose)} doses: P(death) = logistic((dose − mu) / sigma) ** m1",
-        priors,
+    priors = {"mu_prior": mu_prior, "variance_prior": variance_prior, "m1_prior": m1_prior}
+    given = {name: pair for name, pair in priors.items() if pair is not None}
+    data = _checked({"dose": dose, "killed": killed, "exposed": exposed} | given)
+    model = DoseResponse(
+        *_words(data),
         _log_density,
         {"mu": real(), "sigma": positive(), "m1": positive()},
         data,
@@ -81,6 +86,74 @@ def dose_response(
         simulate=_simulate,
         normalized=True,
     )
+    model.defaults = [name for name in priors if name not in given]
+    return model
+
+
+def _checked(given: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The model's data, with default priors for those that are not given."""
+    dose = numbers("dose", given["dose"])
+    killed, exposed = (counts(name, given[name], len(dose)) for name in ("killed", "exposed"))
+    require("killed", killed <= exposed, "is larger than exposed")
+    if not exposed.any() or np.ptp(dose[exposed > 0]) == 0:
+        raise InputError("dose has only one value; a curve needs at least two.")
+    if not {"mu_prior", "variance_prior"} <= set(given):
+        given = _default_priors(*(x[exposed > 0] for x in (dose, killed, exposed))) | given
+    return {
+        "dose": dose,
+        "killed": killed,
+        "exposed": exposed,
+        "mu_prior": _pair("mu_prior", given["mu_prior"], lowest_first=-np.inf),
+        "variance_prior": _pair("variance_prior", given["variance_prior"]),
+        "m1_prior": _pair("m1_prior", given.get("m1_prior")),
+    }
+
+
+def _default_priors(dose: np.ndarray, killed: np.ndarray, exposed: np.ndarray) -> dict[str, Any]:
+    (width, information), theirs = _measure(dose, killed, exposed), _beetles()
+    lowest = dose[killed > 0].min() if killed.any() else dose.max()
+    weight = max(theirs[1] / max(information, theirs[1]), _FAINTEST)
+    return _carried_over(lowest, width / theirs[0], weight)
+
+
+def _carried_over(lowest: float, stretch: float, weight: float) -> dict[str, Any]:
+    """The beetles' priors for doses that are shifted and stretched."""
+    (mean, sd), (shape, scale) = _THEIR_MU, _THEIR_VARIANCE
+    return {
+        "mu_prior": (lowest + (mean - _THEIR_LOWEST) * stretch, sd * stretch),
+        "variance_prior": (shape * weight, scale * stretch**2 * weight),
+    }
+
+
+def _measure(dose: np.ndarray, killed: np.ndarray, exposed: np.ndarray) -> tuple[float, float]:
+    """The dose that adds 1 to the logit, and the information in the groups with a mixed outcome."""
+    information = float((killed * (exposed - killed) / exposed).sum())
+    died, lived = dose[killed > 0], dose[killed < exposed]
+    if not len(died) or not len(lived):
+        return np.ptp(dose), information
+    for low, high in (lived.max(), died.min()), (died.max(), lived.min()):
+        if low <= high:
+            # The curve is a step, which the data only place between two doses. It is taken to
+            # rise by 4 logits from the one to the other.
+            gaps = np.abs(dose - low)
+            return (high - low or gaps[gaps > 0].min()) / 4, information
+    X = np.column_stack([np.ones(len(dose)), (dose - dose.mean()) / dose.std()])
+    beta, curvature = pilot.climb(X, 0 * dose, pilot.binomial("logit", killed, exposed))
+    return dose.std() / np.sqrt(beta[1] ** 2 + np.linalg.pinv(curvature)[1, 1]), information
+
+
+@functools.cache
+def _beetles() -> tuple[float, float]:
+    return _measure(**{name: 1.0 * column for name, column in datasets.beetles().items()})
+
+
+def _words(data: Values) -> tuple[str, dict[str, str]]:
+    curve = "P(death) = logistic((dose − mu) / sigma) ** m1"
+    return f"Generalised logit for {len(data['dose'])} doses: {curve}", {
+        "mu": "Normal(mean {:.6g}, sd {:.6g})".format(*data["mu_prior"]),
+        "sigma²": "InverseGamma(shape {:.7g}, scale {:.6g})".format(*data["variance_prior"]),
+        "m1": "Gamma(shape {:.6g}, rate {:.6g})".format(*data["m1_prior"]),
+    }
 
 
 def _log_death(p: Values, data: Values) -> Array:

@@ -14,12 +14,14 @@ from jbayes import densities
 from jbayes.errors import InputError, is_count, known_names
 from jbayes.inputs import columns
 from jbayes.inputs.formulas import design
-from jbayes.models import coefficients
-from jbayes.models.builtin import BuiltIn
-from jbayes.models.predictor import log_prior, predictor
+from jbayes.models import coefficients, pilot
+from jbayes.models.builtin import BuiltIn, counts, design_matrix, numbers, require
+from jbayes.models.predictor import Predictor, Response, log_prior
+from jbayes.numerics.counts import poisson
 from jbayes.numerics.records import Array, Tree, Values
 
 _LINKS = {"binomial": ("logit", "probit", "cloglog"), "poisson": ("log",)}
+_NO_TRIALS = "A Poisson model has no trials. For time at risk, use exposure=."
 _OF_MEAN = {
     "logit": logit,
     "probit": ndtri,
@@ -31,6 +33,25 @@ _OF_MEAN = {
 class Glm(BuiltIn):
     # The columns of the trials, the offset and the exposure, as far as there are any.
     columns: dict[str, str]
+    formula: str
+    link: str
+    predictor: Predictor
+
+    def _swap(self, given: dict[str, Any]) -> None:
+        data, labels = self.data | given, self.design.labels
+        y = data["y"] = counts("y", data["y"])
+        X = data["X"] = design_matrix("X", data["X"], labels, len(y))
+        data["offset"] = numbers("offset", data["offset"], len(y))
+        data["trials"] = counts("trials", data["trials"], len(y))
+        if self.link != "log":
+            require("y", y <= data["trials"], "is above trials")
+        elif (data["trials"] != 1).any():
+            raise InputError(_NO_TRIALS)
+        self._require_unchanged(given, ["unseen"])
+        self.predictor = self.predictor.again(X, _response(self.link, data), given)
+        self.data, self.priors = data | {"prior": self.predictor.prior}, self.predictor.description
+        self.title = _title(self.link, len(y), self.formula)
+        self._take_rows(X, y)
 
     def data_for(self, new: Any) -> Tree:
         """`data` for new rows, which need the trials, offset and exposure columns too."""
@@ -64,7 +85,8 @@ def glm(
         offset: A column that is added to the predictor as it is.
         exposure: A column, such as time at risk, whose log is added to the predictor.
         beta_prior: "flat", (mean, sd) for independent normal priors, or a dict of such by term. The
-            default is a weak normal prior that no change of units or coding affects.
+            default is a weak Student t that no change of units or coding affects, and that widens
+            for strong effects. "normal" is its like with normal tails and a fixed width.
         missing: "error" or "drop", for rows that lack a predictor.
     """
     if family not in list(_LINKS):
@@ -76,7 +98,7 @@ def glm(
     if wrong := [role for role, name in roles.items() if not isinstance(name, str | None)]:
         raise InputError(f"{wrong[0]} must be the name of a column of data.")
     if trials and family == "poisson":
-        raise InputError("A Poisson model has no trials. For time at risk, use exposure=.")
+        raise InputError(_NO_TRIALS)
     named = {role: columns.clean_name(name) for role, name in roles.items() if name}
     found = design(formula, data, missing=missing, extra=list(named.values()))
     if found.y is None:
@@ -92,9 +114,7 @@ def glm(
         )
         _require(found.response, found.index, ~(y > rows["trials"]), fault)
     values = {name: array[seen] for name, array in rows.items()} | {"y": y[seen]}
-    mean = (y[seen].sum() + 0.5) / (values["trials"].sum() + (family == "binomial"))
-    level = _OF_MEAN[link](mean) - values["offset"].mean()
-    linear = predictor(values["X"], found.labels, level, beta_prior)
+    linear = Predictor.of(values["X"], found.labels, _response(link, values), beta_prior)
     values |= {"prior": linear.prior, "unseen": {name: x[~seen] for name, x in rows.items()}}
     dims, coords = {"beta": ["term"]}, {"term": found.labels}
     if not seen.all():
@@ -103,7 +123,7 @@ def glm(
             coefficients.unseen_rows(found),
         )
     model = Glm(
-        f"{family.capitalize()} regression with a {link} link for {seen.sum():,} rows: {formula}",
+        _title(link, seen.sum(), formula),
         linear.description,
         functools.partial(_log_density, link),
         {"beta": linear.support},
@@ -117,10 +137,23 @@ def glm(
         sampler=linear.sampler(),
         normalized=True if linear.prior else coefficients.flat(found.labels, f"the {link} link"),
     )
-    model.design, model.columns = found, named
+    model.design, model.columns, model.formula, model.link = found, named, formula, link
+    model.predictor, model.earlier_defaults = linear, linear.earlier_defaults
     model.flat_terms = [] if linear.prior else found.labels
     model.remarks += found.remarks
     return model
+
+
+def _title(link: str, rows: int, formula: str) -> str:
+    family = "Poisson" if link == "log" else "Binomial"
+    return f"{family} regression with a {link} link for {rows:,} rows: {formula}"
+
+
+def _response(link: str, data: Tree) -> Response:
+    y, trials, offset = data["y"], data["trials"], data["offset"]
+    level = _OF_MEAN[link]((y.sum() + 0.5) / (trials.sum() + (link != "log"))) - offset.mean()
+    likelihood = pilot.poisson(y) if link == "log" else pilot.binomial(link, y, trials)
+    return Response(level, offset, likelihood)
 
 
 def _rows(X: np.ndarray, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -182,7 +215,7 @@ def _sample_prior(key: Array, data: Tree) -> Values:
 def _simulate(link: str, key: Array, p: Values, data: Tree) -> Values:
     mean = _mean(link, _eta(p, data))
     if link == "log":
-        return {"y": jax.random.poisson(key, mean).astype(float)}
+        return {"y": poisson(key, mean)}
     return {"y": jax.random.binomial(key, data["trials"], mean)}
 
 

@@ -1,5 +1,6 @@
 """Regression on all markers at once: Bayesian ridge, BayesA, BayesB, BayesC and the lasso."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 from jbayes import random
 from jbayes.errors import InputError, known_names, listing, number_between, whole_number
 from jbayes.inputs import columns
+from jbayes.inputs.formulas import Design
 from jbayes.inputs.genotypes import as_genotypes
 from jbayes.inputs.random_effects import mixed_design
+from jbayes.model.data import as_arrays
 from jbayes.model.scale_priors import HalfT, scale_prior
 from jbayes.model.supports import interval, positive, real
 from jbayes.models.builtin import numbers
@@ -20,9 +23,9 @@ from jbayes.models.genomic.panel import Panel
 from jbayes.models.genomic.slabs import LaplaceSlab, MarkerPrior, NormalSlab, StudentSlab
 from jbayes.models.genomic.sweep import MarkerSweep
 from jbayes.models.multilevel import assembly
-from jbayes.models.multilevel.equations import Equations
 from jbayes.models.multilevel.grouping import groupings
 from jbayes.models.multilevel.interweaved import Sweep
+from jbayes.models.multilevel.term_priors import Defaults
 from jbayes.numerics.records import Array, Tree, Values
 
 _TITLES = {
@@ -48,6 +51,7 @@ def markers(
     prior: str = "bayes_c",
     priors: Mapping[str, Any] | None = None,
     beta_prior: Any = "flat",
+    centre: bool | None = None,
     df: int = 5,
     missing: str = "error",
 ) -> MarkerModel:
@@ -65,6 +69,7 @@ def markers(
             "genomic" (the sd of genomic values that the prior implies), "marker" (`sd_marker`) and
             "marker/residual" (`sd_marker / sigma`). By default pi is uniform and "genomic" half-t.
         beta_prior: As for `mixed`.
+        centre: As for `mixed`.
         df: The degrees of freedom of BayesA's and BayesB's t law, from 3 to 30.
         missing: "error" or "drop", for rows that lack a predictor or a group.
     """
@@ -76,13 +81,11 @@ def markers(
     groups = groupings(effects, {})
     if taken := {"marker", "genomic"} & {grouping.name for grouping in groups}:
         raise InputError(f"The model uses the name {listing(taken)}; rename that column.")
-    values, inverses = assembly.arrange(fixed, groups, {}, priors, beta_prior)
+    arranged = assembly.arrange(fixed, groups, {}, priors, beta_prior, centre=centre)
+    values = arranged.data
     count = len(values["coordinates"].basis)
     if groups:
-        equations = Equations.of(
-            values["terms"], inverses, values["rows"], values["coordinates"].basis
-        )
-        values["system"] = Sweep.of(equations, values["rows"], count)
+        values["system"] = Sweep.of(arranged.equations(), values["rows"], count)
 
     individual = individuals_of(
         frame.iloc[fixed.rows] if id else frame, id, genotypes.ids, len(genotypes)
@@ -99,7 +102,7 @@ def markers(
     spread = np.trace(grams, axis1=1, axis2=2).sum() / len(recorded)
     if spread == 0:
         raise InputError("Every genotype of the individuals with records is missing.")
-    law_of_effects = _marker_prior(prior, own, df, spread, float(np.std(values["y"])))
+    law_of_effects = _marker_prior(prior, dict(own), df, spread, float(np.std(values["y"])))
     values |= {
         "panel": panel,
         "grams": grams,
@@ -112,16 +115,17 @@ def markers(
     params = ({"beta": real(count)} if count else {}) | assembly.variance_supports(values)
     params |= {"sd_marker": positive()} | ({"pi": interval(0, 1)} if sparse else {})
     params |= assembly.effect_supports(values) | {"effect": real(len(used))}
-    dims, coords = assembly.labels(fixed, groups, values)
+    dims, coords = assembly.labels(fixed, groups, arranged)
     dims |= {"effect": ["marker"], "genomic": ["individual"]} | (
         {"included": ["marker"]} if sparse else {}
     )
     names = np.arange(len(genotypes)) if genotypes.ids is None else genotypes.ids
     coords |= {"marker": genotypes.markers[used], "individual": names}
     normalized = assembly.normalized(fixed, values)
+    describe = functools.partial(_describe, fixed, arranged.slopes)
     model = MarkerModel(
         f"{_TITLES[prior]} for {len(recorded):,} records and {len(used):,} markers: {formula}",
-        assembly.describe_priors(fixed, groups, values) | _describe(law_of_effects),
+        describe(values),
         None if sparse else law.log_density,
         params,
         values,
@@ -136,6 +140,7 @@ def markers(
         normalized=not sparse and normalized,
     )
     scalars = [f"var_{name}" for name in (*(g.name for g in groups), "genomic", "residual")]
+    scalars += [f"{x}_{t.name}" for t in values["terms"] if t.prefix for x in ("sd", "corr")]
     model.keep = [*(name for name in assembly.small(params) if name != "effect"), "h2", *scalars]
     model.remarks += [
         *fixed.remarks,
@@ -149,6 +154,10 @@ def markers(
         model.remarks.append(f"{(~varies).sum():,} markers have one value and were left out.")
     if len(others):
         model.remarks.append(f"{len(others):,} individuals have no record and are predicted.")
+    model.describe, model.earlier_defaults = describe, arranged.earlier_defaults
+    model.defaults = arranged.defaults
+    if not own.keys() & _SCALED:
+        model.defaults = functools.partial(_defaults, arranged.defaults)
     model.design, model.groupings, model.id = fixed, groups, id
     model.width, model.used, model.names = (
         len(varies),
@@ -179,9 +188,15 @@ def _marker_prior(
     return MarkerPrior(slab, pi, scale_prior(f"priors[{on!r}]", scale), on, spread)
 
 
-def _describe(prior: MarkerPrior) -> dict[str, str]:
+def _defaults(of_mixed: Defaults, data: Tree) -> dict[str, Any]:
+    found, scale = of_mixed(data), as_arrays(HalfT(float(np.std(data["y"]))))
+    return found | {"marker_prior": data["marker_prior"].replace(scale=scale)}
+
+
+def _describe(fixed: Design, slopes: list[list[str]], data: Tree) -> dict[str, str]:
+    prior = data["marker_prior"]
     sparse = prior.pi is not None
-    found = {
+    found = assembly.describe_priors(fixed, slopes, data) | {
         "effect": f"{prior.slab}, sd sd_marker" + ", with probability pi; otherwise 0" * sparse,
         _SCALED[prior.on].format("pi × " * sparse, prior.spread): str(prior.scale),
     }

@@ -1,5 +1,6 @@
 """Linear mixed models: grouped effects, random slopes, and sire, animal and GBLUP models."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,11 +15,10 @@ from jbayes.model.supports import real
 from jbayes.models.multilevel import assembly
 from jbayes.models.multilevel import terms as law
 from jbayes.models.multilevel.collapsed import Bordered, Collapsed
-from jbayes.models.multilevel.equations import Equations
 from jbayes.models.multilevel.grouping import Grouping, groupings
 from jbayes.models.multilevel.interweaved import Sweep, interweaved
 from jbayes.models.multilevel.model import CANDIDATES, MixedModel
-from jbayes.numerics.elimination import UPDATE_COST
+from jbayes.numerics.elimination import UPDATE_COST, Plan
 from jbayes.numerics.records import Tree, Values
 
 # A factorisation pays if it costs less than this many flops, or than this many Gibbs sweeps.
@@ -37,6 +37,7 @@ def mixed(
     beta_prior: Any = "flat",
     mean: Any = None,
     lkj: float = 1.0,
+    centre: bool | None = None,
     candidates: Sequence[Any] = (),
     missing: str = "error",
     method: str | None = None,
@@ -56,6 +57,9 @@ def mixed(
         beta_prior: "flat", (mean, sd) for independent normal priors, or a dict of such by term.
         mean: The known value of β: one number for a model with an intercept alone.
         lkj: The shape of the LKJ prior on correlations; 1 is uniform.
+        centre: Whether the prior of correlated slopes is for centred covariates, and for a factor's
+            levels in place of its contrasts. By default it is, unless `priors` names the term.
+            False also takes a relationship matrix as it stands, in its prior and in `h2`.
         candidates: Animals whose draws are stored even in a large model, to compare them.
         missing: "error" or "drop", for rows that lack a predictor or a group.
         method: "collapsed" or "gibbs". By default the first, unless the equations are too large.
@@ -67,12 +71,13 @@ def mixed(
     if not effects:
         raise InputError("The formula has no random effect such as (1 | group); use models.linear.")
     groups = groupings(effects, genetic)
-    values, inverses = assembly.arrange(fixed, groups, variances, priors, beta_prior, mean, lkj)
+    arranged = assembly.arrange(fixed, groups, variances, priors, beta_prior, mean, lkj, centre)
+    values = arranged.data
     terms, count = values["terms"], len(values["coordinates"].basis)
     spreads = assembly.variance_supports(values)
     params = ({"beta": real(count)} if count else {}) | spreads | assembly.effect_supports(values)
 
-    equations = Equations.of(terms, inverses, values["rows"], values["coordinates"].basis)
+    equations = arranged.equations()
     plan = Bordered.plan(equations, count)
     if method == "collapsed" and plan.core > _LARGEST_CORE:
         raise InputError(
@@ -88,14 +93,15 @@ def mixed(
         values["system"] = Sweep.of(equations, values["rows"], count)
         sampler = interweaved(Space.of(params), tuple(spreads), terms)
 
-    dims, coords = assembly.labels(fixed, groups, values)
+    dims, coords = assembly.labels(fixed, groups, arranged)
     if len(candidates):
         values[CANDIDATES], coords["candidate"] = _candidates(candidates, groups)
         dims[CANDIDATES] = ["candidate"]
     normalized = assembly.normalized(fixed, values)
+    describe = functools.partial(assembly.describe_priors, fixed, arranged.slopes)
     model = MixedModel(
         f"Linear mixed model for {len(values['y']):,} records: {' '.join(formula.split())}",
-        assembly.describe_priors(fixed, groups, values),
+        describe(values),
         law.log_density,
         params,
         values,
@@ -114,9 +120,15 @@ def mixed(
         model.keep = [*stored, *(derived.program.results if derived else ())]
     model.remarks += [*fixed.remarks, *_remarks(groups, values)]
     model.design, model.groupings = fixed, groups
-    invertible = not spreads and plan.size * plan.slots < _MOST_INVERSION_WORK
-    model.equations = equations if invertible else None
+    model.defaults, model.describe = arranged.defaults, describe
+    model.earlier_defaults = arranged.earlier_defaults
+    model.equations = equations if plan.core <= _LARGEST_CORE or _invertible(plan) else None
+    model.invertible, model.factorable = _invertible(plan), plan.core <= _LARGEST_CORE
     return model
+
+
+def _invertible(plan: Plan) -> bool:
+    return plan.size * plan.slots < _MOST_INVERSION_WORK
 
 
 def _derived(p: Values, data: Tree) -> Values:

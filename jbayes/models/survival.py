@@ -13,9 +13,9 @@ from jbayes.inputs import columns, ids
 from jbayes.inputs.formulas import INTERCEPT, design
 from jbayes.model.scale_priors import HalfT, scale_prior
 from jbayes.model.supports import positive
-from jbayes.models import coefficients
-from jbayes.models.builtin import BuiltIn, numbers, require
-from jbayes.models.predictor import log_prior, predictor
+from jbayes.models import coefficients, pilot
+from jbayes.models.builtin import BuiltIn, design_matrix, numbers, require
+from jbayes.models.predictor import Predictor, Response, log_prior
 from jbayes.numerics.records import Array, Tree, Values
 
 _LOG_LOG_2 = float(np.log(np.log(2)))
@@ -28,6 +28,26 @@ class Survival(BuiltIn):
     """
 
     event: Any
+    predictor: Predictor
+
+    def _swap(self, given: dict[str, Any]) -> None:
+        data, labels = self.data | given, self.design.labels
+        time = data["time"] = numbers("time", data["time"])
+        event = data["event"] = numbers("event", data["event"], len(time))
+        X = data["X"] = design_matrix("X", data["X"], labels, len(time))
+        data["unseen"] = design_matrix("unseen", data["unseen"], labels, len(self.data["unseen"]))
+        require("time", time > 0, "is not above 0")
+        require("event", (event == 0) | (event == 1), "is neither 1, an event, nor 0, censored,")
+        if not event.any():
+            raise InputError("event is never 1: every time is censored.")
+        self._require_unchanged(given, ["slopes", "sigma_prior"])
+        self.predictor = self.predictor.again(X, _response(time, event), given)
+        self.data = data | {"prior": self.predictor.prior}
+        self.priors = self.predictor.description | {
+            name: text for name, text in self.priors.items() if name == "sigma"
+        }
+        self.remarks = [_census(event, self.event), *self.remarks[1:]]
+        self._take_rows(X, time)
 
     def data_for(self, new: Any) -> Tree:
         frame = columns.as_frame(new, "new")
@@ -156,8 +176,7 @@ def survival(
     time, observed = found.y[seen], np.ones(seen.sum(), bool)
     if event:
         observed = _events(found.extra[event[0]][seen], event[1])
-    level = logsumexp(np.log(time)) - np.log(observed.sum())
-    linear = predictor(found.X[seen], found.labels, level, beta_prior)
+    linear = Predictor.of(found.X[seen], found.labels, _response(time, observed), beta_prior)
     params, priors = {"beta": linear.support}, dict(linear.description)
     improper, spread = [] if linear.prior else list(found.labels), None
     if family == "weibull":
@@ -193,12 +212,25 @@ def survival(
     )
     model.design, model.event = found, event
     model.flat_terms = [] if linear.prior else found.labels
-    meaning = f" ({event[0]} = {event[1]})" if event else ""
-    model.remarks += [
-        f"{observed.sum():,} events{meaning} and {(~observed).sum():,} censored times.",
-        *found.remarks,
-    ]
+    model.predictor, model.earlier_defaults = linear, linear.earlier_defaults
+    model.remarks += [_census(observed, event), *found.remarks]
     return model
+
+
+def _census(observed: np.ndarray, event: Any) -> str:
+    count, meaning = int(observed.sum()), f" ({event[0]} = {event[1]})" if event else ""
+    return f"{count:,} events{meaning} and {len(observed) - count:,} censored times."
+
+
+def _response(time: np.ndarray, observed: np.ndarray) -> Response:
+    """Under the exponential model, an event is a Poisson count with the mean time × exp(−Xβ)."""
+    log_time, counts = np.log(time), pilot.poisson(1.0 * observed)
+
+    def at(eta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        height, score, weight = counts(-eta)
+        return height, -score, weight
+
+    return Response(logsumexp(log_time) - np.log(observed.sum()), -log_time, at)
 
 
 def _events(column: Any, value: Any) -> np.ndarray:

@@ -1,42 +1,136 @@
-"""A grouping's term: the covariance between its levels, and the priors of its sds."""
+"""A grouping's term, and the default priors, which follow the scale of the response."""
 
-from typing import Any
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jbayes.errors import InputError, listing, number_between
-from jbayes.model.scale_priors import HalfT, ScalePrior, scale_prior
+from jbayes.model.data import as_arrays
+from jbayes.model.scale_priors import HalfT, scale_prior
+from jbayes.models.multilevel import slopes
+from jbayes.models.multilevel.equations import Coordinates
 from jbayes.models.multilevel.grouping import Grouping
 from jbayes.models.multilevel.structures import Descent, Rotated, Unrelated
 from jbayes.models.multilevel.terms import Term
+from jbayes.numerics.records import Tree
+
+# A covariate whose mean is more sds than this from 0 has an intercept that no record is near.
+_REMOTE = 5.0
+
+
+class Built(NamedTuple):
+    # Its priors are left to `Defaults`, unless they were given.
+    term: Term
+    # The sparse K⁻¹.
+    inverse: Any
+    columns: slopes.Columns
+    # The response's scale over these is the scale of each default prior; None if there are none.
+    sizes: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """Sets all that a mixed model's data holds of its response, other than the response itself."""
+
+    response: str
+    sizes: tuple[np.ndarray | None, ...]
+    # Whether the residual's prior is the default, and whether any variance is unknown.
+    residual: bool
+    estimated: bool
+
+    def __call__(self, data: Tree) -> dict[str, Any]:
+        y, X, offset = data["y"], data["rows"].X, 0
+        if "beta" in data["known"]:
+            offset, X = X @ data["known"]["beta"], X[:, :0]
+        coordinates = Coordinates.of(X, y)
+        scale = float(np.std(y) if X.shape[1] else np.sqrt(np.mean((y - offset) ** 2)))
+        misfit = np.linalg.norm(y - offset - X @ coordinates.centre)
+        if self.estimated and (scale == 0 or misfit <= 1e-13 * np.linalg.norm(y)):
+            raise InputError(
+                f"{self.response} does not vary beyond what the fixed effects explain."
+            )
+        found = {
+            "coordinates": coordinates,
+            "misfit": misfit / math.sqrt(max(len(y) - X.shape[1], 1)),
+        }
+        found = as_arrays(found | ({"sigma_prior": HalfT(scale)} if self.residual else {}))
+        terms = [
+            term if own is None else term.replace(priors=as_arrays(tuple(map(HalfT, scale / own))))
+            for term, own in zip(data["terms"], self.sizes, strict=True)
+        ]
+        return found | {"terms": tuple(terms)}
 
 
 def term_of(
-    grouping: Grouping, observed: np.ndarray, prior: Any, scale: float, lkj: float
-) -> tuple[Term, Any]:
-    """The term and its sparse K⁻¹. `prior` is None for the default, and () if it is known."""
+    grouping: Grouping,
+    observed: np.ndarray,
+    prior: Any,
+    lkj: float,
+    centre: bool | None,
+    free_mean: bool,
+) -> Built:
+    """`prior` is None for the default, and () if the variance is known.
+
+    `free_mean` says that the fixed effects can take up whatever all levels share.
+    """
     from scipy import sparse
 
     size, Z, relatives = len(grouping.ids), grouping.effect.Z[observed], grouping.relatives
-    structure, inverse, unit = Unrelated(size), sparse.eye_array(size), 1.0
+    structure, inverse, unit, shares = Unrelated(size), sparse.eye_array(size), 1.0, None
     if relatives is not None and relatives.pedigree is not None:
         structure, inverse = Descent.of(relatives.pedigree), relatives.pedigree.inverse()
     elif relatives is not None and relatives.matrix is not None:
-        structure = Rotated.of(relatives.matrix, np.bincount(grouping.level[observed], None, size))
+        records = np.bincount(grouping.level[observed], None, size)
+        structure = Rotated.of(relatives.matrix, records)
         unit = float(grouping.own_variance[grouping.level[observed]].mean())
+        if centre is not False:
+            shares = records / len(Z)
+            common = float(shares @ relatives.matrix @ shares) * free_mean
+            unit -= common if common < (1 - 1e-9) * unit else 0
+    columns = _columns(grouping, observed, prior, centre)
+    Z = Z if columns.basis is None else Z @ columns.basis
     leverage = unit * Z.T @ Z / len(Z)
     if not np.diagonal(leverage).all():
         raise InputError(f"A slope of {grouping.name} is 0 in every row that has a response.")
-    priors: tuple[ScalePrior, ...]
+    sizes, each = None, prior if isinstance(prior, list | tuple) else [prior] * Z.shape[1]
     if prior is None:
-        priors = tuple(HalfT(s) for s in scale / np.sqrt(np.diagonal(leverage)))
-    else:
-        each = prior if isinstance(prior, list | tuple) else [prior] * Z.shape[1]
-        priors = tuple(scale_prior(f"priors[{grouping.name!r}]", one) for one in each)
-        if len(priors) not in (0, Z.shape[1]):
+        own = np.sqrt(np.diagonal(leverage))
+        sizes, each = np.where(np.isnan(columns.sizes), own, columns.sizes), ()
+    priors = tuple(scale_prior(f"priors[{grouping.name!r}]", one) for one in each)
+    if len(priors) not in (0, Z.shape[1]):
+        raise InputError(f"priors[{grouping.name!r}] needs one for {listing(columns.labels)}.")
+    term = Term(
+        grouping.name,
+        Z.shape[1],
+        structure,
+        priors,
+        number_between("lkj", lkj),
+        leverage,
+        relatives.multiple if relatives else 0,
+        None if columns.basis is None else np.stack([columns.basis, np.linalg.inv(columns.basis)]),
+        shares,
+    )
+    return Built(term, inverse, columns, sizes)
+
+
+def _columns(
+    grouping: Grouping, observed: np.ndarray, prior: Any, centre: bool | None
+) -> slopes.Columns:
+    """A prior that the user gives is for the columns as they stand, unless `centre` says not."""
+    effect = grouping.effect
+    if centre or (centre is None and prior is None):
+        return slopes.centred(effect, observed)
+    if centre is None and len(effect.labels) > 1:
+        Z = effect.Z[observed]
+        remote = (np.abs(Z.mean(0)) > _REMOTE * Z.std(0)) & (np.ptp(Z, axis=0) > 0)
+        remote &= ~np.isin(Z, (0, 1)).all(0)
+        if remote.any() and slopes.centred(effect, observed).basis is not None:
+            name = effect.labels[remote.argmax()]
             raise InputError(
-                f"priors[{grouping.name!r}] needs one for {listing(grouping.effect.labels)}."
+                f"{name} is far from 0, so priors[{grouping.name!r}] and the prior of the "
+                f"correlation would overrule the data if they held at {name} = 0. Pass centre=True "
+                "to put them at its mean, or centre=False if 0 is meant."
             )
-    multiple = relatives.multiple if relatives else 0
-    lkj = number_between("lkj", lkj)
-    return Term(grouping.name, Z.shape[1], structure, priors, lkj, leverage, multiple), inverse
+    return slopes.as_given(effect)

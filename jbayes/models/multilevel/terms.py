@@ -14,7 +14,7 @@ from jax.scipy.stats import norm
 
 from jbayes import random
 from jbayes.model.scale_priors import ScalePrior
-from jbayes.model.supports import Support, interval, positive
+from jbayes.model.supports import Support, interval, positive, real
 from jbayes.models.multilevel.structures import Unrelated
 from jbayes.numerics.records import Array, Record, Tree, Values, static
 
@@ -32,8 +32,24 @@ class Rows(Record):
         return Rows(self.X[chosen], levels, Z)
 
 
+class Uncentred(Support):
+    """Effects that samplers move as those of the centred columns. `bases` is as in `Term`."""
+
+    bases: Array
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        return free.reshape(self.shape) @ self.bases[0].T, 0.0
+
+    def unconstrain(self, value: Array) -> Array:
+        return jnp.ravel(value @ self.bases[1].T)
+
+
 class Term(Record):
-    """Effects u ~ N(0, K ⊗ Σ). Σ has sds, and partial correlations on a C-vine."""
+    """Effects u ~ N(0, K ⊗ Σ). Σ has sds, and partial correlations on a C-vine.
+
+    With `bases`, Σ, `effects` and the model's Z are all for centred columns. The parameter u is
+    always for the user's.
+    """
 
     name: str = static()
     width: int = static()
@@ -45,10 +61,18 @@ class Term(Record):
     leverage: Array
     # The additive variance as a multiple of this term's; 0 if it is not genetic.
     multiple: int = static(default=0)
+    # B and B⁻¹, where the centred columns are the user's times B.
+    bases: Array = None
+    # Each level's share of the records, if the term's variance is that of its effects among them.
+    shares: Array = None
+
+    @property
+    def prefix(self) -> str:
+        return "" if self.bases is None else "centred_"
 
     @property
     def sd(self) -> str:
-        return f"sd_{self.name}"
+        return f"{self.prefix}sd_{self.name}"
 
     @property
     def u(self) -> str:
@@ -56,7 +80,7 @@ class Term(Record):
 
     @property
     def partial(self) -> str:
-        return f"{'corr' if self.width == 2 else 'partial'}_{self.name}"
+        return f"{self.prefix}{'corr' if self.width == 2 else 'partial'}_{self.name}"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,11 +92,31 @@ class Term(Record):
         found = {self.sd: positive(*self.shape)} if self.priors else {}
         return found | ({self.partial: interval(-1, 1, *[pairs] * (pairs > 1))} if pairs else {})
 
+    def effect_support(self) -> Support:
+        shape = self.structure.size, *self.shape
+        return real(*shape) if self.bases is None else Uncentred(shape, self.bases)
+
     def effects(self, p: Values) -> Array:
-        return p[self.u].reshape(-1, self.width)
+        u = p[self.u].reshape(-1, self.width)
+        return u if self.bases is None else u @ self.bases[1].T
 
     def as_parameter(self, effects: Array) -> Array:
-        return effects.reshape(-1, *self.shape)
+        return (effects if self.bases is None else effects @ self.bases[0].T).reshape(
+            -1, *self.shape
+        )
+
+    def centred(self, Z: np.ndarray) -> np.ndarray:
+        return Z if self.bases is None else Z @ self.bases[0]
+
+    def reported(self, p: Values) -> dict[str, Array]:
+        """The variances, sds and correlations for the user's columns, where no parameter is one."""
+        if self.bases is None and self.width <= 2:
+            return {f"var_{self.name}": p[self.sd] ** 2}
+        root = self.root(p) if self.bases is None else self.bases[0] @ self.root(p)
+        sd = p[self.sd] if self.bases is None else jnp.linalg.norm(root, axis=1)
+        correlations = (root @ root.T / jnp.outer(sd, sd))[np.tril_indices(self.width, -1)]
+        found = {} if self.bases is None else {f"sd_{self.name}": sd}
+        return found | {f"var_{self.name}": sd**2, f"corr_{self.name}": correlations.squeeze()}
 
     def root(self, p: Values) -> Array:
         """The Cholesky factor of Σ."""
@@ -93,6 +137,9 @@ class Term(Record):
 
     def variance(self, p: Values) -> Array:
         """What the term adds to the variance of an average record."""
+        if self.shares is not None:
+            # A matrix's scale and centring are arbitrary, and so is the variance that multiplies it.
+            return self.shares @ (p[self.u] - self.shares @ p[self.u]) ** 2
         return (self.root(p) @ self.root(p).T * self.leverage).sum()
 
     def squares(self, p: Values) -> Array:
@@ -171,7 +218,7 @@ def log_likelihood(p: Values, data: Tree) -> Array:
         data["terms"], data["new_levels"], rows.levels, rows.Z, strict=True
     ):
         if len(fresh):
-            p[term.u] = jnp.pad(term.effects(p), ((0, len(fresh)), (0, 0)))
+            p[term.u] = term.as_parameter(jnp.pad(term.effects(p), ((0, len(fresh)), (0, 0))))
             variance = ((Z @ term.root(p)) ** 2).sum(1)
             sd = jnp.sqrt(sd**2 + (level >= term.structure.size) * variance)
     return norm.logpdf(data["y"], predictor(p, data, rows), sd)
@@ -227,7 +274,7 @@ def simulate(key: Array, p: Values, data: Tree) -> Values:
     keys = random.split(key, len(data["terms"]) + 1)
     for index, (term, count) in enumerate(zip(data["terms"], data["new_levels"], strict=True)):
         fresh = random.normal(keys[index], (len(count), term.width)) @ term.root(p).T
-        p[term.u] = jnp.concatenate([term.effects(p), fresh])
+        p[term.u] = term.as_parameter(jnp.concatenate([term.effects(p), fresh]))
     mean = predictor(p, data, rows)
     return {"y": mean + p["sigma"] * random.normal(keys[-1], mean.shape)}
 
@@ -235,13 +282,10 @@ def simulate(key: Array, p: Values, data: Tree) -> Values:
 def variance_components(p: Values, data: Tree) -> Values:
     """Variances, correlations and heritabilities."""
     p, terms = complete(p, data), data["terms"]
-    found, shares = {}, {}
+    found, shares = dict[str, Array](), {}
     for term in terms:
-        found[f"var_{term.name}"] = p[term.sd] ** 2
+        found |= term.reported(p)
         shares[term.name] = term.variance(p)
-        if term.width > 2:
-            correlation = term.root(p) @ term.root(p).T / jnp.outer(p[term.sd], p[term.sd])
-            found[f"corr_{term.name}"] = correlation[np.tril_indices(term.width, -1)]
     found["var_residual"] = p["sigma"] ** 2
     phenotypic = sum(shares.values()) + found["var_residual"]
     for label, term in heritabilities(terms).items():

@@ -55,6 +55,8 @@ def require_inside(name: str, data: Values, design: Design) -> None:
     (low, high), index = data[name], design.index
     if len(y) < len(index):
         index = index[~np.isnan(design.y)]
+    if np.isnan(data[name]).any():
+        raise InputError(f"{name} has NaN. For no limit, write -np.inf or np.inf.")
     if (crossed := low >= high).any():
         raise InputError(f"{name} has low ≥ high in {columns.places(index, crossed)}.")
     if name == "truncated" and (outside := (y < low) | (y > high)).any():

@@ -1,21 +1,19 @@
 """`linear`: regression with normal or Student-t errors."""
 
-import copy
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
 
 from jbayes import priors
 from jbayes.errors import InputError, known_names, listing, number_between
-from jbayes.inputs.formulas import Design, require_finite
-from jbayes.model.data import as_arrays
+from jbayes.inputs.formulas import Design, missing_responses, require_finite
+from jbayes.model.model import Model
 from jbayes.model.supports import interval, positive, real
-from jbayes.models import coefficients
-from jbayes.models.builtin import BuiltIn, numbers
+from jbayes.models.builtin import BuiltIn, design_matrix, numbers, row_labels
 from jbayes.models.regression import arrays, density, gibbs, limits, reduction, wording
 from jbayes.models.regression.posterior import LinearPosterior
 from jbayes.samplers.gradient import DENSE_UP_TO
@@ -80,13 +78,8 @@ def linear(
         )
     values: dict[str, Any] = {"X": design.X, "y": design.y}
     values |= {name: limits.by_row(name, pair, design) for name, pair in given.items()}
-    if nu is not None:
-        values["nu"] = number_between("nu", nu)
-    elif errors == "t":
-        pair = numbers("nu_prior", nu_prior, 2)
-        values["nu_prior"] = np.array([number_between("nu_prior", value) for value in pair])
-    if prior is None:
-        prior = priors.Jeffreys() if truncated is None else limits.weak_prior(design)
+    if errors == "t":
+        values |= _tails({"nu_prior": nu_prior} if nu is None else {"nu": nu})
     if isinstance(prior, priors.ZellnerSiow | priors.HyperG) and design.labels == ["Intercept"]:
         # With no slope there is no g to learn.
         prior = priors.G(intercept=prior.intercept, precision=prior.precision)
@@ -97,7 +90,11 @@ def linear(
 class Linear(BuiltIn):
     """A linear model. `jb.models.linear` makes one."""
 
-    def __init__(self, name: str, design: Design, prior: priors.Prior, values: Any) -> None:
+    def __init__(self, name: str, design: Design, prior: priors.Prior | None, values: Any) -> None:
+        # Whether the prior is set from the data, as the default for a truncated response is.
+        self._from_data = prior is None and "truncated" in values
+        if prior is None:
+            prior = limits.weak_prior(design) if self._from_data else priors.Jeffreys()
         data, seen = _reduced(values, prior, design), ~np.isnan(design.y)
         form, rows, heavy = data["canonical"], len(data["y"]), bool({"nu", "nu_prior"} & set(data))
         params = {"beta": real(len(design.labels)), "sigma": positive()}
@@ -113,11 +110,11 @@ class Linear(BuiltIn):
             words["nu − 1"] = "Gamma(shape {:.6g}, rate {:.6g})".format(*data["nu_prior"])
         if "X_missing" in data:
             params["y_missing"], dims["y_missing"] = real(len(data["X_missing"])), ["missing_row"]
-            coords["missing_row"] = coefficients.row_labels(design, ~seen)
+            coords["missing_row"] = row_labels(design, ~seen)
             tails |= {"y_missing": form.df} if density.is_plain(data) else {}
         sizes = {name: support.size for name, support in params.items()} | {"beta": 1}
         if heavy:
-            dims["weight"], coords["row"] = ["row"], coefficients.row_labels(design, seen)
+            dims["weight"], coords["row"] = ["row"], row_labels(design, seen)
             sizes["weight"], tails["weight"] = rows, math.inf
         normalized = wording.improper_part(form, flat, design)
         # Gibbs draws a weight for each record, which costs five gradients, and moves nu slowly.
@@ -154,11 +151,6 @@ class Linear(BuiltIn):
         slopes = len(self.design.labels) > self.design.has_intercept
         return 1 / float(self.data["canonical"].weight[-1]) if fixed and slopes else None
 
-    @property
-    def observed_rows(self) -> Any:
-        """The labels of the rows that have a response."""
-        return self.design.index[~np.isnan(self.design.y)]
-
     def exact(self) -> LinearPosterior:
         if not density.is_plain(self.data):
             raise InputError(
@@ -192,38 +184,59 @@ class Linear(BuiltIn):
             raise InputError("This model has no such Gibbs sampler. Use its default, or jb.NUTS().")
         return sampler
 
-    def with_data(self, data: Mapping[str, Any]) -> Self:
-        """The same model with other values of "y", "X" (the whole design matrix) or the limits."""
-        known_names("data", data, self.data)
-        values = {n: v for n, v in (self.data | dict(data)).items() if n not in ("canonical", "Z")}
-        values |= as_arrays({name: values[name] for name in data if name in values})
-        X, y = (np.asarray(values[name], float) for name in ("X", "y"))
-        if X.shape != (*y.shape, len(self.design.labels)):
+    def require_evidence(self) -> None:
+        if self._from_data:
             raise InputError(
-                f"X must have a row for each y, and the columns {listing(self.design.labels)}; "
+                "The default prior of a truncated response is centred on the estimates, so its "
+                "evidence means nothing. Give a proper prior, such as "
+                "jb.priors.G(intercept=(m, v), precision=(shape, rate))."
+            )
+        super().require_evidence()
+
+    def require_comparable(self, other: Model) -> None:
+        for model in (self, other):
+            if isinstance(model, Linear) and model._from_data:
+                model.require_evidence()
+        super().require_comparable(other)
+
+    def _swap(self, given: dict[str, Any]) -> None:
+        """The entries are "y", "X" (the whole design matrix), the limits and those of t errors."""
+        values = {n: v for n, v in (self.data | given).items() if n not in ("canonical", "Z")}
+        X, y = (np.asarray(values[name], float) for name in ("X", "y"))
+        labels, old = self.design.labels, self.data
+        if X.shape != (*y.shape, len(labels)) or y.ndim != 1:
+            raise InputError(
+                f"X must have a row for each y, and the columns {listing(labels)}; "
                 f"their shapes are {X.shape} and {y.shape}."
             )
         estimated = isinstance(self.prior, priors.EmpiricalBayesG)
-        design, alike = self.design, X.shape == self.data["X"].shape
-        complete = len(values) == 2 and len(y) == len(design.y)
-        if alike and complete and not estimated and math.isfinite(X.sum() + y.sum()):
+        alike = X.shape == old["X"].shape
+        if alike and len(values) == 2 and not estimated and math.isfinite(X.sum() + y.sum()):
             # A simulation study comes this way thousands of times.
-            model, form = copy.copy(self), reduction.reduce(X, y, self.prior, design)
-            model.data = {"X": X, "y": y, "canonical": jax.tree.map(np.asarray, form)}
-            model.design = dataclasses.replace(design, X=X, y=y)
-            return model
-        if alike and "X_missing" in self.data:
+            form = reduction.reduce(X, y, self.prior, self.design)
+            self.data = {"X": X, "y": y, "canonical": jax.tree.map(np.asarray, form)}
+            self.design = dataclasses.replace(self.design, X=X, y=y)
+            return
+        if values["y"] is old["y"]:
+            # The model's own are clipped to its limits of censoring, which may be changing.
+            y = self.design.y[~np.isnan(self.design.y)]
+        require_finite(X, labels, np.arange(len(y)))
+        require_finite(np.where(np.isnan(y), 0, y)[:, None], ["y"], np.arange(len(y)))
+        if alike and "X_missing" in old:
             require_finite(y[:, None], ["y"], self.observed_rows)
+            design_matrix("X_missing", values["X_missing"], labels, len(old["X_missing"]))
+            self._take_rows(X, y)
         else:
             values.pop("X_missing", None)
-            if len(y) != len(design.y):
-                design = dataclasses.replace(
-                    design, index=np.arange(len(y)), rows=np.arange(len(y))
-                )
-            design = dataclasses.replace(design, X=X, y=y, remarks=[])
-        require_finite(X, design.labels, np.arange(len(y)))
-        require_finite(np.where(np.isnan(y), 0, y)[:, None], ["y"], np.arange(len(y)))
-        return type(self)(self._name, design, self.prior, values | {"X": X, "y": y})
+            same = len(y) == len(self.design.y)
+            rows: Any = {} if same else {"index": np.arange(len(y)), "rows": np.arange(len(y))}
+            remarks = missing_responses(y)
+            self.design = dataclasses.replace(self.design, X=X, y=y, remarks=remarks, **rows)
+        from_data = self._from_data
+        prior = None if from_data and given.get("canonical") is not old["canonical"] else self.prior
+        values |= _tails(values) | {"X": X, "y": y}
+        Linear.__init__(self, self._name, self.design, prior, values)
+        self._from_data = from_data
 
     def data_for(self, new: Any) -> dict[str, Any]:
         """New rows are predicted without censoring or truncation."""
@@ -244,6 +257,15 @@ class Linear(BuiltIn):
         ):
             remarks.append("g is estimated as 0, which holds the slopes at their prior mean.")
         return remarks
+
+
+def _tails(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The degrees of freedom of t errors, or their prior, as far as `given` has them."""
+    found: dict[str, Any] = {"nu": number_between("nu", given["nu"])} if "nu" in given else {}
+    if "nu_prior" in given:
+        pair = numbers("nu_prior", given["nu_prior"], 2)
+        found["nu_prior"] = np.array([number_between("nu_prior", value) for value in pair])
+    return found
 
 
 def _reduced(values: Any, prior: priors.Prior, design: Design) -> dict[str, Any]:
