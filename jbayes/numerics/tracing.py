@@ -4,25 +4,37 @@ A cache keyed on a function's identity would keep the old value of a global that
 A `Traced` is equal to another when their jaxprs are, and the arrays it captured are its leaves.
 """
 
+import contextlib
 import functools
-import hashlib
-import re
+import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
+from jbayes.numerics import staleness
+from jbayes.numerics.hashing import Hash
 from jbayes.numerics.records import Record, Tree, Values, static
 
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-_JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
-# Bookkeeping of `jit` that is slow to print and does not change the result.
-_COSMETIC = {"in_shardings", "out_shardings", "in_layouts", "out_layouts", "ctx_mesh", "sharding"}
-_inner_digests: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
-_inner_callbacks: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+# Under a value that it has not seen, JAX finds none of its cached traces.
+_epoch, _epochs = jax.make_user_context(0), itertools.count(1)
+
+
+class Outside(NamedTuple):
+    """What a jaxpr refers to that Python can change later."""
+
+    # The callbacks of every equation, those inside loops and calls included.
+    callbacks: list[Any]
+    # Whether the result of some callback enters the computation.
+    calls_back: bool
+    # NumPy arrays that an inner `jit` holds without copying them.
+    arrays: list[np.ndarray]
+
+
+_outsides: weakref.WeakKeyDictionary[Any, Outside] = weakref.WeakKeyDictionary()
 
 
 class Program:
@@ -32,11 +44,11 @@ class Program:
         self.jaxpr = jaxpr
         self.arguments = jax.tree.structure(arguments)
         self.results = results
-        digest = hashlib.sha256(f"{self.arguments}{jax.tree.structure(results)}".encode())
-        _digest_jaxpr(jaxpr, digest)
-        self.digest = digest.hexdigest()
-        # A callback's Python code is not in the jaxpr, so only its identity can stand for it.
-        self._callbacks = _callbacks(jaxpr)
+        digest = Hash()
+        digest.sha.update(f"{self.arguments}{jax.tree.structure(results)}".encode())
+        digest.add_jaxpr(jaxpr)
+        self.digest = digest.sha.hexdigest()
+        self.outside = _outside(jaxpr)
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -44,7 +56,8 @@ class Program:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Program):
             return False
-        return self.digest == other.digest and self._callbacks == other._callbacks
+        # A callback's Python code is not in the jaxpr, so only its identity can stand for it.
+        return self.digest == other.digest and self.outside.callbacks == other.outside.callbacks
 
     def __repr__(self) -> str:
         return f"Program({self.digest})"
@@ -61,6 +74,18 @@ class Program:
                 moving.update(equation.outvars)
                 largest = max(largest, *(getattr(v.aval, "size", 1) for v in equation.outvars), 1)
         return largest
+
+    def shapes(self) -> Tree:
+        """The tree of arguments, with each one's shape and type."""
+        return self.arguments.unflatten([v.aval for v in self.jaxpr.invars])
+
+    def takes(self, *args: Tree) -> bool:
+        """Whether the arguments are like those that it was traced for."""
+        leaves, structure = jax.tree.flatten(args)
+        return structure == self.arguments and all(
+            (np.shape(leaf), getattr(leaf, "dtype", type(leaf))) == (v.aval.shape, v.aval.dtype)
+            for leaf, v in zip(leaves, self.jaxpr.invars, strict=True)
+        )
 
     def reads(self) -> Tree:
         """The tree of arguments, with True where the function looks at one."""
@@ -88,12 +113,29 @@ class Traced(Record):
 
 def trace(function: Callable[..., Tree], *args: Tree) -> Traced:
     """Trace `function` on arguments like `args`: arrays or `jax.ShapeDtypeStruct`s."""
-    # JAX caches traces by identity; a new lambda makes it read the function's globals again.
-    closed, results = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
-    captured = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
-    return Traced(captured, Program(closed.jaxpr, args, results))
+
+    def once() -> Any:
+        # JAX caches traces by identity; a new lambda makes it read the function's globals again.
+        return jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
+
+    closed = None
+    if not staleness.hides_traces(function):
+        # An old trace can cause an error too. A real error comes again below.
+        with contextlib.suppress(Exception):
+            closed, results = once()
+    if closed is not None and not staleness.nests_users_code(closed.jaxpr):
+        return _copied(closed, args, results)
+    with _epoch(next(_epochs)):
+        closed, results = once()
+        return _copied(closed, args, results)
 
 
+def traced_in(tree: Tree) -> list[Traced]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Traced))
+    return [leaf for leaf in leaves if isinstance(leaf, Traced)]
+
+
+@functools.cache
 def key_shape() -> jax.ShapeDtypeStruct:
     """A stand-in for a random key, to trace with."""
     return jax.eval_shape(_any_key)
@@ -106,70 +148,28 @@ def _any_key() -> jax.Array:
 def fingerprint(tree: Tree) -> str:
     """A hash of a tree's structure, programs and values that is the same in every process."""
     leaves, structure = jax.tree.flatten(tree)
-    digest = hashlib.sha256(_ADDRESS.sub("", str(structure)).encode())
+    digest = Hash()
+    digest.add_text(str(structure))
     for leaf in leaves:
-        _digest_value(leaf, digest)
-    return digest.hexdigest()
+        digest.add(leaf)
+    return digest.sha.hexdigest()
 
 
-def _callbacks(jaxpr: Any) -> list[Any]:
-    """The Python callbacks of every equation, those inside loops and calls included."""
-    if jaxpr not in _inner_callbacks:
-        found = [e.params["callback"] for e in jaxpr.eqns if "callback" in e.params]
-        for value in (value for equation in jaxpr.eqns for value in equation.params.values()):
-            for inner in value if type(value) is tuple else (value,):
-                found += _callbacks(inner) if isinstance(inner, _JAXPRS) else []
-        _inner_callbacks[jaxpr] = found
-    return _inner_callbacks[jaxpr]
+def _copied(closed: Any, args: Tree, results: Tree) -> Traced:
+    captured = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
+    return Traced(captured, Program(closed.jaxpr, args, results))
 
 
-@functools.lru_cache(maxsize=1024)
-def _describe(aval: Any) -> str:
-    return str(aval.str_short())
-
-
-def _inner_digest(jaxpr: Any) -> bytes:
-    """JAX reuses the jaxprs of jitted functions, so each is hashed once."""
-    if jaxpr not in _inner_digests:
-        digest = hashlib.sha256()
-        _digest_value(list(getattr(jaxpr, "consts", ())), digest)
-        _digest_jaxpr(getattr(jaxpr, "jaxpr", jaxpr), digest)
-        _inner_digests[jaxpr] = digest.digest()
-    return _inner_digests[jaxpr]
-
-
-def _digest_jaxpr(jaxpr: Any, digest: Any) -> None:
-    numbers: dict[Any, int] = {}
-
-    def add(variables: Any) -> None:
-        for v in variables:
-            if isinstance(v, core.Literal):
-                _digest_value(np.asarray(v.val, v.aval.dtype), digest)
-            else:
-                digest.update(f"{numbers.setdefault(v, len(numbers))}{_describe(v.aval)}".encode())
-
-    add([*jaxpr.constvars, *jaxpr.invars])
-    for equation in jaxpr.eqns:
-        digest.update(equation.primitive.name.encode())
-        for name, value in equation.params.items():
-            if name not in _COSMETIC:
-                _digest_value(value, digest)
-        add([*equation.invars, *equation.outvars])
-    add(jaxpr.outvars)
-
-
-def _digest_value(value: Any, digest: Any) -> None:
-    if isinstance(value, _JAXPRS):
-        digest.update(_inner_digest(value))
-    elif type(value) in (tuple, list):
-        digest.update(b"(")
-        for item in value:
-            _digest_value(item, digest)
-    elif hasattr(value, "__array__") and not isinstance(value, type):
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-            value = jax.random.key_data(value)
-        array = np.asarray(value, order="C")
-        digest.update(f"{array.dtype.str}{array.shape}".encode())
-        digest.update(array.reshape(-1).view(np.uint8))
-    elif not callable(value):  # A derivative rule would print its file and line.
-        digest.update(_ADDRESS.sub("", repr(value)).encode())
+def _outside(jaxpr: Any) -> Outside:
+    if jaxpr not in _outsides:
+        calls = [e for e in jaxpr.eqns if "callback" in e.params]
+        callbacks = [e.params["callback"] for e in calls]
+        calls_back, arrays = any(e.primitive.name == "pure_callback" for e in calls), []
+        for inner in (inner for e in jaxpr.eqns for inner in staleness.inner_jaxprs(e)):
+            found = _outside(inner)
+            callbacks += found.callbacks
+            calls_back |= found.calls_back
+            held = (c for c in getattr(inner, "consts", ()) if not isinstance(c, jax.Array))
+            arrays += [*found.arrays, *held]
+        _outsides[jaxpr] = Outside(callbacks, calls_back, arrays)
+    return _outsides[jaxpr]

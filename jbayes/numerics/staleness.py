@@ -1,0 +1,87 @@
+"""Whether JAX may have answered from an old trace of a user's function.
+
+`jit`, `scan`, `cond` and their like keep each function's first trace, with the globals that it read
+then. Tracing everything again would cure that, but would also retrace every `jax.numpy` function.
+"""
+
+import types
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jbayes.numerics import reach
+
+JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
+_JAX = Path(jax.__file__).parent
+# Code that reads no setting of a user's.
+_FIXED = tuple(f"{folder.as_posix()}/" for folder in (_JAX / "_src", Path(__file__).parents[1]))
+_NUMPYRO = "-packages/numpyro/"
+# The parts of JAX that wrap a function which they are given, and so hide where it came from.
+_WRAPPERS = (
+    "/control_flow/",
+    "ad_checkpoint.py",
+    "ufunc_api.py",
+    "_piecewise at",
+    "/lax/slicing.py",
+)
+# These can leave no mark of a cached trace in the jaxpr: `jit` does with inline=True.
+_UNMARKED = {"jit", "closure_convert", "make_jaxpr", "eval_shape", "frompyfunc"}
+# A longer list or dict is taken to hold data.
+_MOST_ENTRIES = 100
+_verdicts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
+def inner_jaxprs(equation: Any) -> Iterator[Any]:
+    for value in equation.params.values():
+        for inner in value if type(value) is tuple else (value,):
+            if isinstance(inner, JAXPRS):
+                yield inner
+
+
+def is_fixed(traced: Any) -> bool:
+    """Whether a jaxpr, or a rule that JAX holds, comes from a library's own function."""
+    source = str(getattr(traced.debug_info, "func_src_info", "")).replace("\\", "/")
+    path = source.partition(" at ")[2]
+    if path.startswith(_FIXED[0]):
+        return not any(wrapper in source for wrapper in _WRAPPERS)
+    return path.startswith(_FIXED) or _NUMPYRO in path
+
+
+def nests_users_code(jaxpr: Any) -> bool:
+    """Whether some call, loop or branch in a jaxpr is a trace of a user's function."""
+    return any(_is_or_nests(inner) for e in jaxpr.eqns for inner in inner_jaxprs(e))
+
+
+def hides_traces(function: Any) -> bool:
+    """Whether a function leads to a cached trace that its jaxpr may not show."""
+    for value in reach.reachable(function, _code_in):
+        if _is_jitted(value) or (type(value) is types.CodeType and _UNMARKED & {*value.co_names}):
+            return True
+    return False
+
+
+def _is_jitted(value: Any) -> bool:
+    """A user's function under `jax.jit`."""
+    return hasattr(type(value), "lower") and callable(value) and not reach.in_library(value)
+
+
+def _code_in(value: Any) -> list[Any]:
+    parts = reach.parts_of(value)
+    return parts if isinstance(value, types.MethodType) else [p for p in parts if _may_be_code(p)]
+
+
+def _may_be_code(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return len(value) <= _MOST_ENTRIES
+    return callable(value) or type(value) is types.CodeType or not reach.in_library(type(value))
+
+
+def _is_or_nests(inner: Any) -> bool:
+    if inner not in _verdicts:
+        jaxpr = getattr(inner, "jaxpr", inner)
+        _verdicts[inner] = not is_fixed(jaxpr) or nests_users_code(jaxpr)
+    return _verdicts[inner]
