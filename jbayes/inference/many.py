@@ -17,6 +17,7 @@ from jbayes.inference.fit import Fit
 from jbayes.inference.launch import Options, run_to_the_end
 from jbayes.inference.outcome import Outcome
 from jbayes.model.data import as_arrays
+from jbayes.model.freezing import SharingCode
 from jbayes.model.model import Model
 from jbayes.numerics.records import Tree
 from jbayes.results import tables
@@ -130,8 +131,9 @@ def sample_many(
     built = [_attempt(model, data) for data in _listed(datasets, stacked)]
     models, refused = stand_in(built)
     options = Options(init, keep, device, progress, checkpoint, seed is not None)
-    outcome = run_to_the_end(models, sampler, plan, options, refused)
-    return Fits(outcome, models).warned()
+    kept = SharingCode(models)
+    outcome = run_to_the_end([kept.first, *models[1:]], sampler, plan, options, refused)
+    return Fits(outcome, kept).warned()
 
 
 def stand_in(built: Sequence[Model | InputError]) -> tuple[list[Model], dict[int, str]]:

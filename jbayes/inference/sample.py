@@ -7,6 +7,7 @@ from typing import Any
 from jbayes.engine.plan import Plan
 from jbayes.inference.fit import Fit
 from jbayes.inference.launch import Options, run_to_the_end
+from jbayes.model.freezing import frozen
 from jbayes.model.model import Model
 from jbayes.samplers.protocol import Sampler
 
@@ -59,4 +60,5 @@ def sample(
     """
     plan = Plan.checked(seed, chains, warmup, draws, thin, keep_warmup, target_ess, max_time, dtype)
     options = Options(init, keep, device, progress, checkpoint, seed is not None)
+    model = frozen(model)
     return Fit(run_to_the_end([model], sampler, plan, options), model).warned()

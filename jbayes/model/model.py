@@ -11,12 +11,16 @@ import numpy as np
 from jbayes.errors import InputError, known_names, listing
 from jbayes.model import checks
 from jbayes.model.data import as_arrays, cast, non_finite_entries, warn_if_rounded
+from jbayes.model.kept import Kept
 from jbayes.model.labels import labels_of
 from jbayes.model.space import Dependent, Space, check_name
 from jbayes.model.supports import Support
 from jbayes.model.target import Target
+from jbayes.numerics.programs import precision
 from jbayes.numerics.records import Array, Tree, Values
 from jbayes.numerics.tracing import Traced, key_shape
+
+FUNCTIONS = ("log_density", "log_likelihood", "derived", "sample_prior", "simulate", "init")
 
 
 class Model:
@@ -69,14 +73,7 @@ class Model:
     ) -> None:
         self.log_density, self.log_likelihood, self.derived = log_density, log_likelihood, derived
         self.sample_prior, self.simulate, self.init = sample_prior, simulate, init
-        for name in (
-            "log_density",
-            "log_likelihood",
-            "derived",
-            "sample_prior",
-            "simulate",
-            "init",
-        ):
+        for name in FUNCTIONS:
             function = getattr(self, name)
             if function is not None and not callable(function):
                 raise InputError(f"{name} must be a function, not {type(function).__name__}.")
@@ -115,9 +112,10 @@ class Model:
         """The entries of the data that `simulate` draws."""
         if self.simulate is None or not isinstance(self.data, dict):
             return {}
-        shapes = self.space.shapes()
-        shapes |= derived.program.results if (derived := self.traced_derived()) else {}
-        drawn = checks.trace_checked("simulate", self.simulate, key_shape(), shapes, self.data)
+        with precision(np.float64):
+            shapes, data = self.space.shapes(), cast(self.data, np.float64)
+            shapes |= derived.program.results if (derived := self.traced_derived()) else {}
+            drawn = checks.trace_checked("simulate", self.simulate, key_shape(), shapes, data)
         names = drawn.program.results if isinstance(drawn.program.results, dict) else ["y"]
         return {name: self.data[name] for name in names if name in self.data}
 
@@ -182,10 +180,8 @@ class Model:
     def target(self) -> Target:
         """The posterior in the form that samplers take. The model's functions are read now."""
         dtype = jnp.result_type(float)
-        data, space = cast(self.data, dtype), cast(self._traced_space(), dtype)
-        density = None
-        if self.log_density is not None:
-            density = self.traced("log_density", self._checked_density)
+        data, space = cast(self.data, dtype), cast(self.traced_space(), dtype)
+        density = self.traced_density()
         if dtype == np.float64:
             warn_if_rounded((self.data, density))
         return Target(space, density, data, {})
@@ -196,8 +192,13 @@ class Model:
         def ordered(values: Values, data: Tree) -> Tree:
             return function(self.space.in_order(values), data)
 
-        data = cast(self.data, jnp.result_type(float))
-        return checks.trace_checked(label, ordered, self.space.shapes(), data)
+        return checks.trace_checked(label, ordered, *self._arguments_like())
+
+    def traced_density(self) -> Traced | None:
+        if self.log_density is None:
+            return None
+        kept = self._kept_trace(self.log_density)
+        return kept or self.traced("log_density", self._checked_density)
 
     def traced_derived(self) -> Traced | None:
         if self.derived is None:
@@ -214,7 +215,36 @@ class Model:
                     raise InputError(f"derived returns {name!r}, which is a parameter; rename it.")
             return {name: jnp.asarray(value) for name, value in quantities.items()}
 
-        return self.traced("derived", checked)
+        return self._kept_trace(derived) or self.traced("derived", checked)
+
+    def traced_space(self) -> Space:
+        supports = list(self.space.supports)
+        for index, support in enumerate(supports):
+            if isinstance(support, Dependent):
+                resolve = jax.tree_util.Partial(Traced.on_subset, self.traced_support(index))
+                supports[index] = support.replace(resolve=resolve)
+        return self.space.replace(supports=tuple(supports))
+
+    def traced_support(self, index: int) -> Traced:
+        """A `Dependent` support as a function of the parameters before it, and the data."""
+        support, args = self.space.supports[index], self._arguments_like(index)
+        assert isinstance(support, Dependent)
+        kept = self._kept_trace(support.resolve, index)
+        return kept or checks.trace_checked("The model", support.resolve, *args)
+
+    def require_unchanged(self) -> None:
+        """On a fit's model, refuse if the user's code no longer does what it did when sampled.
+
+        Call it before running that code other than through the model's own functions.
+        """
+        for kept in self._kept():
+            kept.require_unchanged()
+
+    def require_intact(self) -> None:
+        """On a fit's model, refuse if the traced posterior has changed, as through a callback."""
+        for kept in self._kept():
+            if kept not in (self.log_likelihood, self.simulate):
+                kept.require_intact()
 
     def __repr__(self) -> str:
         return f"Model({', '.join(f'{name}: {support}' for name, support in self.space.items())})"
@@ -224,17 +254,23 @@ class Model:
             raise InputError("This model has no log_density, so only exact Gibbs draws can fit it.")
         return checks.scalar("log_density", self.log_density(values, data))
 
-    def _traced_space(self) -> Space:
-        supports = list(self.space.supports)
-        for index, support in enumerate(supports):
-            if isinstance(support, Dependent):
-                earlier = self.space.subset(self.space.names[:index]).shapes()
-                data = cast(self.data, jnp.result_type(float))
-                traced = checks.trace_checked("The model", support.resolve, earlier, data)
-                supports[index] = support.replace(
-                    resolve=jax.tree_util.Partial(Traced.on_subset, traced)
-                )
-        return self.space.replace(supports=tuple(supports))
+    def _arguments_like(self, count: int | None = None) -> tuple[Values, Tree]:
+        """Stand-ins for the first `count` parameters, and the data in the current precision."""
+        shapes = self.space.subset(self.space.names[:count]).shapes()
+        return shapes, cast(self.data, jnp.result_type(float))
+
+    def _kept_trace(self, function: Any, count: int | None = None) -> Traced | None:
+        if isinstance(function, Kept) and function.traced.program.takes(
+            *self._arguments_like(count)
+        ):
+            function.require_intact()
+            return function.traced
+        return None
+
+    def _kept(self) -> list[Kept]:
+        functions = [getattr(self, name) for name in FUNCTIONS]
+        functions += [getattr(support, "resolve", None) for support in self.space.supports]
+        return [function for function in functions if isinstance(function, Kept)]
 
     def _given(self, data: Tree) -> Tree:
         return jax.tree.map(jnp.asarray, self.data if data is None else as_arrays(data))
