@@ -52,3 +52,17 @@ def test_a_fit_and_its_checkpoint(folder):
 def test_a_study(folder):
     stored = jb.load_study(folder / "study").table
     assert len(stored) == 20 and study(folder / "study", 20).table[:20].equals(stored)
+    assert len(study(folder / "study", 20).table) == 40
+
+
+def test_an_edited_study_is_refused(folder):
+    methods = {"hmc": lambda data: model(-data)}
+    with pytest.raises(jb.InputError, match="difference in the"):
+        jb.study(
+            lambda rng: (rng.normal(3), {"x": 3}),
+            methods,
+            None,
+            20,
+            path=folder / "study",
+            **SETTINGS,
+        )

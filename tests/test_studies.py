@@ -1,10 +1,14 @@
+import itertools
 import os
 import signal
 import threading
 import time
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from jax.scipy.stats import norm
@@ -176,6 +180,8 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_table(tmp_path, plain):
         killer.start()
         study = run(client=client, path=tmp_path)
         killer.join()
+        with pytest.raises(jb.InputError, match="code"):
+            run(client=client, path=tmp_path, methods={"flat": shrunk(1)})
     assert 0 < len(written) < 12
     pd.testing.assert_frame_equal(rows(study), rows(plain), check_exact=True)
 
@@ -206,3 +212,94 @@ def test_each_replicate_is_labelled_by_its_own_levels(sampled):
 
     table = jb.study(simulate, {"m": method}, replicates=12, seed=1).table.dropna(subset="truth")
     assert table["parameter"].nunique() == 2 and (table["mean"] - table["truth"]).abs().max() < 2
+
+
+@pytest.mark.parametrize("way", ["closure", "global", "bound", "numpyro", "callback"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_captured_count_is_refused_however_rarely_it_differs(way, seed):
+    def rare(rng):
+        return int(rng.binomial(3, 0.03)), {"p": 0.03}
+
+    def binomial(k, p):
+        return k * jnp.log(p["p"]) + (3 - k) * jnp.log1p(-p["p"])
+
+    def in_numpyro(k):
+        numpyro.sample("k", dist.Binomial(3, numpyro.sample("p", dist.Beta(1, 1))), obs=k)
+
+    def reads_latest(p, data):
+        return binomial(latest[0], p)
+
+    def method(k):
+        latest[0], unit = k, {"p": jb.interval(0, 1)}
+
+        def called_back(p, data):
+            return jax.pure_callback(lambda x: np.asarray(k * np.log(x)), p["p"], p["p"])
+
+        return {
+            "closure": lambda: jb.Model(lambda p, data: binomial(k, p), unit),
+            "global": lambda: jb.Model(reads_latest, unit),
+            "bound": lambda: jb.Model(lambda p, data: 0.0, {"p": jb.interval(k / 4, 1)}),
+            "numpyro": lambda: jb.from_numpyro(in_numpyro, (k,)),
+            "callback": lambda: jb.Model(called_back, unit),
+        }[way]()
+
+    latest = [None]
+    with pytest.raises(jb.InputError, match="other code for each data set"):
+        jb.study(rare, {"m": method}, replicates=100, seed=seed)
+
+
+def test_a_model_may_take_sizes_from_the_data_that_it_captures():
+    def method(data, n):
+        def draw(key, p, given):
+            size = len(data["y"])
+            return given["y"].sum() / size + jb.random.normal(key) / size**0.5
+
+        return jb.Model(None, {"mu": jb.real()}, data), jb.Gibbs({"mu": draw})
+
+    statistics = {"ybar": lambda fit, data, truth: data["y"].mean()}
+    table = run(methods={"m": method}, grid={"n": 4}, replicates=20, statistics=statistics).table
+    assert ((table["mean"] - table["ybar"]).abs() < 5 * table["mcse"]).all()
+
+
+def with_truth(truth, **options):
+    def regression(rng):
+        x = rng.normal(size=8)
+        return {"x": x, "y": 1 + 2 * x + rng.normal(size=8)}, truth(rng)
+
+    methods = {
+        "line": lambda d: jb.models.linear("y ~ x", d),
+        "mean": lambda d: jb.models.linear("y ~ 1", d),
+    }
+    return jb.study(regression, methods, replicates=30, batch=10, seed=1, **options)
+
+
+def test_a_misspelt_truth_is_refused():
+    with pytest.raises(jb.InputError, match=r"truth names 'sigam'.*Did you mean 'sigma'"):
+        with_truth(lambda rng: {"beta[Intercept]": 1, "sigam": 1})
+    with pytest.raises(jb.InputError, match=r"truth names 'beta\[X\]'"):
+        with_truth(lambda rng: {"beta[X]": 2, "sigma": 1})
+    calls = itertools.count()
+    with pytest.raises(jb.InputError, match="truth names 'sgima'"):
+        with_truth(lambda rng: {"beta[Intercept]": 1} | ({"sgima": 1} if next(calls) > 25 else {}))
+
+
+def test_a_truth_may_be_for_one_method_or_a_statistic():
+    statistics = {"noise": lambda fit, data, truth: truth["variance"]}
+    study = with_truth(lambda rng: {"beta[x]": 2, "sigma": 1, "variance": 1}, statistics=statistics)
+    assert set(study.summary()["parameter"]) == {"beta[x]", "sigma"}
+
+
+def test_a_study_runs_with_64_bit_mode_turned_off(tmp_path):
+    def line(key):
+        return {"y": 2 + jax.random.normal(key, (5,))}, {"beta": 2.0}
+
+    def study():
+        methods = {"mean": lambda data: jb.models.linear("y ~ 1", data)}
+        return jb.study(line, methods, replicates=10, seed=1, path=tmp_path).table
+
+    wanted = study()
+    jax.config.update("jax_enable_x64", False)
+    try:
+        assert study().equals(wanted)
+    finally:
+        jax.config.update("jax_enable_x64", True)

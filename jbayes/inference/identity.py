@@ -1,24 +1,40 @@
-"""Whether a model and sampler are the ones that a stored run was made with."""
+"""Whether a model and sampler are the ones that a stored run was made with.
 
+Under the same versions their programs are compared: all but the floats exactly, and those to within
+rounding. Their values at stored points are compared where that cannot settle it: under another
+version, which traces to other programs, and wherever a callback hides some of the code.
+"""
+
+import functools
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
 from jbayes.errors import InputError
+from jbayes.inference import format_1
+from jbayes.model import probes
+from jbayes.model.kept import is_built_in
 from jbayes.model.model import Model
+from jbayes.model.space import Dependent
 from jbayes.model.target import Target
 from jbayes.numerics.programs import precision
 from jbayes.numerics.records import Tree
-from jbayes.numerics.tracing import Traced, fingerprint
+from jbayes.numerics.sketches import Sketch
+from jbayes.numerics.tracing import Traced, fingerprint, traced_in
 from jbayes.results.draws import Draws
 from jbayes.version import __version__
+
+# The most numbers in the draws that are stored as points.
+_MOST_STORED = 4096
+_CODE, _SAMPLERS_CODE = "model's code", "sampler's code or settings"
 
 
 def identity(job: Any, draws: Draws | None) -> dict[str, Any]:
     """JSON to store beside a run's `draws`, of which there may be none yet. It holds no code."""
-    return {"fingerprints": fingerprints(job), "versions": versions()}
+    return Subject.of_job(job).identity(draws)
 
 
 def require_same(stored: dict[str, Any], job: Any, what: str, draws: Draws | None = None) -> None:
@@ -26,56 +42,183 @@ def require_same(stored: dict[str, Any], job: Any, what: str, draws: Draws | Non
 
     `draws` are the stored ones, by which a format 1 file is judged.
     """
-    compare(stored, fingerprints(job), what, job.model.earlier_defaults)
+    Subject.of_job(job).require_same(stored, what, draws)
 
 
 def identity_of_model(model: Model, dtype: Any, draws: Draws) -> dict[str, Any]:
     """`identity` for draws that have no job."""
-    return {"fingerprints": _of_model(model, dtype), "versions": versions()}
+    return Subject.of_model(model, dtype).identity(draws)
 
 
 def require_same_model(stored: dict[str, Any], model: Model, what: str, draws: Draws) -> None:
     """`require_same` for the model alone."""
-    compare(stored, _of_model(model, stored.get("dtype", "float64")), what, model.earlier_defaults)
-
-
-def compare(stored: dict[str, Any], found: dict[str, str], what: str, advice: str = "") -> None:
-    for part, value in found.items():
-        if stored["fingerprints"][part] == value:
-            continue
-        if "code" in part and stored["versions"] != versions():
-            # The same Python code traces to another program under another JAX.
-            warnings.warn(
-                f"{what} was made under {stored['versions']}, so the {part} could not be checked.",
-                stacklevel=4,
-            )
-        else:
-            raise InputError(
-                f"{what} was made with a difference in the {part}. Pass the same ones. {advice}".strip()
-            )
+    Subject.of_model(model, stored.get("dtype", "float64")).require_same(stored, what, draws)
 
 
 def versions() -> str:
     return f"jbayes {__version__} and JAX {jax.__version__}"
 
 
-def fingerprints(job: Any) -> dict[str, str]:
-    kernel = job.kernel
-    return _hashes(kernel.target, kernel.derived, job.data) | {
-        "sampler": str(kernel.sampler),
-        "sampler's code or settings": fingerprint((kernel.sampler, kernel.digest)),
-    }
+@dataclass(frozen=True)
+class Subject:
+    """All that decides a run's draws, but for its settings."""
 
+    model: Model
+    target: Target
+    derived: Traced | None
+    # With a leading axis of data sets.
+    data: Tree
+    dtype: Any
+    sampler: Any = None
+    # Of the steps of a sampler class that is the user's.
+    digest: str = ""
 
-def _of_model(model: Model, dtype: Any) -> dict[str, str]:
-    with precision(dtype):
-        target, derived = model.target(), model.traced_derived()
-    return _hashes(target, derived, target.data)
+    @staticmethod
+    def of_job(job: Any) -> "Subject":
+        k = job.kernel
+        return Subject(job.model, k.target, k.derived, job.data, job.dtype, k.sampler, k.digest)
 
+    @staticmethod
+    def of_model(model: Model, dtype: Any) -> "Subject":
+        with precision(dtype):
+            target, derived = model.target(), model.traced_derived()
+        data = jax.tree.map(lambda leaf: np.asarray(leaf)[None], target.data)
+        return Subject(model, target, derived, data, dtype)
 
-def _hashes(target: Target, derived: Traced | None, data: Tree) -> dict[str, str]:
-    return {
-        "parameters": "; ".join(f"{name}: {support}" for name, support in target.space.items()),
-        "data": fingerprint([np.ravel(leaf) for leaf in jax.tree.leaves(data)]),
-        "model's code": fingerprint((target.density, derived)),
-    }
+    def identity(self, draws: Draws | None) -> dict[str, Any]:
+        found: dict[str, Any] = {name: sketch.to_json() for name, sketch in self._sketches.items()}
+        found |= {"format": 2, "parameters": self._parameters, "programs": self._programs}
+        found["quantities"] = self._quantities
+        found |= {"sampler": str(self.sampler), "steps": self.digest}
+        try:
+            self.model.require_intact()
+        except InputError:
+            # The draws are still worth saving, though what the callback gave is lost.
+            found["readings"] = None
+        else:
+            points = [{}, *filter(None, [self._some_of(draws)])]
+            found["readings"] = [{"at": at, "values": self._read(at).to_json()} for at in points]
+        return {"fingerprints": found, "versions": versions()}
+
+    def require_same(self, stored: dict[str, Any], what: str, draws: Draws | None) -> None:
+        found, made_under = stored["fingerprints"], stored["versions"]
+        if "format" in found:
+            different, unchecked = self._compare(found, made_under)
+        else:
+            different, unchecked = format_1.compare(self, found, made_under, draws)
+        if different:
+            advice = f"Pass the same ones. {self.model.earlier_defaults}".strip()
+            raise InputError(f"{what} was made with a difference in the {different}. {advice}")
+        if unchecked:
+            message = (
+                f"{what} was made under {made_under}, so the {unchecked} could not be checked."
+            )
+            warnings.warn(message, stacklevel=5)
+
+    def _compare(self, stored: dict[str, Any], made_under: str) -> tuple[str, str]:
+        """A part that differs, and one that cannot be compared; each may be empty."""
+        same = {
+            name: s.matches(stored[name]) for name, s in self._sketches.items() if name in stored
+        }
+        same_versions, sampled = made_under == versions(), "settings" in same
+        same_jbayes = made_under.startswith(f"jbayes {__version__} ")
+        # What a built-in model derives from its data may turn with the processor, as eigenvectors do.
+        by_density = self.target.density is not None and is_built_in(self.model.log_density)
+        if stored["parameters"] != self._parameters or not same["bounds"]:
+            return "parameters or their bounds", ""
+        if not (same["data"] or (by_density and same["given data"])):
+            return "data", ""
+        if sampled and stored["sampler"] != str(self.sampler):
+            return "sampler", ""
+        if stored["quantities"] != self._quantities or (same_versions and not same["code"]):
+            return _CODE, ""
+        if sampled and same_jbayes and not same["settings"]:
+            return _SAMPLERS_CODE, ""
+        if sampled and same_versions and not same["updates"]:
+            return _SAMPLERS_CODE, ""
+        if not (same_versions and same["data"]) or self._calls_back:
+            model, sampler = self._agree(stored["readings"])
+            if not model:
+                return _CODE if same["data"] else "data", ""
+            if sampled and same_jbayes and not sampler:
+                return _SAMPLERS_CODE, ""
+        if sampled and stored["steps"] != self.digest:
+            # The steps' hash takes in the model's constants, to their last digit.
+            exact = same_versions and stored["programs"] == self._programs
+            return (_SAMPLERS_CODE, "") if exact else ("", _SAMPLERS_CODE)
+        return "", _SAMPLERS_CODE * (sampled and not same_jbayes)
+
+    @functools.cached_property
+    def _sketches(self) -> dict[str, Sketch]:
+        supports, is_traced = self.target.space.supports, lambda node: isinstance(node, Traced)
+        entries = self.data.items() if isinstance(self.data, dict) else ()
+        found = {
+            "bounds": Sketch(jax.tree.leaves([s for s in supports if not traced_in(s)]), each=True),
+            "data": Sketch(np.ravel(leaf) for leaf in jax.tree.leaves(self.data)),
+            "code": Sketch.of_tree((self.target.density, self.derived, traced_in(supports))),
+        }
+        if is_built_in(self.model.log_density):
+            arrays = sorted((n, x) for n, x in entries if isinstance(x, np.ndarray))
+            found["given data"] = Sketch(arrays)
+        if self.sampler is not None:
+            settings = jax.tree.map(
+                lambda x: None if is_traced(x) else x, self.sampler, is_leaf=is_traced
+            )
+            found |= {
+                "settings": Sketch.of_tree(settings),
+                "updates": Sketch(traced_in(self.sampler)),
+            }
+        return found
+
+    @property
+    def _parameters(self) -> str:
+        """Names, shapes and kinds, without the bounds."""
+        supports = [s.like if isinstance(s, Dependent) else s for s in self.target.space.supports]
+        pairs = zip(self.target.space.names, jax.tree.map(lambda _: 0, supports), strict=True)
+        return "; ".join(f"{name}: {support}" for name, support in pairs)
+
+    @property
+    def _quantities(self) -> list[str]:
+        """What the model's functions return."""
+        derived = self.derived.program.results if self.derived else {}
+        found = [f"{name}{list(value.shape)}" for name, value in sorted(derived.items())]
+        return found + ["log density"] * (self.target.density is not None)
+
+    @property
+    def _programs(self) -> str:
+        return fingerprint([function.program.digest for function in traced_in(self.target)])
+
+    @property
+    def _calls_back(self) -> bool:
+        functions = traced_in((self.target, self.derived, self.sampler))
+        return any(function.program.outside.calls_back for function in functions)
+
+    @property
+    def _of_model(self) -> list[Traced]:
+        return traced_in((self.target.density, self.derived))
+
+    def _read(self, at: dict[str, Any]) -> probes.Readings:
+        functions = self._of_model + traced_in(self.sampler)
+        return probes.read(self.target.space, functions, self.data, self.dtype, at)
+
+    def _agree(self, readings: list[dict[str, Any]] | None) -> tuple[bool, bool]:
+        """Whether the model's functions give the stored values, and whether the sampler's do."""
+        if readings is None:
+            return False, False
+        columns = np.all([self._read(r["at"]).agree(r["values"]) for r in readings], axis=0)
+        own = 1 + len(self._of_model)
+        return bool(columns[:own].all()), bool(columns[own:].all())
+
+    def _some_of(self, draws: Draws | None) -> dict[str, Any]:
+        """The last draws of the parameters, each from the data set that it will be read with."""
+        if draws is None or not draws.values or not draws.length:
+            return {}
+        rows, found, room = probes.rows(draws.datasets), {}, _MOST_STORED
+        for name in self.target.space.names:
+            if name in draws.values:
+                values = draws.values[name]
+                chains = np.arange(len(rows)) % values.shape[-1]
+                points = np.nan_to_num(values[..., -1, :][rows, ..., chains])
+                if points.size <= room:
+                    found[name], room = points.tolist(), room - points.size
+        return found

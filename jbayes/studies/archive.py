@@ -1,4 +1,7 @@
-"""A study on disk: `study.json`, and for each condition and method a folder of Parquet files."""
+"""A study on disk: `study.json`, and for each condition and method a folder of Parquet files.
+
+Beside each is a JSON record of how it was made. Format 1 had none, and hashes in `cell.json` instead.
+"""
 
 import json
 import os
@@ -6,14 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jbayes.errors import InputError
-from jbayes.inference import identity
 from jbayes.numerics.files import replacing
 from jbayes.studies.design import Task
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST, _CELL = "study.json", "cell.json"
 
 
@@ -51,18 +53,20 @@ class Archive:
                     "Pass the same, or name another folder."
                 )
 
-    def agree_on_cell(self, task: Task, fingerprints: dict[str, str]) -> None:
-        path = self.folder / task.cell / _CELL
-        if not any(path.parent.glob("*.parquet")):
-            about = {
-                "condition": task.condition,
-                "method": task.method,
-                "versions": identity.versions(),
-            }
-            _write_json(path, about | {"fingerprints": fingerprints})
-            return
-        what = f"The method {task.method!r} at {task.condition} in {self.folder}"
-        identity.compare(_read_json(path), fingerprints, what)
+    def migrate(self) -> None:
+        """Mark the study as of today's format, once its batches have their records."""
+        stored = self.manifest()
+        if stored and stored["format_version"] < FORMAT_VERSION:
+            _write_json(self.folder / _MANIFEST, stored | {"format_version": FORMAT_VERSION})
+
+    def add_cell(self, cell: Task) -> None:
+        path = self.folder / cell.cell / _CELL
+        if not (path.is_file() and any(path.parent.glob("*.parquet"))):
+            _write_json(path, {"condition": cell.condition, "method": cell.method})
+
+    def about(self, cell: Task) -> dict[str, Any]:
+        path = self.folder / cell.cell / _CELL
+        return _read_json(path) if path.is_file() else {}
 
     def cells(self) -> list[Task]:
         found = (_read_json(path) for path in sorted(self.folder.glob(f"*/{_CELL}")))
@@ -83,10 +87,25 @@ class Archive:
                 parts[replicates], reached = path, replicates.stop
         return parts
 
-    def write(self, task: Task, table: "pd.DataFrame") -> None:
-        name = f"{task.replicates.start:09d}-{task.replicates.stop:09d}.parquet"
-        with replacing(self.folder / task.cell / name) as scratch:
+    def record(self, task: Task) -> dict[str, Any] | None:
+        """None for a batch of format 1, or one whose record is lost."""
+        try:
+            return _read_json(self._path(task, "json"))
+        except (FileNotFoundError, InputError):
+            return None
+
+    def write_record(self, task: Task, record: dict[str, Any]) -> None:
+        _write_json(self._path(task, "json"), record, indent=None)
+
+    def write(self, task: Task, table: "pd.DataFrame", record: dict[str, Any]) -> None:
+        # The table comes last, so that none is without its record.
+        self.write_record(task, record)
+        with replacing(self._path(task, "parquet")) as scratch:
             table.to_parquet(scratch, index=False)
+
+    def _path(self, task: Task, ending: str) -> Path:
+        name = f"{task.replicates.start:09d}-{task.replicates.stop:09d}.{ending}"
+        return self.folder / task.cell / name
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -96,7 +115,7 @@ def _read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged: {error}") from error
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
+def _write_json(path: Path, content: dict[str, Any], indent: int | None = 1) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
-        scratch.write_text(json.dumps(content, indent=1))
+        scratch.write_text(json.dumps(content, indent=indent))

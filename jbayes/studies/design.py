@@ -43,6 +43,7 @@ class Design:
     seed: int | list[int]
     # Keyword arguments of `sample`.
     settings: dict[str, Any]
+    on_disk: bool = False
 
     def keys(
         self, condition: Condition, replicates: range, method: str | None = None

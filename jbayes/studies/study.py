@@ -3,17 +3,23 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from jbayes.engine.plan import checked_seed
 from jbayes.engine.progress import Progress
 from jbayes.errors import InputError, known_names, listing, whole_number
+from jbayes.numerics.programs import precision
 from jbayes.studies import batch as batches
+from jbayes.studies import resuming
 from jbayes.studies.archive import Archive
 from jbayes.studies.design import RESERVED, Design, Task, conditions
 from jbayes.studies.fitting import plan_of
+from jbayes.studies.records import code_of_statistics
 from jbayes.studies.result import Study
+from jbayes.studies.trial import Trial
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,7 +55,8 @@ def study(
         replicates: Data sets for each condition.
         seed: A replicate's data depend on this, its condition and its number alone.
         statistics: By name, `statistic(fit, data, truth)`, which returns a number.
-        path: A folder to write results to as they come. Run again, only what is missing is done.
+        path: A folder to write results to as they come. Run again, only what is missing is done,
+            and an edit that would change what is stored is refused.
         batch: Replicates that are fitted together: 250 by default. Draws depend on it.
         shard: `(i, n)` does the i-th of n shares of the work, counting from 0. It needs `path`.
         client: A `dask.distributed.Client` to run the batches on.
@@ -64,10 +71,13 @@ def study(
     stored = (archive and archive.manifest()) or {}
     seed = checked_seed(stored.get("seed") if seed is None else seed)
     size = whole_number("batch", stored.get("batch", DEFAULT_BATCH) if batch is None else batch)
-    design = Design(simulate, dict(methods), statistics, seed, settings)
+    design = Design(simulate, dict(methods), statistics, seed, settings, archive is not None)
     cells = [Task(condition, method, range(0)) for condition in grid for method in methods]
-    # Every method is tried on every condition before any long work, or any writing.
-    identities = [batches.fingerprints(design, cell.condition, cell.method) for cell in cells]
+    # Before a statistic has run, and changed anything that it holds.
+    codes = code_of_statistics(design) if archive else {}
+    written = {"statistics": {name: code and code.to_json() for name, code in codes.items()}}
+    with precision(np.float64):
+        trial = Trial(design, grid, count)
     if archive:
         plan = {name: getattr(plan_of(design), name, None) for name in batches.SETTINGS}
         archive.agree(
@@ -80,8 +90,14 @@ def study(
                 "factors": sorted(grid[0]),
             }
         )
-        for cell, identity in zip(cells, identities, strict=True):
-            archive.agree_on_cell(cell, identity)
+        found = resuming.stored_batches(archive, design, grid, count, codes)
+        checked = _run(resuming.check, design, found, client)
+        # Nothing is written until all has passed.
+        for task, record in [(old.task, record) for old, record in checked if record]:
+            archive.write_record(task, record | written)
+        archive.migrate()
+        for cell in cells:
+            archive.add_cell(cell)
 
     def outstanding() -> Iterator[tuple[int, Task]]:
         for number, cell in enumerate(cells):
@@ -95,9 +111,10 @@ def study(
     tasks = [task for number, task in outstanding() if number % shards == index]
     in_memory, finished = {}, 0
     with contextlib.closing(Progress(progress)) as bar:
-        for task, table in _run(design, tasks, client):
+        for task, (table, names, record) in _run(batches.fit_batch, design, tasks, client):
+            trial.require_known(names)
             if archive:
-                archive.write(task, table)
+                archive.write(task, table, record | written)
             else:
                 in_memory[task.cell, task.replicates] = table
             finished += len(task.replicates)
@@ -131,9 +148,12 @@ def load_study(path: str | os.PathLike[str]) -> Study:
     )
 
 
-def _run(design: Design, tasks: list[Task], client: Any) -> Iterator[tuple[Task, "pd.DataFrame"]]:
+def _run(
+    work: Callable[[Design, Any], Any], design: Design, tasks: Iterable[Any], client: Any
+) -> Iterator[tuple[Any, Any]]:
+    """Each task with its result, as they come."""
     if client is None:
-        yield from ((task, batches.fit_batch(design, task)) for task in tasks)
+        yield from ((task, work(design, task)) for task in tasks)
         return
     from distributed import as_completed
 
@@ -142,7 +162,7 @@ def _run(design: Design, tasks: list[Task], client: Any) -> Iterator[tuple[Task,
 
     def send(count: int) -> None:
         for task in itertools.islice(waiting, count):
-            future = client.submit(batches.fit_batch, design, task, pure=False)
+            future = client.submit(work, design, task, pure=False)
             sent[future] = task
             pool.add(future)
 
