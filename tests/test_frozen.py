@@ -72,7 +72,7 @@ def test_criteria_and_predictions_ignore_later_changes(fit, change):
         same_shape = fit.predict({"y": np.ones(5)}).draws["y"]
         return (
             fit.dic(),
-            fit.loo().p_loo if hasattr(fit.loo(), "p_loo") else fit.loo().p,
+            str(fit.loo()),
             same_shape,
         )
 

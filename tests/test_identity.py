@@ -145,7 +145,8 @@ def test_a_format_1_built_in_model_from_another_processor(name, monkeypatch):
     jb.load(path, model)
     prior = "mu_prior" if name == "dose_response" else "sigma_prior"
     model.data = model.data | {prior: jax.tree.map(lambda x: 1.01 * x, model.data[prior])}
-    model.earlier_defaults = "It was made so."
+    monkeypatch.setattr(type(model), "earlier_defaults", "It was made so.")
+    vars(model).pop("earlier_defaults", None)
     with pytest.raises(jb.InputError, match=r"priors.*It was made so\."):
         jb.load(path, model)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jbayes.numerics.staleness import JAXPRS, is_fixed
+from jbayes.numerics.staleness import JAX, JAXPRS, is_fixed, source_of
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 # Bookkeeping of `jit` that is slow to print and does not change the result.
@@ -98,9 +98,12 @@ def _has_users_rule(equation: Any) -> bool:
     if (name := _RULES.get(equation.primitive.name)) is None:
         return False
     rule, function = equation.params[name], equation.params["call_jaxpr"]
-    # JAX's `defjvps` wraps a rule in a function of its own.
-    wrapped = "custom_derivatives.py" in str(rule.debug_info.func_src_info)
-    return wrapped or not is_fixed(rule) or not is_fixed(getattr(function, "jaxpr", function))
+    function = getattr(function, "jaxpr", function)
+    # `defjvps` hides a rule's source, and a user may have given one to a function of JAX's.
+    hidden = "custom_derivatives.py" in source_of(rule)
+    return not (is_fixed(rule) and is_fixed(function)) or (
+        hidden and source_of(function).startswith(JAX)
+    )
 
 
 def _derivative(equation: Any, around: Any) -> Any:

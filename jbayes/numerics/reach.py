@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -38,8 +39,8 @@ def parts_of(value: Any) -> list[Any]:
     """What a value refers to directly, in an order that is the same in every process."""
     if isinstance(value, types.FunctionType):
         return _parts_of_function(value)
-    if isinstance(value, types.CodeType):
-        return [value.co_code, " ".join(value.co_names), *value.co_consts]
+    if isinstance(value, types.CodeType | np.ndarray | np.generic):
+        return []
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, functools.partial):
@@ -51,14 +52,15 @@ def parts_of(value: Any) -> list[Any]:
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
     if isinstance(value, types.ModuleType | type):
-        own = isinstance(value, type) and not in_library(value)
-        members = [m for n, m in vars(value).items() if callable(m) or not n.startswith("_")]
-        return [*value.__bases__, *members] if own else []  # type: ignore[union-attr]
+        if not isinstance(value, type) or in_library(value):
+            return []
+        members = [m for n, m in vars(value).items() if callable(m) or not n.startswith("__")]
+        return [*value.__bases__, *members]
     if isinstance(value, property):
         return [value.fget]
     if hasattr(type(value), "iloc"):
         return [dict(value.items())] if value.ndim == 2 else [value.to_numpy()]
-    if isinstance(value, np.ndarray | jax.Array):
+    if isinstance(value, jax.Array):
         return []
     fields = getattr(value, "__dict__", {})
     if "__wrapped__" in fields:
@@ -98,6 +100,8 @@ def is_whole(found: list[Any]) -> bool:
 def _plain(value: Any) -> Any:
     if type(value) in _SCALARS:
         return value if type(value) in (float, str) else repr(value)
+    if isinstance(value, types.CodeType):
+        return _hash_of(value)
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         if isinstance(value, jax.core.Tracer):
             return "a tracer"
@@ -124,7 +128,7 @@ def _parts_of_function(function: Any) -> list[Any]:
             continue
     if in_library(function):
         return held
-    names = _names_in(function.__code__)
+    names = names_in(function.__code__)
     held += [function.__globals__[name] for name in names if name in function.__globals__]
     modules: list[Any] = []
     for value in held:  # It grows, to take in a module's own modules.
@@ -135,6 +139,19 @@ def _parts_of_function(function: Any) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    inner = (_names_in(c) for c in code.co_consts if isinstance(c, types.CodeType))
+def names_in(code: types.CodeType) -> tuple[str, ...]:
+    """The globals and attributes that code names, in the functions that it defines too."""
+    inner = (names_in(c) for c in code.co_consts if isinstance(c, types.CodeType))
     return tuple(sorted(set(code.co_names).union(*inner)))
+
+
+def constants_in(code: types.CodeType) -> Iterator[Any]:
+    for value in reachable(code.co_consts):
+        yield from constants_in(value) if isinstance(value, types.CodeType) else [value]
+
+
+@functools.lru_cache(maxsize=1024)
+def _hash_of(code: types.CodeType) -> str:
+    """Without its name, file and line numbers."""
+    parts = code.co_code, code.co_names, contents(code.co_consts)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -16,16 +16,16 @@ from jax.extend import core
 from jbayes.numerics import reach
 
 JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
-_JAX = Path(jax.__file__).parent
-# Code that reads no setting of a user's.
-_FIXED = tuple(f"{folder.as_posix()}/" for folder in (_JAX / "_src", Path(__file__).parents[1]))
+# Their code reads no setting of a user's.
+JAX = f"{Path(jax.__file__).parent.as_posix()}/_src/"
+_JBAYES = f"{Path(__file__).parents[1].as_posix()}/"
 _NUMPYRO = "-packages/numpyro/"
 # The parts of JAX that wrap a function which they are given, and so hide where it came from.
 _WRAPPERS = (
     "/control_flow/",
     "ad_checkpoint.py",
     "ufunc_api.py",
-    "_piecewise at",
+    " _piecewise",
     "/lax/slicing.py",
 )
 # These can leave no mark of a cached trace in the jaxpr: `jit` does with inline=True.
@@ -42,13 +42,18 @@ def inner_jaxprs(equation: Any) -> Iterator[Any]:
                 yield inner
 
 
+def source_of(traced: Any) -> str:
+    """The file, line and name of the function behind a jaxpr, or behind a rule that JAX holds."""
+    name, _, place = str(getattr(traced.debug_info, "func_src_info", "")).partition(" at ")
+    return f"{place} {name}".replace("\\", "/")
+
+
 def is_fixed(traced: Any) -> bool:
-    """Whether a jaxpr, or a rule that JAX holds, comes from a library's own function."""
-    source = str(getattr(traced.debug_info, "func_src_info", "")).replace("\\", "/")
-    path = source.partition(" at ")[2]
-    if path.startswith(_FIXED[0]):
+    """Whether that function is a library's own."""
+    source = source_of(traced)
+    if source.startswith(JAX):
         return not any(wrapper in source for wrapper in _WRAPPERS)
-    return path.startswith(_FIXED) or _NUMPYRO in path
+    return source.startswith(_JBAYES) or _NUMPYRO in source
 
 
 def nests_users_code(jaxpr: Any) -> bool:
@@ -58,10 +63,10 @@ def nests_users_code(jaxpr: Any) -> bool:
 
 def hides_traces(function: Any) -> bool:
     """Whether a function leads to a cached trace that its jaxpr may not show."""
-    for value in reach.reachable(function, _code_in):
-        if _is_jitted(value) or (type(value) is types.CodeType and _UNMARKED & {*value.co_names}):
-            return True
-    return False
+    return any(
+        _UNMARKED & {*reach.names_in(value)} if type(value) is types.CodeType else _is_jitted(value)
+        for value in reach.reachable(function, _code_in)
+    )
 
 
 def _is_jitted(value: Any) -> bool:

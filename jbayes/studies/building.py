@@ -1,6 +1,7 @@
 """A method's models for some data sets, which must differ in their data alone."""
 
 import copy
+import functools
 from typing import Any
 
 import jax
@@ -77,9 +78,11 @@ class _Code:
 
     def _source_of(self, model: Model, sampler: Any) -> list[Any]:
         code = model.log_density, model.derived, model.space, sampler or model.sampler
+        entries = model.data.items() if isinstance(model.data, dict) else ()
+        passed = {name for name, entry in entries if isinstance(entry, np.ndarray | jax.Array)}
         return [
             self._comparable(part) if isinstance(part, np.ndarray) else part
-            for part in reach.contents(code, _parts_but_data)
+            for part in reach.contents(code, functools.partial(_parts_but, passed))
         ]
 
     def _comparable(self, array: np.ndarray) -> Any:
@@ -97,17 +100,16 @@ class _Code:
         return fingerprint((code, kernel.digest, reach.contents(callbacks)))
 
 
-def _parts_but_data(value: Any) -> list[Any]:
-    """A model's methods get the data as an argument, and do not read the copies that it holds."""
-    if not (isinstance(value, Model) and reach.in_library(type(value))):
-        return reach.parts_of(value)
-    entries = value.data.items() if isinstance(value.data, dict) else ()
-    passed = {name for name, entry in entries if isinstance(entry, np.ndarray | jax.Array)}
+def _parts_but(passed: set[str], value: Any) -> list[Any]:
+    """Leaves out a model's own copies of the entries of data that its functions are `passed`."""
+    parts = reach.parts_of(value)
+    if not type(value).__module__.startswith("jbayes.model."):
+        return parts
     return [
         {name: x for name, x in part.items() if name not in passed or not _is_numbers(x)}
         if isinstance(part, dict)
         else part
-        for part in vars(value).values()
+        for part in parts
     ]
 
 

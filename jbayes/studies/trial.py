@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from types import CodeType
 from typing import Any
 
 from jbayes.errors import InputError, listing
@@ -41,8 +42,7 @@ class Trial:
         doubtful = [name for name in sorted(new, key=str) if self._candidates(name)]
         if not doubtful:
             return
-        statistics = reach.contents(self._design.statistics)
-        doubtful = [n for n in doubtful if not any(type(x) is str and x == n for x in statistics)]
+        doubtful = [name for name in doubtful if name not in self._words_of_statistics()]
         for name in doubtful:
             for replicates in _STRETCHES[1:] if "[" in str(name) else ():
                 if replicates.start < self._count and self._candidates(name):
@@ -54,6 +54,11 @@ class Trial:
                     f"truth names {name!r}, which no method estimates, and has no value for "
                     f"{listing(candidates)}. Correct the name, or leave it out. {hint}".strip()
                 )
+
+    def _words_of_statistics(self) -> set[str]:
+        found = list(reach.reachable(list(self._design.statistics.values())))
+        found += [x for code in found if type(code) is CodeType for x in reach.constants_in(code)]
+        return {word for word in found if type(word) is str}
 
     def _candidates(self, name: str) -> list[str]:
         """The quantities with no true value that an unknown name may have been meant for."""
