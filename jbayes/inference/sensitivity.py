@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes.errors import InputError, known_names, listing
+from jbayes.inference.edges import refuse_a_bound, refuse_a_jump
 from jbayes.inference.fit import Fit
 from jbayes.inference.mapping import DrawMap, Estimate, flattened, of_draw
 from jbayes.inference.prediction import MOST_NUMBERS, part_of
@@ -18,14 +19,16 @@ from jbayes.numerics.records import Array, Tree, Values
 from jbayes.results.draws import Draws, row_labels
 
 _BATCHES = 64
+# At how many draws the density is searched for jumps.
+_LINES = 64
 
 
 def sensitivity(fit: Fit, wrt: str | Sequence[str], of: Any = None) -> Estimate:
     """Derivatives of posterior means with respect to entries of the model's `data`.
 
     For an entry α, d E[f] / dα = Cov(f, ∂ log p / ∂α) + E[∂f / ∂α], by automatic differentiation.
-    That fails where α moves a bound of the support, so such an entry is refused. A built-in
-    model's prior is held as it is, even where it was set from the data.
+    That fails where α moves a bound of the support or a jump, so such an entry is refused. A
+    built-in model's prior is held as it is, even where it was set from the data.
 
     Args:
         fit: A fit whose model has a dict as its data.
@@ -82,8 +85,30 @@ def sensitivity(fit: Fit, wrt: str | Sequence[str], of: Any = None) -> Estimate:
     def density_at(name: str, value: np.ndarray) -> np.ndarray:
         return probe(few, data=({**alpha, name: value}, probe.data[1]))
 
+    def line(key: Array, point: Values, data: Tree) -> Array:
+        """The log density and its slope as the entries shift, each number by its own amount."""
+
+        def at_shift(shift: Array) -> Array:
+            moved = {n: data[0][0][n] + shift * data[1][n] for n in names}
+            return density(key, point, (moved, data[0][1]))
+
+        return jnp.stack(jax.jvp(at_shift, (point["/shift"],), (1.0,)))
+
+    still = {name: np.zeros_like(value) for name, value in alpha.items()}
+    count = next(iter(few.values())).shape[-1]
+    lines = DrawMap(
+        "log_density", line, model.space.in_order(few) | {"/shift": np.zeros(count)}, (both, still)
+    )
+
+    def along(name: str, draw: np.ndarray, shift: np.ndarray) -> np.ndarray:
+        sizes = np.random.default_rng(0).uniform(0.5, 1, alpha[name].shape)
+        direction = still | {name: sizes * max(np.abs(alpha[name]).max(), 1)}
+        points = {n: few[n][..., draw * count // min(count, _LINES)] for n in model.space.names}
+        return lines(points | {"/shift": shift}, data=(lines.data[0], direction))
+
     for name in names:
-        _refuse_a_bound(name, functools.partial(density_at, name), alpha[name])
+        refuse_a_bound(name, functools.partial(density_at, name), alpha[name])
+        refuse_a_jump(name, functools.partial(along, name), min(count, _LINES))
     mapped = DrawMap("log_density", terms, few, both)
     draws = draws.thinned(math.ceil(mapped.size * draws.chains * draws.length / MOST_NUMBERS))
     found, scores = mapped(flattened(draws))
@@ -154,29 +179,6 @@ def _batch_covariances(values: np.ndarray, scores: np.ndarray, chains: int) -> n
             for b in np.array_split(by_chain, count)
         ]
     )
-
-
-def _refuse_a_bound(
-    name: str, log_density: Callable[[np.ndarray], np.ndarray], value: np.ndarray
-) -> None:
-    """A bound, when moved, cuts off some draws and leaves the others' density much as it was."""
-    before = log_density(value)
-    for direction in (1, -1):
-        inside, outside, shift = 0.0, math.inf, 1e-6 * (np.abs(value).max() or 1)
-        for _ in range(60):
-            after = log_density(np.asarray(value + direction * shift))
-            alive = np.isfinite(after)
-            if alive.any() and not alive.all():
-                if np.median(before[alive] - after[alive]) < 20:
-                    raise InputError(
-                        f"{name} moves a bound of the support, where the derivative of a mean is "
-                        "not a covariance. Refit with model.with_data at two values instead."
-                    )
-                break
-            inside, outside = (shift, outside) if alive.all() else (inside, shift)
-            if alive.all() and np.median(before - after) > 1e4:
-                break
-            shift = 4 * shift if outside == math.inf else (inside + outside) / 2
 
 
 def _spread_out(draws: Draws, count: int) -> dict[str, np.ndarray]:
