@@ -190,6 +190,19 @@ def test_a_random_slope_is_the_same_from_any_origin_and_is_reported_for_the_user
     assert 65 < new[..., 1].std() < 85
 
 
+@pytest.mark.slow
+def test_a_marker_model_reports_several_slopes_for_the_users_columns():
+    rng, g = np.random.default_rng(1), np.arange(900) % 60
+    x, f = rng.normal(50, 1, 900), rng.choice(["a", "b"], 900)
+    u = rng.normal(0, [1, 2, 0.5], (60, 3))[g]
+    y = u[:, 0] + u[:, 1] * (f == "b") + u[:, 2] * (x - 50) + rng.normal(0, 0.5, 900)
+    table, genotypes = {"x": x, "f": f, "g": g, "y": y}, rng.binomial(2, 0.3, (900, 5))
+    fit = jb.sample(jb.models.markers("y ~ x + f + (f + x | g)", table, genotypes, prior="ridge"), seed=1)
+    found = fit.summary(["sd_g", "corr_g"])["mean"]
+    assert list(found[:3]) == pytest.approx([25, 2, 0.5], rel=0.25)
+    assert found["corr_g[Intercept & x]"] < -0.99
+
+
 def test_given_priors_for_a_remote_intercept_must_say_where_they_hold():
     priors = {"Subject": [HalfT(50), HalfT(20)]}
     assert "sd_Subject" in sleep(priors=priors).params

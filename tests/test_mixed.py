@@ -18,7 +18,7 @@ PEDIGREE = herd(40)
 A = tabular(PEDIGREE)
 
 
-def small_model(method, formula="y ~ x + (1 | id) + (x | pen)", relatives=None):
+def small_model(method, formula="y ~ x + (1 | id) + (x | pen)", relatives=None, **options):
     rng = np.random.default_rng(2)
     data = pd.DataFrame({"id": rng.integers(5, 15, 16), "pen": np.arange(16) % 4})
     data = data.assign(x=rng.normal(1, 1, 16), z=rng.normal(size=16), y=rng.normal(size=16))
@@ -30,6 +30,7 @@ def small_model(method, formula="y ~ x + (1 | id) + (x | pen)", relatives=None):
         beta_prior=([0.5, -1], [1, 0.5]),
         lkj=2,
         method=method,
+        **options,
     )
 
 
@@ -65,6 +66,12 @@ def test_the_interweaved_sampler_keeps_the_joint_distribution():
 def test_so_it_does_with_a_matrix_and_three_slopes():
     relatives = jb.Animal(matrix=A[:14, :14], ids=range(1, 15))
     model = small_model("gibbs", "y ~ x + (1 | id) + (x + z | pen)", relatives)
+    assert gibbs_z(model, model.sampler.blocks) < LIMIT
+
+
+@pytest.mark.slow
+def test_so_it_does_with_priors_on_centred_slopes():
+    model = small_model("gibbs", centre=True)
     assert gibbs_z(model, model.sampler.blocks) < LIMIT
 
 
