@@ -197,7 +197,9 @@ def test_a_marker_model_reports_several_slopes_for_the_users_columns():
     u = rng.normal(0, [1, 2, 0.5], (60, 3))[g]
     y = u[:, 0] + u[:, 1] * (f == "b") + u[:, 2] * (x - 50) + rng.normal(0, 0.5, 900)
     table, genotypes = {"x": x, "f": f, "g": g, "y": y}, rng.binomial(2, 0.3, (900, 5))
-    fit = jb.sample(jb.models.markers("y ~ x + f + (f + x | g)", table, genotypes, prior="ridge"), seed=1)
+    fit = jb.sample(
+        jb.models.markers("y ~ x + f + (f + x | g)", table, genotypes, prior="ridge"), seed=1
+    )
     found = fit.summary(["sd_g", "corr_g"])["mean"]
     assert list(found[:3]) == pytest.approx([25, 2, 0.5], rel=0.25)
     assert found["corr_g[Intercept & x]"] < -0.99

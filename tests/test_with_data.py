@@ -56,11 +56,18 @@ def test_so_do_other_doses_events_columns_and_limits():
 
 
 @pytest.mark.slow
-def test_calibration_holds_a_default_prior_fixed():
-    """If each data set had a prior centred on itself, one success would not rank uniformly."""
-    model = models.glm("y ~ 1", {"y": [1]})
+def test_calibration_holds_a_default_prior_fixed(monkeypatch):
+    model, fitted = models.glm("y ~ 1", {"y": [1, 0, 1]}), []
+    with_data = type(model).with_data
+
+    def recorded(self, data):
+        fitted.append(with_data(self, data))
+        return fitted[-1]
+
+    monkeypatch.setattr(type(model), "with_data", recorded)
     with ignoring_convergence():
         assert jb.calibrate(model, replicates=400, seed=1, chains=8, draws=100).passed
+    assert len(fitted) >= 400 and all(each.priors == model.priors for each in fitted)
 
 
 @pytest.mark.parametrize("name", ["mixed", "markers", "truncated", "survival"])
