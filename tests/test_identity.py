@@ -117,6 +117,23 @@ def test_a_built_in_model_may_hold_its_basis_with_other_signs(tmp_path):
         jb.load(tmp_path / "fit.nc", model)
 
 
+@pytest.mark.parametrize("family", ["poisson", "mixed"])
+def test_a_built_in_model_takes_last_digits_but_no_other_prior(tmp_path, family):
+    table = stored_cases.records().assign(year=lambda t: 2000 + t["x"], y=lambda t: 1e4 * t["y"])
+
+    def build(table, sd=3.0):
+        prior = (0.0, sd)
+        if family == "mixed":
+            return jb.models.mixed("y ~ year + (1 | group)", table, beta_prior=prior)
+        return jb.models.glm("count ~ year", table, "poisson", beta_prior=prior)
+
+    stored = identity.identity_of_model(build(table), "float64", None)
+    rounded = table.assign(year=table["year"] * (1 + 4e-16 * (table.index % 3 - 1)))
+    identity.require_same_model(stored, build(rounded), "The run", None)
+    with pytest.raises(jb.InputError, match="data"):
+        identity.require_same_model(stored, build(table, 3.01), "The run", None)
+
+
 def test_a_sketch_sees_signs_order_and_single_entries():
     x = np.random.default_rng(0).normal(size=100_000)
     stored = Sketch([x]).to_json()

@@ -6,6 +6,7 @@ version, which traces to other programs, and wherever a callback hides some of t
 """
 
 import functools
+import re
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from jbayes.model import probes
 from jbayes.model.kept import is_built_in
 from jbayes.model.model import Model
 from jbayes.model.space import Dependent
+from jbayes.model.supports import Constrained, HalfLine, Interval
 from jbayes.model.target import Target
 from jbayes.numerics.programs import precision
 from jbayes.numerics.records import Tree
@@ -29,6 +31,9 @@ from jbayes.version import __version__
 
 # The most numbers in the draws that are stored as points.
 _MOST_STORED = 4096
+# A built-in model's factorisations magnify rounding, and its inputs have been compared already.
+_LOOSER = 1000
+_NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]?\d+)?")
 _CODE, _SAMPLERS_CODE = "model's code", "sampler's code or settings"
 
 
@@ -45,12 +50,14 @@ def require_same(stored: dict[str, Any], job: Any, what: str, draws: Draws | Non
     Subject.of_job(job).require_same(stored, what, draws)
 
 
-def identity_of_model(model: Model, dtype: Any, draws: Draws) -> dict[str, Any]:
+def identity_of_model(model: Model, dtype: Any, draws: Draws | None) -> dict[str, Any]:
     """`identity` for draws that have no job."""
     return Subject.of_model(model, dtype).identity(draws)
 
 
-def require_same_model(stored: dict[str, Any], model: Model, what: str, draws: Draws) -> None:
+def require_same_model(
+    stored: dict[str, Any], model: Model, what: str, draws: Draws | None
+) -> None:
     """`require_same` for the model alone."""
     Subject.of_model(model, stored.get("dtype", "float64")).require_same(stored, what, draws)
 
@@ -122,11 +129,11 @@ class Subject:
         }
         same_versions, sampled = made_under == versions(), "settings" in same
         same_jbayes = made_under.startswith(f"jbayes {__version__} ")
-        # What a built-in model derives from its data may turn with the processor, as eigenvectors do.
-        by_density = self.target.density is not None and is_built_in(self.model.log_density)
         if stored["parameters"] != self._parameters or not same["bounds"]:
             return "parameters or their bounds", ""
-        if not (same["data"] or (by_density and same["given data"])):
+        # What a built-in model derives from its inputs may turn with the processor, as eigenvectors
+        # do. Its density then decides.
+        if not (same["data"] or (same.get("inputs") and same["invariants"])):
             return "data", ""
         if sampled and stored["sampler"] != str(self.sampler):
             return "sampler", ""
@@ -150,25 +157,27 @@ class Subject:
 
     @functools.cached_property
     def _sketches(self) -> dict[str, Sketch]:
-        supports, is_traced = self.target.space.supports, lambda node: isinstance(node, Traced)
-        entries = self.data.items() if isinstance(self.data, dict) else ()
+        supports = self.target.space.supports
+        bounds = [s for s in supports if isinstance(s, Interval | HalfLine | Constrained)]
+        # The other supports that hold numbers are a built-in model's, made from its data.
+        derived = [s for s in supports if s not in bounds and not isinstance(s, Dependent)]
         found = {
-            "bounds": Sketch(jax.tree.leaves([s for s in supports if not traced_in(s)]), each=True),
-            "data": Sketch(np.ravel(leaf) for leaf in jax.tree.leaves(self.data)),
+            "bounds": Sketch(jax.tree.leaves(bounds), each=True),
+            "data": Sketch(np.ravel(leaf) for leaf in jax.tree.leaves((self.data, derived))),
             "code": Sketch.of_tree((self.target.density, self.derived, traced_in(supports))),
         }
-        if is_built_in(self.model.log_density):
-            arrays = sorted((n, x) for n, x in entries if isinstance(x, np.ndarray))
-            found["given data"] = Sketch(arrays)
+        if self._is_built_in:
+            arrays = sorted((n, x) for n, x in self.data.items() if isinstance(x, np.ndarray))
+            found |= {"inputs": Sketch(arrays), "invariants": _invariants(self.model, self.data)}
         if self.sampler is not None:
-            settings = jax.tree.map(
-                lambda x: None if is_traced(x) else x, self.sampler, is_leaf=is_traced
-            )
-            found |= {
-                "settings": Sketch.of_tree(settings),
-                "updates": Sketch(traced_in(self.sampler)),
-            }
+            settings = jax.tree.map(_unless_traced, self.sampler, is_leaf=_is_traced)
+            found["settings"] = Sketch.of_tree(settings)
+            found["updates"] = Sketch(traced_in(self.sampler))
         return found
+
+    @property
+    def _is_built_in(self) -> bool:
+        return self.target.density is not None and is_built_in(self.model.log_density)
 
     @property
     def _parameters(self) -> str:
@@ -199,7 +208,9 @@ class Subject:
 
     def _read(self, at: dict[str, Any]) -> probes.Readings:
         functions = self._of_model + traced_in(self.sampler)
-        return probes.read(self.target.space, functions, self.data, self.dtype, at)
+        values, slack = probes.read(self.target.space, functions, self.data, self.dtype, at)
+        loose = self._is_built_in and np.dtype(self.dtype) == np.float64
+        return probes.Readings(values, slack * (_LOOSER if loose else 1))
 
     def _agree(self, readings: list[dict[str, Any]] | None) -> tuple[bool, bool]:
         """Whether the model's functions give the stored values, and whether the sampler's do."""
@@ -220,5 +231,25 @@ class Subject:
                 chains = np.arange(len(rows)) % values.shape[-1]
                 points = np.nan_to_num(values[..., -1, :][rows, ..., chains])
                 if points.size <= room:
-                    found[name], room = points.tolist(), room - points.size
+                    # Short numbers serve as well, and halve the file.
+                    found[name] = np.char.mod("%.7g", points).astype(float).tolist()
+                    room -= points.size
         return found
+
+
+def _invariants(model: Model, data: Tree) -> Sketch:
+    """To five digits: the numbers in the printed priors, and each array's length as a vector."""
+    printed = _NUMBER.findall(" ".join(getattr(model, "priors", {}).values()))
+    floats = (leaf for leaf in jax.tree.leaves(data) if leaf.dtype.kind == "f")
+    numbers = np.array([*map(float, printed), *map(np.linalg.norm, floats)])
+    # What is this small is the rounding of a zero.
+    with np.errstate(over="ignore"):
+        return Sketch([np.where(abs(numbers) < 1e-9, 0, numbers).astype(np.float32)], each=True)
+
+
+def _is_traced(node: Any) -> bool:
+    return isinstance(node, Traced)
+
+
+def _unless_traced(node: Any) -> Any:
+    return None if _is_traced(node) else node

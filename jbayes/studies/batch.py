@@ -41,16 +41,13 @@ def fit_batch(design: Design, task: Task) -> Batch:
         # Before the method, which might alter the data.
         simulated = sketch_of(datasets) if design.on_disk else None
         built, sampler = build(design, task.condition, task.method, datasets)
-        record = record_of(design, simulated, built, sampler) if simulated else {}
-        table = table_of(design, task, datasets, built, sampler)
+        results = results_of(design, task, built, sampler)
+        record = record_of(design, simulated, built, sampler, results.fits) if simulated else {}
+        table = table_of(design, task, datasets, results)
     return Batch(table, {name for _, truth in datasets for name in truth}, record)
 
 
-def table_of(
-    design: Design, task: Task, datasets: list[Any], built: list[Any], sampler: Any
-) -> "pd.DataFrame":
-    import pandas as pd
-
+def results_of(design: Design, task: Task, built: list[Any], sampler: Any) -> Results:
     if all(isinstance(item, InputError) for item in built):
         # A whole batch that fails is a mistake in the study; a lone replicate may be bad luck.
         if len(built) >= 10:
@@ -58,13 +55,16 @@ def table_of(
         problems = [str(item) for item in built]
         first = fit_batch(design, Task(task.condition, task.method, range(10))).table
         labels = list(first["parameter"].unique())
-        results = Results([labels] * len(built), {}, problems, set(range(len(built))), None)
-    elif any(isinstance(item, Exact) for item in built):
-        results = _exactly(built)
-    else:
-        results = by_sampling(design, task, built, sampler)
+        return Results([labels] * len(built), {}, problems, set(range(len(built))), None)
+    if any(isinstance(item, Exact) for item in built):
+        return _exactly(built)
+    return by_sampling(design, task, built, sampler)
 
-    count, width = len(built), len(results.labels[0])
+
+def table_of(design: Design, task: Task, datasets: list[Any], results: Results) -> "pd.DataFrame":
+    import pandas as pd
+
+    count, width = len(datasets), len(results.labels[0])
     failed = np.isin(np.arange(count), list(results.failed))
     status = np.where(
         failed, "failed", np.where(np.array(results.problems) != "", "unconverged", "converged")

@@ -20,12 +20,15 @@ PYTHON = sys.implementation.cache_tag
 _LARGEST_JOINED = 4096
 
 
-def record_of(design: Design, simulated: Sketch, built: list[Any], sampler: Any) -> dict[str, Any]:
+def record_of(
+    design: Design, simulated: Sketch, built: list[Any], sampler: Any, fits: Any = None
+) -> dict[str, Any]:
     """JSON. An exact posterior needs none of its own, as the table tells it."""
     record: dict[str, Any] = {"simulated": simulated.to_json(), "python": PYTHON}
     if any(isinstance(item, Model) for item in built):
         record["options"] = options_of(built).to_json()
-        record |= identity(job_of(design, stand_in(built)[0], sampler), None)
+        draws = None if fits is None else fits.outcome.draws
+        record |= identity(job_of(design, stand_in(built)[0], sampler), draws)
     return record
 
 

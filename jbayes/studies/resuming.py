@@ -22,7 +22,7 @@ from jbayes.numerics.programs import precision
 from jbayes.numerics.sketches import Sketch
 from jbayes.studies import agreement
 from jbayes.studies.archive import Archive
-from jbayes.studies.batch import table_of, true_values
+from jbayes.studies.batch import results_of, table_of, true_values
 from jbayes.studies.building import build
 from jbayes.studies.design import Condition, Design, Task, digest
 from jbayes.studies.fitting import job_of
@@ -95,9 +95,6 @@ def _check(design: Design, stored: Stored, datasets: list[Any]) -> dict[str, Any
     if task.method not in design.methods:
         return None
     built, sampler = build(design, task.condition, task.method, datasets)
-    renewed = None
-    if stored.doubtful or not record:
-        renewed = record_of(design, simulated, built, sampler)
     sampled = any(isinstance(item, Model) for item in built)
     _require(stored, "sampler", not record or sampled == ("options" in record))
     if sampled and record:
@@ -110,7 +107,9 @@ def _check(design: Design, stored: Stored, datasets: list[Any]) -> dict[str, Any
     suspect = record and stored.doubtful and record["python"] == PYTHON
     if not sampled or suspect or (stored.at_end and (stored.doubtful or not record)):
         _refit(design, stored, datasets, built, sampler)
-    return renewed
+    if record is None:
+        return record_of(design, simulated, built, sampler)
+    return record | {"python": PYTHON} if stored.doubtful else None
 
 
 def _refit(
@@ -120,7 +119,7 @@ def _refit(
         design, statistics={n: design.statistics[n] for n in stored.doubtful}
     )
     task, old = stored.task, stored.table
-    new = table_of(design, task, datasets, built, sampler)
+    new = table_of(design, task, datasets, results_of(design, task, built, sampler))
     _require(stored, "parameters", list(old["parameter"]) == list(new["parameter"]))
     repeated = agreement.is_repeated(old, new)
     if not (repeated or "fingerprints" in (stored.record or {})):
@@ -129,7 +128,7 @@ def _refit(
         # A second fit shows how much a statistic moves by chance; another name gives it other draws.
         if not repeated:
             task = dataclasses.replace(task, method=f"{task.method} again")
-        again = table_of(design, task, datasets, built, sampler)
+        again = table_of(design, task, datasets, results_of(design, task, built, sampler))
         for name in changed:
             by_chance = agreement.is_chance(old, new, again, name, repeated)
             _require(stored, f"statistic {name!r}", by_chance)
