@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import ignoring_convergence
 from jax.scipy.stats import norm
 from scipy import stats
 
@@ -112,3 +113,13 @@ def test_a_fit_without_a_run_is_not_loaded_with_another_model(tmp_path):
     assert jb.load(tmp_path / "fit.nc", model).model is model
     with pytest.raises(jb.InputError, match="difference in the data"):
         jb.load(tmp_path / "fit.nc", jb.models.linear("k ~ x", DATA))
+
+
+def test_loo_labels_its_rows_as_the_table_does():
+    table = DATA.assign(k=DATA["k"].mask(DATA.index == 1)).set_axis(range(100, 124))
+    draws = {"beta": np.random.default_rng(1).normal([1, 0], 0.05, (4, 500, 2))}
+    with ignoring_convergence():
+        fit = jb.Fit.from_draws(draws, model=jb.models.glm("k ~ x", table, "poisson"))
+        found = fit.loo(pointwise=True).pareto_k, fit.to_arviz().log_likelihood["y"]
+    for terms in found:
+        assert list(terms[terms.dims[-1]]) == [100, *range(102, 124)]

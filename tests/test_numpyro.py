@@ -1,12 +1,15 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from conftest import errors_of_moments
+from conftest import errors_of_moments, ignoring_convergence
 from numpyro.contrib.control_flow import scan
 from numpyro.infer.util import potential_energy
+from numpyro_zoo import ZOO
 from scipy import stats
 
 import jbayes as jb
@@ -82,17 +85,9 @@ def test_a_bound_that_the_data_move():
         jb.sensitivity(fit, "upper")
 
 
-def subsampled():
-    with numpyro.plate("rows", 10, subsample_size=5):
-        numpyro.sample("x", dist.Normal())
-
-
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (lambda: numpyro.sample("k", dist.Poisson(1.0)), "site k is a discrete"),
-        (lambda: numpyro.param("w", 1.0), "site w is a numpyro.param"),
-        (subsampled, "plate rows subsamples"),
         (lambda: numpyro.sample("y", dist.Normal(), obs=1.0), "no latent site"),
         (lambda x: None, "do not fit"),
     ],
@@ -164,3 +159,131 @@ def test_a_transformed_observation_is_not_paired_with_its_argument():
         jb.Fit.of_independent({"mu": X}, logged, "draws").plot_predictive()
     with pytest.raises(jb.InputError, match="transforms y"):
         jb.calibrate(logged)
+
+
+@pytest.mark.slow
+def test_bounds_that_move_from_step_to_step():
+    def model(y):
+        def step(last, seen):
+            x = numpyro.sample("x", dist.Uniform(last - 1, last + 1))
+            numpyro.sample("y", dist.Normal(x, 0.3), obs=seen)
+            return x, None
+
+        scan(step, 0.0, y)
+
+    y = np.array([0.5, 1, 1.5, 2])
+    paths = np.random.default_rng(1).uniform(-1, 1, (2_000_000, 4)).cumsum(1)
+    weights = stats.norm.pdf(y, paths, 0.3).prod(1)
+    mean = np.average(paths, 0, weights)
+    se = np.sqrt(weights**2 @ (paths - mean) ** 2) / weights.sum()
+    found = jb.sample(jb.from_numpyro(model, (y,)), seed=1, target_ess=4000).summary()
+    assert (abs(found["mean"] - mean) < 4 * np.hypot(found["mcse"], se)).all()
+
+
+def test_sites_that_only_look_like_those_of_obs_mask():
+    def model(y):
+        x = numpyro.sample("x_unobserved", dist.Normal().mask(False))
+        numpyro.factor("prior", dist.Normal().log_prob(x))
+        numpyro.deterministic("x", x + numpyro.sample("x_observed", dist.Normal(), obs=y))
+
+    density = jax.jit(jb.from_numpyro(model, (0.0,)).log_posterior)
+    assert density(np.ones(1)) == pytest.approx(stats.norm.logpdf([1, 0]).sum())
+
+
+@pytest.mark.parametrize("everywhere", [True, False])
+def test_a_support_holds_with_validation_off(everywhere):
+    def model(y):
+        r = numpyro.sample("r", dist.Exponential())
+        law = dist.Uniform(0, r, validate_args=None if everywhere else False)
+        numpyro.sample("y", law.mask(y < 9), obs=y)
+        if not everywhere:
+            numpyro.sample("fraction", dist.Poisson(1.0, validate_args=False), obs=0.5)
+
+    with numpyro.validation_enabled(not everywhere):
+        density = jax.jit(jax.vmap(jb.from_numpyro(model, ([1.0, 2, 3, 99],)).log_posterior))
+        below, above, further = density(np.log([[2.9], [4], [5]]))
+    assert below == -np.inf and above - further == pytest.approx(1 + 2 * np.log(5 / 4))
+
+
+def with_normal_draws(model, **centres):
+    draws = {
+        n: x + 0.1 * np.random.default_rng(1).normal(size=(4, 500)) for n, x in centres.items()
+    }
+    with ignoring_convergence():
+        return jb.Fit.from_draws(draws, model=model), draws
+
+
+def elpd(result):
+    return np.asarray(result.loo_i if hasattr(result, "loo_i") else result.elpd_i)
+
+
+def held_out(terms):
+    """By plain importance sampling, which smoothing hardly changes when the draws are close."""
+    return -np.log(np.exp(-terms).mean((0, 1)))
+
+
+def test_loo_leaves_out_the_rows_of_the_sites_named():
+    fn, (limit, y) = ZOO["censored"]
+    fit, draws = with_normal_draws(jb.from_numpyro(fn, (limit, y)), mu=0, sigma=2)
+    law = stats.norm(draws["mu"][..., None], draws["sigma"][..., None])
+    terms = np.concatenate([law.logpdf(y), law.logsf(limit)], -1)
+    for compare in (fit.loo, fit.dic, lambda: fit.predictive_density({"y": y})):
+        with pytest.raises(jb.InputError, match=r"sites y, beyond\. Choose with var_name"):
+            compare()
+    both = {"var_name": ["y", "beyond"]}
+    np.testing.assert_allclose(elpd(fit.loo(pointwise=True, **both)), held_out(terms), atol=1e-3)
+    assert fit.dic(**both).mean_deviance == pytest.approx(-2 * terms.sum(-1).mean())
+
+
+@pytest.mark.slow
+def test_loo_does_not_pool_two_responses_or_take_a_sum_for_rows():
+    fn, (z, y) = ZOO["two_responses"]
+    fit, draws = with_normal_draws(jb.from_numpyro(fn, (z, y)), mu=0.5)
+    with pytest.raises(jb.InputError, match="sites z, y"):
+        fit.loo()
+    terms = stats.poisson.logpmf(y, np.exp(draws["mu"][..., None]))
+    np.testing.assert_allclose(elpd(fit.loo(var_name="y", pointwise=True)), held_out(terms), 1e-3)
+    fit = with_normal_draws(jb.from_numpyro(*ZOO["penalised"]), mu=0.5)[0]
+    with pytest.raises(jb.InputError, match="factor penalty is one number"):
+        fit.loo(var_name="penalty")
+
+
+def test_loo_with_a_constant_row_and_a_masked_one():
+    def model(x, y):
+        slope = numpyro.sample("slope", dist.Normal())
+        numpyro.sample("y", dist.Normal(slope * x, 1).mask(x < 9), obs=y)
+
+    x, y = np.array([9.0, 0, 1]), np.array([0.0, 0.5, 1])
+    fit, draws = with_normal_draws(jb.from_numpyro(model, (x, y)), slope=1)
+    found, terms = fit.loo(pointwise=True), stats.norm.logpdf(y, draws["slope"][..., None] * x)
+    np.testing.assert_allclose(elpd(found), held_out(terms)[1:], atol=1e-3)
+    assert found.pareto_k[0] < 0.5 and list(found.pareto_k[found.pareto_k.dims[0]]) == [1, 2]
+
+
+def test_models_are_traced_in_several_threads_at_once():
+    def digest(_):
+        return jb.from_numpyro(*ZOO["state_space"]).target().density.program.digest
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(digest, range(8))) == {digest(0)}
+
+
+@pytest.mark.slow
+def test_a_study_runs_on_a_worker_with_four_threads():
+    distributed = pytest.importorskip("distributed")
+
+    def simulate(rng):
+        slope = rng.normal()
+        return {"y": slope * X + rng.normal(size=12)}, {"slope": slope}
+
+    def method(data):
+        return jb.from_numpyro(regression, (X, data["y"]))
+
+    def run(**options):
+        settings = {"replicates": 32, "seed": 1, "batch": 4, "progress": False}
+        return jb.study(simulate, {"numpyro": method}, **settings, **options).summary()
+
+    options = {"n_workers": 1, "threads_per_worker": 4, "dashboard_address": None}
+    with distributed.Client(processes=False, **options) as client:
+        found = run(client=client)
+    np.testing.assert_allclose(found["bias"], run()["bias"])

@@ -12,7 +12,8 @@ from jbayes.inference import mapping, prediction, printing, storage
 from jbayes.inference import outcome as outcomes
 from jbayes.inference.mapping import Estimate
 from jbayes.inference.outcome import Outcome
-from jbayes.inference.prediction import DIC
+from jbayes.inference.prediction import DIC, Names
+from jbayes.model.freezing import frozen
 from jbayes.model.labels import check_labels, labels_of
 from jbayes.model.model import Model
 from jbayes.model.space import check_name
@@ -24,8 +25,6 @@ from jbayes.samplers.protocol import Sampler
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
-
-Names = str | Sequence[str] | None
 
 
 class Fit:
@@ -76,7 +75,7 @@ class Fit:
             tail_index=model.tail_index if model else {},
         )
         check_labels(plain.shapes, own_dims, own_coords)
-        return cls(Outcome(plain, verdict.judge(plain)), model).warned()
+        return cls(Outcome(plain, verdict.judge(plain)), model and frozen(model)).warned()
 
     @classmethod
     def of_independent(
@@ -212,32 +211,51 @@ class Fit:
         """
         return prediction.average(self.warned()._draws, self._data, function)
 
-    def predict(self, new: Any = None, *, seed: Any = 0) -> "Fit":
+    def predict(self, new: Any = None, *, redraw: Names = None, seed: Any = 0) -> "Fit":
         """Posterior predictive draws, for the model's data or for `new`, as a fit.
 
-        `new` is a dict of the entries of `data` that differ; for a built-in model, a table of rows.
         Past 33 million numbers, the posterior's draws are evenly thinned first.
+
+        Args:
+            new: A dict of the entries of `data` that differ; for a built-in model, a table of rows;
+                for a NumPyro model, a dict of its arguments or sites.
+            redraw: Sites of a NumPyro model to draw afresh, such as the effects of new groups.
+            seed: An int or a JAX key.
         """
-        values = prediction.predict(self._draws, self.model, new, seed)
+        values = prediction.predict(self._draws, self.model, new, seed, redraw)
         return self._offspring(values, "posterior predictive draws", judged=False)
 
-    def predictive_density(self, new: Any) -> Estimate:
-        """The posterior predictive density of each observation in `new`."""
-        return prediction.predictive_density(self.warned()._draws, self.model, new)
+    def predictive_density(
+        self, new: Any, *, redraw: Names = None, var_name: Names = None
+    ) -> Estimate:
+        """The posterior predictive density of each observation in `new`.
 
-    def dic(self) -> DIC:
-        """The deviance information criterion; docs/inference.md says what its penalty is."""
-        return prediction.dic(self.warned()._draws, self.model)
+        `redraw` is as for `predict`, and `var_name` as for `loo`.
+        """
+        return prediction.predictive_density(
+            self.warned()._draws, self.model, new, redraw, var_name
+        )
 
-    def loo(self, **options: Any) -> Any:
-        """Leave-one-out cross-validation by `arviz.loo`, which takes the options."""
+    def dic(self, *, var_name: Names = None) -> DIC:
+        """The deviance information criterion. `var_name` is as for `loo`."""
+        return prediction.dic(self.warned()._draws, self.model, var_name)
+
+    def loo(self, *, var_name: Names = None, **options: Any) -> Any:
+        """Leave-one-out cross-validation by `arviz.loo`, which takes the options.
+
+        `var_name` names the sites of a NumPyro model whose rows are left out, where it has several.
+        """
         import arviz
 
-        pointwise, step = prediction.held_out_log_likelihood(self.warned()._draws, self.model)
+        draws = self.warned()._draws
+        pointwise, step = prediction.held_out_log_likelihood(draws, self.model, var_name)
         # A masked observation has the term 0 in every draw.
-        if not (counted := pointwise.any(axis=(0, -2, -1))).all():
+        rows, counted = self._rows(pointwise), pointwise.any(axis=(0, -2, -1))
+        if not counted.all():
+            rows = np.flatnonzero(counted) if rows is None else rows[counted]
             pointwise = pointwise[:, counted]
-        return arviz.loo(self._with_likelihood(pointwise, step), **options)
+        terms = {"y": prediction.with_distinct_tails(pointwise)}
+        return arviz.loo(self._with_likelihood(terms, step, rows), **options)
 
     def to_arviz(self, *, log_likelihood: bool | None = None) -> Any:
         """An `InferenceData` under ArviZ 0.x and a `DataTree` under 1.x.
@@ -245,11 +263,11 @@ class Fit:
         By default it has the pointwise log likelihood if the model gives one and it takes under
         33 million numbers. With True it always has, and the draws are thinned to that size.
         """
-        available = self.model and self.model.log_likelihood and not self._draws.running
+        available = prediction.has_log_likelihood(self.model) and not self._draws.running
         if log_likelihood or (log_likelihood is None and available):
-            pointwise, step = prediction.held_out_log_likelihood(self._draws, self.model)
+            terms, step = prediction.named_log_likelihoods(self._draws, self.model)
             if log_likelihood or step == 1:
-                return self._with_likelihood(pointwise, step)
+                return self._with_likelihood(terms, step, self._rows(terms.get("y")))
         return netcdf.to_arviz(netcdf.to_groups(self._draws))
 
     def plot_trace(self, names: Names = None) -> "Figure":
@@ -305,9 +323,20 @@ class Fit:
     def _data(self) -> Any:
         return self.model and self.model.data
 
-    def _with_likelihood(self, pointwise: np.ndarray, step: int) -> Any:
-        extra = {"log_likelihood": {"y": for_users(pointwise)[0]}}
-        return netcdf.to_arviz(netcdf.to_groups(self._draws.thinned(step), extra))
+    def _rows(self, pointwise: np.ndarray | None) -> np.ndarray | None:
+        """The table's labels for the pointwise terms of a built-in model."""
+        rows = getattr(self.model, "observed_rows", None)
+        if rows is None or pointwise is None or pointwise.shape[1:-2] != (len(rows),):
+            return None
+        return np.asarray(rows if rows.nlevels == 1 else rows.map(str))
+
+    def _with_likelihood(self, terms: Mapping[str, np.ndarray], step: int, rows: Any) -> Any:
+        extra = {"log_likelihood": {name: for_users(array)[0] for name, array in terms.items()}}
+        groups = netcdf.to_groups(self._draws.thinned(step), extra)
+        if rows is not None:
+            unlabelled = groups["log_likelihood"]
+            groups["log_likelihood"] = unlabelled.assign_coords({unlabelled["y"].dims[-1]: rows})
+        return netcdf.to_arviz(groups)
 
     def _only(self, names: Names) -> Draws:
         if names is None:

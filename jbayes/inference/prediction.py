@@ -1,6 +1,6 @@
 """Averages over the draws, predictive draws and densities, and DIC."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,16 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes.engine.plan import checked_seed, key_data
-from jbayes.errors import InputError
+from jbayes.errors import InputError, known_names
 from jbayes.inference.mapping import DrawMap, Estimate, of_draw, over_draws
 from jbayes.model.data import as_arrays
 from jbayes.model.indices import out_of_bounds
 from jbayes.model.model import Model
+from jbayes.model.sited import Mapped, Sited
 from jbayes.numerics.records import Array, Tree, Values
 from jbayes.results.draws import Draws
 
 # Results with a number for each observation are computed on evenly thinned draws beyond this size.
 MOST_NUMBERS = 2**25
+
+Names = str | Sequence[str] | None
 
 
 class DIC(NamedTuple):
@@ -66,9 +69,14 @@ def simulation(model: Any, new_rows: bool = False) -> Callable[[Array, Values, T
     return named
 
 
-def predict(draws: Draws, model: Model | None, new: Any, seed: Any) -> dict[str, np.ndarray]:
-    function, key = simulation(model, new is not None), key_data(checked_seed(seed))
-    return _over_rows("simulate", function, draws, model, new, key)[0]
+def predict(
+    draws: Draws, model: Model | None, new: Any, seed: Any, redraw: Names = None
+) -> dict[str, np.ndarray]:
+    key, redraw = key_data(checked_seed(seed)), _to_redraw(model, redraw)
+    if isinstance(model, Sited) and (new is not None or redraw):
+        mapped = model.predictor(_one_draw(draws, model), {} if new is None else new, redraw)
+        return _over_new("The NumPyro model", mapped, draws, model, key)[0]
+    return _over_rows("simulate", simulation(model, new is not None), draws, model, new, key)[0]
 
 
 def log_likelihood(draws: Draws, model: Model | None, new: Any = None) -> tuple[np.ndarray, int]:
@@ -84,13 +92,53 @@ def log_likelihood(draws: Draws, model: Model | None, new: Any = None) -> tuple[
     return _over_rows("log_likelihood", pointwise, draws, model, new)
 
 
-def held_out_log_likelihood(draws: Draws, model: Model | None) -> tuple[np.ndarray, int]:
+def held_out_log_likelihood(
+    draws: Draws, model: Model | None, var_name: Names = None
+) -> tuple[np.ndarray, int]:
     """The terms for LOO: the model's own, with effects integrated out, where it has such."""
+    if isinstance(model, Sited):
+        return _over_fitted(model.likelihood_of(var_name, pooled=False), draws, model)
+    _require_only_term(var_name)
     own = getattr(model, "held_out_log_likelihood", None)
     return own(draws) if own else log_likelihood(draws, model)
 
 
-def predictive_density(draws: Draws, model: Model | None, new: Any) -> Estimate:
+def named_log_likelihoods(draws: Draws, model: Model | None) -> tuple[dict[str, np.ndarray], int]:
+    """The same for ArviZ, with a name for each site's terms."""
+    if isinstance(model, Sited) and (function := model.site_likelihoods()):
+        return _over_fitted(function, draws, model)
+    pointwise, step = held_out_log_likelihood(draws, model)
+    return {"y": pointwise}, step
+
+
+def has_log_likelihood(model: Model | None) -> bool:
+    if isinstance(model, Sited):
+        return model.site_likelihoods() is not None
+    return model is not None and model.log_likelihood is not None
+
+
+def with_distinct_tails(pointwise: np.ndarray) -> np.ndarray:
+    """Breaks ties in the tenth digit where a row's lowest terms are all equal, as a constant's are.
+
+    The importance ratios of such a row are bounded, but ArviZ cannot fit a Pareto tail to them.
+    """
+    lowest, count = pointwise.min((-2, -1), keepdims=True), np.prod(pointwise.shape[-2:])
+    tied = (pointwise == lowest).sum((-2, -1), keepdims=True) >= min(count**0.5, count / 5)
+    if not (tied := tied & np.isfinite(lowest)).any():
+        return pointwise
+    steps = np.linspace(0, 1e-10, count).reshape(pointwise.shape[-2:])
+    return pointwise + np.where(tied, 1 + abs(lowest), 0) * steps
+
+
+def predictive_density(
+    draws: Draws, model: Model | None, new: Any, redraw: Names = None, var_name: Names = None
+) -> Estimate:
+    redraw = _to_redraw(model, redraw)
+    if isinstance(model, Sited):
+        mapped = model.density_of(_one_draw(draws, model), new, redraw, var_name)
+        terms = _over_new("The NumPyro model", mapped, draws, model)[0]
+        return mean_of(np.exp(terms), draws.groups)
+    _require_only_term(var_name)
     part_of(model, "log_likelihood")
     assert model is not None
     data = model.data_for(new)
@@ -103,10 +151,14 @@ def predictive_density(draws: Draws, model: Model | None, new: Any) -> Estimate:
     return mean_of(np.exp(log_likelihood(draws, model, new)[0]), draws.groups)
 
 
-def dic(draws: Draws, model: Model | None) -> DIC:
-    if own := getattr(model, "deviance_information", None):
-        return own(draws)
-    function = part_of(model, "log_likelihood")
+def dic(draws: Draws, model: Model | None, var_name: Names = None) -> DIC:
+    if isinstance(model, Sited):
+        function = model.likelihood_of(var_name, pooled=True)
+    else:
+        _require_only_term(var_name)
+        if own := getattr(model, "deviance_information", None):
+            return own(draws)
+        function = part_of(model, "log_likelihood")
     deviance = over_draws(
         "log_likelihood",
         lambda _, p, data: -2 * jnp.sum(function(p, data)),
@@ -117,23 +169,59 @@ def dic(draws: Draws, model: Model | None) -> DIC:
     return DIC(mean + p_d, mean, p_d)
 
 
+def _listed(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else [] if names is None else list(names)
+
+
+def _to_redraw(model: Model | None, redraw: Names) -> list[str]:
+    if (names := _listed(redraw)) and model is not None and not isinstance(model, Sited):
+        raise InputError(
+            "redraw names sites of a NumPyro model. A built-in model draws the effect of any group "
+            "with a new label, and in a jb.Model simulate decides what is drawn."
+        )
+    return names
+
+
+def _require_only_term(var_name: Names) -> None:
+    known_names("var_name", _listed(var_name), ["y"])
+
+
+def _one_draw(draws: Draws, model: Any) -> dict[str, np.ndarray]:
+    if lacking := [name for name in model.params if name not in draws.values]:
+        raise InputError(
+            f"This needs the draws of {lacking[0]}. Sample again, and name it in keep."
+        )
+    return {name: np.asarray(draws.values[name][0, ..., 0, 0], float) for name in model.params}
+
+
+def _over_fitted(function: Any, draws: Draws, model: Any) -> tuple[Tree, int]:
+    return _over_rows("log_likelihood", lambda _, p, data: function(p, data), draws, model, None)
+
+
 def _over_rows(
     label: str, function: Any, draws: Draws, model: Any, new: Any, key: np.ndarray | None = None
 ) -> tuple[Tree, int]:
     """`over_draws` for the model's data, or for `new` after some checks."""
     if new is None:
         return over_draws(label, function, draws, model.data, key, MOST_NUMBERS)
+    mapped = Mapped(function, as_arrays(model.data_for(new), "new"))
+    return _over_new(label, mapped, draws, model, key)
 
+
+def _over_new(
+    label: str, new: Mapped, draws: Draws, model: Any, key: np.ndarray | None = None
+) -> tuple[Tree, int]:
     def check(mapped: DrawMap) -> None:
         alone = jax.tree.map(lambda leaf: leaf[None], mapped.data)
-        if model.checks_indices and (faults := out_of_bounds(label, mapped.traced, alone)):
+        if model.checks_indices and (
+            faults := out_of_bounds(label, mapped.traced, alone, new.codes)
+        ):
             raise InputError(faults[0])
         read = [n for n, is_read in mapped.traced.program.reads()[1].items() if is_read]
         if model.derived and set(read) - set(model.params):
             _require_unchanged(label, read, draws, model, mapped.data)
 
-    data = as_arrays(model.data_for(new), "new")
-    return over_draws(label, function, draws, data, key, MOST_NUMBERS, check)
+    return over_draws(label, new.function, draws, new.data, key, MOST_NUMBERS, check)
 
 
 def _require_unchanged(label: str, names: list[str], draws: Draws, model: Any, data: Tree) -> None:

@@ -188,7 +188,9 @@ def _wrap(equation: Any, makers: dict[Any, Any], inside: str) -> tuple[Any, int]
 
     test, index, shifted = (equation.invars[i] for i in ((0, 2, 1) if in_take else (0, 1, 2)))
     (tested, zero), (base, length) = with_constant(test, "lt"), with_constant(shifted, "add")
-    if tested is not index or zero != 0 or not length:
+    # For a NumPy index, newer JAX makes the comparison while it traces.
+    foregone = not any(isinstance(v, core.Literal) or v in makers for v in (test, index))
+    if not (foregone or (tested is index and zero == 0)) or not length:
         return None
     same = base is index or with_constant(base, "convert_element_type")[0] is index
     return (index, int(length)) if same else None

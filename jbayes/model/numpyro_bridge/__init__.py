@@ -1,0 +1,1 @@
+"""NumPyro models. Importing this imports NumPyro, which takes most of a second."""

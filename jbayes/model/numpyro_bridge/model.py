@@ -1,0 +1,277 @@
+"""A NumPyro model as a `Model`."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbayes.errors import InputError, known_names, listing
+from jbayes.model import checks
+from jbayes.model.indices import out_of_bounds
+from jbayes.model.model import Model
+from jbayes.model.numpyro_bridge import parameters, sites
+from jbayes.model.numpyro_bridge.arguments import Call, arrays, flat, merged, traceable
+from jbayes.model.numpyro_bridge.outline import feeds_another, outline_of_fit
+from jbayes.model.numpyro_bridge.recipe import Recipe, recipe_for
+from jbayes.model.numpyro_bridge.request import Request
+from jbayes.model.sited import Mapped
+from jbayes.model.space import Dependent
+from jbayes.model.supports import Support
+from jbayes.numerics.records import Array, Tree, Values
+
+
+class NumPyroModel(Model):
+    _supports: dict[str, Support]
+    # For each observed site, the name of its predictions: its argument's, if it has one as it is.
+    _observed: dict[str, str]
+    _as_given: list[str]
+    _factors: set[str]
+    # The shape of the terms of each observed site and factor, and those of them under `scale`.
+    _shapes: dict[str, tuple[int, ...]]
+    _scaled: set[str]
+    _deterministic: list[str]
+
+    def __init__(self, call: Call, normalized: bool) -> None:
+        self._call = call
+        # Trace as many arguments as the model allows: all arrays, floats alone, or none.
+        for kinds in ("biuf", "f", ""):
+            data = traceable(call.arguments, kinds) or {}
+            try:
+                checks.trace_checked("The NumPyro model", self._inspect, data)
+                break
+            except InputError as error:
+                if not kinds or error.__cause__ is None:
+                    raise
+        self._supports = parameters.in_order(call, self._supports, data)
+        super().__init__(
+            self._log_density,
+            self._supports,
+            data,
+            log_likelihood=self._log_likelihood if self._observed else None,
+            simulate=self._simulate if self._observed else None,
+            sample_prior=self._sample_prior,
+            derived=self._derived if self._deterministic else None,
+            normalized=normalized,
+        )
+        if not self._observed and not self._factors:
+            self.remarks.append("No site of the NumPyro model is observed, so this is its prior.")
+        if codes := _fixed_negative_codes(call, data):
+            density = self.traced("log_density", self._log_density)
+            alone = jax.tree.map(lambda leaf: leaf[None], self.data)
+            if faults := out_of_bounds("The NumPyro model", density, alone, codes):
+                raise InputError(faults[0])
+
+    def with_data(self, data: Tree) -> Any:
+        """The model with some or all arguments replaced, given by name."""
+        known_names("data", data, self._call.arguments)
+        if flat(data).keys() <= flat(self.data).keys():
+            new = merged(self.data, {name: traceable(value) for name, value in data.items()})
+            if jax.tree.map(np.shape, new) == jax.tree.map(np.shape, self.data):
+                return super().with_data(new)
+        return NumPyroModel(self._call.replacing(self.data).replacing(data), bool(self.normalized))
+
+    def observed(self) -> dict[str, Array]:
+        """Not those that the model transforms, though a site may share its argument's name."""
+        return {name: self.data[name] for name in self._as_given}
+
+    def faults_in_data(self) -> str:
+        run = sites.observed(sites.run(self._call, self.data, {}))
+        outside = [n for n, s in run.items() if not np.all(sites.is_possible(s["fn"], s["value"]))]
+        sentence = (
+            f" Some observations of {listing(outside)} lie outside its distribution's support."
+        )
+        return super().faults_in_data() or sentence * bool(outside)
+
+    def predictor(self, draw: Values, new: Any, redraw: Sequence[str]) -> Mapped:
+        request, recipe = self._recipe(draw, new, redraw)
+        nodes = recipe.nodes
+        # A response that predicts no other is drawn, though its value was passed.
+        again = [
+            name
+            for name, node in nodes.items()
+            if name in request.passed and node.kind == "observed"
+            if not node.extended and not feeds_another(nodes, name)
+        ]
+        shown = {
+            name: self._observed.get(name, name)
+            for name, node in nodes.items()
+            if node.kind != "factor" and all(node.shape)
+            if node.extended or name not in recipe.kept
+            if not node.masked_as or name in self._observed
+        }
+        names = {name: node.numpyro_name for name, node in nodes.items()}
+
+        def predict(key: Array, p: Values, data: Tree) -> Values:
+            values = recipe.values(key, p, data)
+            drawn = sites.draw(recipe.call, data, values, key, recipe.redraw, names, again)
+            whole = {nodes[name].masked_as: drawn[name] for name in again}
+            return {entry: whole.get(name, drawn[name]) for name, entry in shown.items()}
+
+        return Mapped(predict, recipe.data, _fixed_negative_codes(recipe.call, recipe.data))
+
+    def density_of(self, draw: Values, new: Any, redraw: Sequence[str], var_name: Any) -> Mapped:
+        chosen = self._chosen(var_name, pooled=True)
+        request, recipe = self._recipe(draw, new, redraw)
+        for name in self._observed.keys() & chosen:
+            if name not in request.passed or recipe.nodes[name].kind != "observed":
+                raise InputError(
+                    "new must hold the observations whose density is wanted; "
+                    f"{self._observed[name]} is absent."
+                )
+            request.require_mask(name)
+        for name in self._factors.intersection(chosen):
+            request.require_rows(name)
+
+        def terms(key: Array, p: Values, data: Tree) -> Array:
+            run = sites.run(recipe.call, data, recipe.values(key, p, data), key, recipe.redraw)
+            return jnp.concatenate([_density(run[name]).ravel() for name in chosen])
+
+        return Mapped(terms, recipe.data, _fixed_negative_codes(recipe.call, recipe.data))
+
+    def likelihood_of(self, var_name: Any, pooled: bool) -> Callable[[Values, Tree], Array]:
+        chosen = self._chosen(var_name, pooled)
+        summed = [name for name in chosen if name in self._factors and not self._shapes[name]]
+        if summed and not pooled:
+            raise InputError(
+                f"The factor {summed[0]} is one number, so no row of it can be left out. "
+                "Give numpyro.factor a term for each row, not their sum."
+            )
+
+        def terms(p: Values, data: Tree) -> Array:
+            if self._scaled.intersection(chosen):
+                self.require_unchanged()
+                run = self._sites(data, p)
+                found = {name: sites.log_prob(run[name]) for name in chosen}
+            else:
+                found = self._terms(chosen, p, data)
+            return jnp.concatenate([found[name].ravel() for name in chosen])
+
+        return terms
+
+    def site_likelihoods(self) -> Callable[[Values, Tree], Values] | None:
+        chosen = [name for name, shape in self._shapes.items() if all(shape)]
+        # A lone site goes by the name that its predictions have.
+        names = self._observed if len(chosen) == 1 else {}
+
+        def terms(p: Values, data: Tree) -> Values:
+            found = self._terms(chosen, p, data)
+            return {names.get(name, name): jnp.atleast_1d(found[name]) for name in chosen}
+
+        return terms if chosen else None
+
+    def _terms(self, chosen: list[str], p: Values, data: Tree) -> dict[str, Array]:
+        """From `log_likelihood` where it has them, since a fit keeps that as it was."""
+        if self.log_likelihood is None or self._factors.intersection(chosen):
+            self.require_unchanged()
+            return sites.log_likelihoods(self._call, data, self._latent(p))
+        ends = np.cumsum([math.prod(self._shapes[name]) for name in self._observed])
+        pieces = zip(self._observed, jnp.split(self.log_likelihood(p, data), ends), strict=False)
+        return {name: piece.reshape(self._shapes[name]) for name, piece in pieces}
+
+    def _chosen(self, var_name: Any, pooled: bool) -> list[str]:
+        """The sites named. By default all, unless they may be different things."""
+        terms = sorted(self._shapes, key=self._factors.__contains__)
+        if not terms:
+            raise InputError("No site of the NumPyro model is observed, so it has no likelihood.")
+        if var_name is None and (len(terms) == 1 or (pooled and not self._factors)):
+            return terms
+        nodes = outline_of_fit(self._call, self.data, self.space.shapes())
+        held = {name: {path[-1] for path in nodes[name].sources} for name in terms}
+        if var_name is None:
+            first = held[terms[0]]
+            if first and all(each == first for each in held.values()):
+                return terms
+            raise InputError(
+                f"The model has likelihood terms from the sites {listing(terms)}. Choose with "
+                f"var_name={terms[0]!r}, or give a list of those to count together. Leave out a "
+                "factor that is part of the prior."
+            )
+        chosen: list[str] = []
+        for name in [var_name] if isinstance(var_name, str) else var_name:
+            called = [n for n in terms if name in held[n] or name == nodes[n].masked_as]
+            if name in terms or not called:
+                known_names("var_name", [name], terms)
+            chosen += [name] if name in terms else called
+        return list(dict.fromkeys(chosen))
+
+    def _recipe(self, draw: Values, new: Any, redraw: Sequence[str]) -> tuple[Request, Recipe]:
+        self.require_unchanged()
+        request = Request(self._call, self.data, self._latent(draw), new, redraw)
+        return request, recipe_for(request, [(name,) for name in self._as_given])
+
+    def _latent(self, p: Values) -> Values:
+        # NumPyro would put a stored deterministic value in, and not compute it from these data.
+        return {name: p[name] for name in self._supports}
+
+    def _sites(self, data: Tree, p: Values, *args: Any, **options: Any) -> dict[str, Any]:
+        return sites.run(self._call, data, self._latent(p), *args, **options)
+
+    def _inspect(self, data: Tree) -> None:
+        run = sites.run(self._call, data, {})
+        self._supports = {
+            name: parameters.declared(self._call, name, site)
+            for name, site in sites.latent(run).items()
+        }
+        if not self._supports:
+            raise InputError("The NumPyro model has no latent site, so there is nothing to sample.")
+        self._observed, self._as_given = {}, []
+        for name, site in sites.observed(run).items():
+            sites.require_matching_shape(name, site)
+            sources = [argument for argument, value in data.items() if value is site["value"]]
+            # Where two sites observe one argument, the second goes by its own name.
+            sources = [argument for argument in sources if argument not in self._as_given]
+            self._observed[name] = sources[0] if sources else name
+            self._as_given += sources[:1]
+        self._factors = {name for name, site in run.items() if sites.is_factor(site)}
+        terms = {name: site for name, site in run.items() if site.get("is_observed")}
+        self._shapes = {name: sites.shape_of_terms(site) for name, site in terms.items()}
+        self._scaled = {name for name, site in terms.items() if site["scale"] is not None}
+        self._deterministic = [n for n, site in run.items() if site["type"] == "deterministic"]
+
+    def _log_density(self, p: Values, data: Tree) -> Array:
+        total = 0.0
+        for name, site in self._sites(data, p).items():
+            if site["type"] != "sample":
+                continue
+            total += sites.log_prob(site).sum()
+            if name in self._supports and site["infer"].get(sites.MASKED_AS):
+                total += sites.log_prob_of_spare_entries(site).sum()
+            inside = (
+                sites.is_possible(site["fn"], site["value"]) if name in self._observed else True
+            )
+            if isinstance(self._supports.get(name), Dependent):
+                # In a Gibbs sweep another block may move this site's bounds past its value.
+                inside = site["fn"].support(site["value"])
+            if inside is not True:
+                total += jnp.where(jnp.all(inside), 0, -jnp.inf)
+        return total
+
+    def _log_likelihood(self, p: Values, data: Tree) -> Array:
+        terms = sites.log_likelihoods(self._call, data, self._latent(p))
+        return jnp.concatenate([terms[name].ravel() for name in self._observed])
+
+    def _derived(self, p: Values, data: Tree) -> Values:
+        run = self._sites(data, p)
+        return {name: run[name]["value"] for name in self._deterministic}
+
+    def _simulate(self, key: Array, p: Values, data: Tree) -> Values:
+        run = self._sites(data, p, key, redraw=self._observed)
+        return {entry: run[name]["value"] for name, entry in self._observed.items()}
+
+    def _sample_prior(self, key: Array, data: Tree) -> Values:
+        run = sites.run(self._call, data, {}, key)
+        return {name: run[name]["value"] for name in self._supports}
+
+
+def _density(site: sites.Site) -> Array:
+    possible = sites.is_possible(site["fn"], site["value"])
+    return jnp.where(possible, sites.log_prob(site, scaled=False), -jnp.inf)
+
+
+def _fixed_negative_codes(call: Call, data: Tree) -> list[Array]:
+    """Codes that set a size are not traced, but a −1 among them is a missing category too."""
+    fixed = {path: value for path, value in flat(call.arguments).items() if path not in flat(data)}
+    return [x for x in arrays(fixed).values() if x.dtype.kind == "i" and (x < 0).any()]
