@@ -116,6 +116,24 @@ def test_a_frozen_model_is_still_the_users(build, change):
     np.testing.assert_allclose(slope, Y.sum() - 6 * 0.5)
 
 
+def test_a_numpyro_fit_never_reads_new_globals(change):
+    fit = jb.sample(jb.from_numpyro(in_numpyro, (Y,)), jb.RandomWalk(), seed=1)
+    uses = [
+        fit.dic,
+        lambda: str(fit.loo()),
+        lambda: fit.predict().draws["y"],
+        lambda: fit.predict({"y": np.zeros(2)}).draws["y"],
+        lambda: fit.predictive_density({"y": np.zeros(2)}),
+    ]
+    before = [use() for use in uses]
+    change("NOISE", 7.0)
+    for use, wanted in zip(uses, before, strict=True):
+        try:
+            np.testing.assert_equal(use(), wanted)
+        except jb.InputError as error:
+            assert "has changed since the fit was made" in str(error)
+
+
 def test_a_frozen_model_can_be_pickled():
     copied = pickle.loads(pickle.dumps(frozen(normal_mean())))
     np.testing.assert_allclose(copied.log_likelihood(AT, {"y": Y}), stats.norm.logpdf(Y, 0.5))

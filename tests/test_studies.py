@@ -3,6 +3,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +12,14 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+import stored_cases
 from jax.scipy.stats import norm
 from matplotlib import pyplot
 from scipy import stats
 
 import jbayes as jb
-from jbayes.studies import batch
+from jbayes.studies import batch, building
+from jbayes.studies.design import Design
 
 ORDER = ["n", "method", "replicate", "parameter"]
 
@@ -303,3 +306,46 @@ def test_a_study_runs_with_64_bit_mode_turned_off(tmp_path):
         assert study().equals(wanted)
     finally:
         jax.config.update("jax_enable_x64", True)
+
+
+def test_threads_may_share_a_simulator_that_uses_numpyro():
+    def simulate(rng):
+        with numpyro.handlers.trace() as sites:
+            numpyro.deterministic("y", rng.normal())
+            time.sleep(0.002)
+        return sites["y"]["value"], {}
+
+    design = Design(simulate, {}, {}, 1, {})
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda _: design.datasets({}, range(10)), range(4)))
+    assert found == [design.datasets({}, range(10))] * 4
+
+
+def test_replicates_with_the_same_python_are_not_traced(monkeypatch):
+    def in_numpyro(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal()), 1), obs=y)
+
+    jobs, job_of = [], building.job_of
+    monkeypatch.setattr(building, "job_of", lambda *args: jobs.append(args) or job_of(*args))
+    methods = {"own": shrunk(1), "numpyro": lambda d, n: jb.from_numpyro(in_numpyro, (d["y"],))}
+    design = Design(simulate, methods, {}, 1, {})
+    for method in methods:
+        building.build(design, {"n": 4}, method, design.datasets({"n": 4}, range(5)))
+    assert len(jobs) == len(methods)
+
+
+@pytest.mark.parametrize("family", ["glm", "survival", "mixed", "t errors"])
+def test_built_in_models_of_new_covariates_are_fitted_together(family):
+    def simulate(rng):
+        x, noise = rng.normal(size=(2, 60))
+        return stored_cases.records().assign(x=x, y=x + noise, count=rng.poisson(np.exp(x))), {}
+
+    method = {
+        "glm": lambda d: jb.models.glm("count ~ x", d, "poisson"),
+        "survival": lambda d: jb.models.survival("time ~ x", d, event=("status", 1)),
+        "mixed": lambda d: jb.models.mixed("y ~ x + (x | group)", d),
+        "t errors": lambda d: jb.models.linear("y ~ x", d, errors="t", nu=4),
+    }[family]
+    design = Design(simulate, {"m": method}, {}, 1, {})
+    built = building.build(design, {}, "m", design.datasets({}, range(5)))[0]
+    assert all(isinstance(model, jb.Model) for model in built)

@@ -29,6 +29,8 @@ from jbayes.numerics.tracing import Traced, fingerprint, traced_in
 from jbayes.results.draws import Draws
 from jbayes.version import __version__
 
+# The supports whose numbers are bounds. Those of a built-in model's others only turn the axes.
+BOUNDED = (Interval, HalfLine, Constrained)
 # The most numbers in the draws that are stored as points.
 _MOST_STORED = 4096
 # A built-in model's factorisations magnify rounding, and its inputs have been compared already.
@@ -158,8 +160,7 @@ class Subject:
     @functools.cached_property
     def _sketches(self) -> dict[str, Sketch]:
         supports = self.target.space.supports
-        bounds = [s for s in supports if isinstance(s, Interval | HalfLine | Constrained)]
-        # The other supports that hold numbers are a built-in model's, made from its data.
+        bounds = [s for s in supports if isinstance(s, BOUNDED)]
         derived = [s for s in supports if s not in bounds and not isinstance(s, Dependent)]
         found = {
             "bounds": Sketch(jax.tree.leaves(bounds), each=True),

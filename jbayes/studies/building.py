@@ -8,7 +8,9 @@ import jax
 import numpy as np
 
 from jbayes.errors import InputError
+from jbayes.inference.identity import BOUNDED
 from jbayes.model.model import Model
+from jbayes.model.space import Dependent, Space
 from jbayes.models.exact import Exact
 from jbayes.numerics import reach
 from jbayes.numerics.tracing import fingerprint, traced_in
@@ -77,7 +79,7 @@ class _Code:
             )
 
     def _source_of(self, model: Model, sampler: Any) -> list[Any]:
-        code = model.log_density, model.derived, model.space, sampler or model.sampler
+        code = model.log_density, model.derived, _ranges(model.space), sampler or model.sampler
         entries = model.data.items() if isinstance(model.data, dict) else ()
         passed = {name for name, entry in entries if isinstance(entry, np.ndarray | jax.Array)}
         return [
@@ -95,9 +97,17 @@ class _Code:
         model = copy.copy(model)
         model.data = self._data
         kernel = job_of(self._design, [model], sampler).kernel
-        code = kernel.target.space, kernel.target.density, kernel.derived, kernel.sampler
+        code = _ranges(kernel.target.space), kernel.target.density, kernel.derived, kernel.sampler
         callbacks = [function.program.outside.callbacks for function in traced_in(code)]
         return fingerprint((code, kernel.digest, reach.contents(callbacks)))
+
+
+def _ranges(space: Space) -> list[Any]:
+    """Where the parameters lie. Axes that were turned to suit one data set serve for all."""
+    return [
+        (name, support if isinstance(support, (*BOUNDED, Dependent)) else str(support))
+        for name, support in space.items()
+    ]
 
 
 def _parts_but(passed: set[str], value: Any) -> list[Any]:

@@ -15,6 +15,7 @@ import numpy as np
 from jbayes.engine.plan import key_data
 from jbayes.errors import InputError, listing
 from jbayes.model.checks import trace_checked
+from jbayes.model.sited import numpyro_turn
 from jbayes.numerics import bits
 from jbayes.numerics.programs import compiled, to_host
 from jbayes.numerics.records import Array, Tree
@@ -59,15 +60,18 @@ class Design:
     ) -> list[tuple[Tree, Mapping[str, Any]]]:
         """Each replicate's data and true values."""
         keys = self.keys(condition, replicates)
+        # A simulator may use NumPyro's handlers, whose stack all threads share.
         if next(iter(inspect.signature(self.simulate).parameters), None) == "rng":
-            return [
-                _checked(self.simulate(np.random.default_rng(key), **condition)) for key in keys
-            ]
-        traced = trace_checked(
-            "simulate, which is JAX unless its first argument is called rng,",
-            lambda key: _checked(self.simulate(key, **condition)),
-            key_shape(),
-        )
+            with numpyro_turn:
+                return [
+                    _checked(self.simulate(np.random.default_rng(k), **condition)) for k in keys
+                ]
+        with numpyro_turn:
+            traced = trace_checked(
+                "simulate, which is JAX unless its first argument is called rng,",
+                lambda key: _checked(self.simulate(key, **condition)),
+                key_shape(),
+            )
         drawn = []
         for first in range(0, len(keys), _SIMULATED_AT_ONCE):
             args = traced, keys.take(range(first, first + _SIMULATED_AT_ONCE), axis=0, mode="clip")
