@@ -5,8 +5,9 @@ follows a parameter at whatever value stands in for that, and it sees −1 only 
 """
 
 import enum
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,11 +41,29 @@ class Report(enum.Enum):
     UNMASKABLE = enum.auto()
 
 
-class Guard:
-    """Rewrites a jaxpr so that each faulty index picks another entry than JAX would give it.
+class Rule(NamedTuple):
+    """The valid indices, for each axis that a lookup runs along."""
 
-    If it reports any faults, the results are no longer of use.
-    """
+    lengths: tuple[int, ...]
+    lowest: float
+    highest: tuple[float, ...]
+    unwrapped: bool = False
+    drops_data: bool = False
+
+    def outside(self, index: Array) -> Array:
+        return (index < self.lowest) | (index > np.squeeze(self.highest))
+
+    def diverted(self, index: Array) -> Array:
+        """Each faulty index picks another entry than JAX would give it."""
+        if self.unwrapped:
+            other = (index + 1) % self.lengths[0]
+        else:
+            other = jnp.where(index < 0, np.squeeze(self.highest), 0)
+        return jnp.where(self.outside(index), other, index).astype(index.dtype)
+
+
+class Guard:
+    """Rewrites a jaxpr to report faulty indices, or with `Report.NONE` to divert them."""
 
     def __init__(self, report: Report) -> None:
         self.report, self.count = report, 0
@@ -54,26 +73,41 @@ class Guard:
         origins = dict(zip([*jaxpr.constvars, *jaxpr.invars][::-1], given[::-1], strict=False))
         makers = {v: equation for equation in jaxpr.eqns for v in equation.outvars}
         equations = []
+        # Like indices share a check, or a Python loop would compile one for each turn.
+        alike: dict[tuple[Rule, Any], list[Any]] = {}
 
         def origin(v: Any) -> Origin:
             return Origin.CODE if isinstance(v, core.Literal) else origins.get(v, Origin.CODE)
+
+        def guarded(index: Any, rule: Rule) -> Any:
+            self.count += 1
+            if self.report is not Report.NONE:
+                alike.setdefault((rule, index.aval), []).append(index)
+                return index
+            equations.append(_equation(rule.diverted, index))
+            return equations[-1].outvars[0]
 
         for equation in jaxpr.eqns:
             operands, inputs = list(equation.invars), [origin(v) for v in equation.invars]
             outputs = [max(inputs, default=Origin.CODE)] * len(equation.outvars)
             if (wrap := _wrap(equation, makers, name)) and origin(wrap[0]) == Origin.DATA:
-                equation = self._unwrapped(*wrap).replace(outvars=equation.outvars)
+                index = guarded(wrap[0], Rule((wrap[1],), 0, (np.inf,), unwrapped=True))
+                if index is not wrap[0]:
+                    equation = equations.pop().replace(outvars=equation.outvars)
             elif equation.primitive.name in _BODIES:
                 equation, outputs = self._inside(equation, inputs)
-            elif bounds := _bounds(equation):
-                for place, (length, last) in bounds.items():
+            elif rules := _rules(equation):
+                for place, rule in rules.items():
+                    drops_data = rule.lowest < 0 and inputs[place] == Origin.DATA
                     if inputs[place] != Origin.PARAMETERS:
-                        guard = self._bounded(equation, inputs[place], length, last)
-                        equations.append(_equation(guard, operands[place]))
-                        operands[place] = equations[-1].outvars[0]
+                        operands[place] = guarded(
+                            operands[place], rule._replace(drops_data=drops_data)
+                        )
                 equation = equation.replace(invars=operands)
             equations.append(equation)
             origins.update(zip(equation.outvars, outputs, strict=True))
+        for (rule, _), indices in alike.items():
+            equations.append(_equation(functools.partial(self._check, rule), *indices))
         return jaxpr.replace(eqns=equations), [origin(v) for v in jaxpr.outvars]
 
     def _inside(self, equation: Any, inputs: list[Origin]) -> tuple[Any, list[Origin]]:
@@ -104,53 +138,36 @@ class Guard:
         params = params | {_BODIES[kind]: tuple(new) if kind == "cond" else new[0]}
         return equation.replace(params=params), [max(control, each) for each in outputs]
 
-    def _bounded(self, lookup: Any, origin: Origin, length: Array, last: Array) -> Any:
-        scatters = lookup.primitive.name.startswith("scatter")
-        # `segment_sum` drops rows with a negative index, by design.
-        lowest, drops_data = -np.inf if scatters else 0, scatters and origin == Origin.DATA
-
-        def guard(index: Array) -> Array:
-            outside = (index < lowest) | (index > last)
-            self._check(outside, jnp.where(index < 0, index - length, index), length, drops_data)
-            return jnp.where(outside, jnp.where(index < 0, last, 0), index).astype(index.dtype)
-
-        return guard
-
-    def _unwrapped(self, operand: Any, length: int) -> Any:
-        def guard(index: Array) -> Array:
-            self._check(index < 0, index, length)
-            return jnp.where(index < 0, (index + 1) % length, index).astype(index.dtype)
-
-        return _equation(guard, operand)
-
-    def _check(self, outside: Array, index: Array, length: Array, drops_data: bool = False) -> None:
-        self.count += 1
+    def _check(self, rule: Rule, *indices: Array) -> None:
+        index = jnp.stack(indices)
+        outside, length = rule.outside(index), np.array(rule.lengths, int).squeeze()
         if self.report is Report.UNMASKABLE:
-            outside &= drops_data | (length == 1)
-        if self.report is not Report.NONE:
-            first = jnp.argmax(jnp.ravel(outside))
-            found = (jnp.broadcast_to(x, outside.shape).ravel()[first] for x in (index, length))
-            checkify.check(~outside.any(), _FAULT, *(x.astype(int) for x in found))
+            outside &= rule.drops_data | (length == 1)
+        # JAX has already added the length to a negative index that reaches a lookup.
+        shown = index if rule.unwrapped else jnp.where(index < 0, index - length, index)
+        first = jnp.argmax(outside.ravel())
+        found = (jnp.broadcast_to(x, outside.shape).ravel()[first] for x in (shown, length))
+        checkify.check(~outside.any(), _FAULT, *(x.astype(int) for x in found))
 
 
 def has_lookup(jaxpr: Any) -> bool:
     """Whether there is anything to guard. It traces nothing."""
     for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
         code = equation.params.get(_BODIES.get(equation.primitive.name, ""), ())
-        if equation.primitive.name == "gather" or _bounds(equation):
+        if equation.primitive.name == "gather" or _rules(equation):
             return True
         if any(map(has_lookup, code if isinstance(code, tuple) else [code])):
             return True
     return False
 
 
-def _bounds(equation: Any) -> dict[int, tuple[Array, Array]]:
-    """For each operand of indices that may be faulty: its axes' lengths and its highest values."""
+def _rules(equation: Any) -> dict[int, Rule]:
+    """One for each operand that holds indices which may be faulty."""
     name, params, operands = equation.primitive.name, equation.params, equation.invars
     if name in ("dynamic_slice", "dynamic_update_slice"):
         shape, sizes = operands[0].aval.shape, params.get("slice_sizes") or operands[1].aval.shape
         return {
-            place: (length, length - size)
+            place: Rule((length,), 0, (length - size,))
             for place, (length, size) in enumerate(
                 zip(shape, sizes, strict=True), len(operands) - len(shape)
             )
@@ -169,7 +186,9 @@ def _bounds(equation: Any) -> dict[int, tuple[Array, Array]]:
     else:
         axes, sizes = list(numbers.scatter_dims_to_operand_dims), 1
     lengths = np.array(operands[0].aval.shape)[axes]
-    return {1: (lengths, lengths - sizes)}
+    # `segment_sum` drops rows with a negative index, by design.
+    lowest = 0 if name == "gather" else -np.inf
+    return {1: Rule(tuple(lengths.tolist()), lowest, tuple((lengths - sizes).tolist()))}
 
 
 def _wrap(equation: Any, makers: dict[Any, Any], inside: str) -> tuple[Any, int] | None:
