@@ -6,7 +6,6 @@ dependencies:
   - python>=3.11
   - pip
   - arviz>=0.22
-  - filelock>=3.12
   - formulaic>=1.2
   - h5netcdf>=1.3
   - h5py>=3.10
@@ -22,6 +21,6 @@ dependencies:
   - scipy>=1.13
   - threadpoolctl>=3.1
   - tqdm>=4.66
-  - xarray>=2024.11
+  - xarray>=2025.9
   - pip:
       - bed-reader>=1.0

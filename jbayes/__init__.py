@@ -6,8 +6,9 @@ from jbayes import conjugate, datasets, densities, models, priors, random
 from jbayes.errors import ConvergenceWarning, InputError
 from jbayes.inference.evidence import bayes_factor, evidence
 from jbayes.inference.fit import Fit, load
+from jbayes.inference.fits import Fits
 from jbayes.inference.importance import importance_sample, rejection_sample
-from jbayes.inference.many import Fits, sample_many
+from jbayes.inference.many import sample_many
 from jbayes.inference.modes import laplace, optimize
 from jbayes.inference.prior import prior_predictive
 from jbayes.inference.sample import sample
@@ -22,13 +23,13 @@ from jbayes.model.supports import covariance, integer, interval, ordered, positi
 from jbayes.models.averaging.average import average
 from jbayes.models.exact import exact
 from jbayes.numerics.records import static
-from jbayes.numerics.threads import widen_xla_pool
+from jbayes.numerics.threads import watch_for_forks, widen_xla_pool
 from jbayes.samplers.gibbs import Gibbs
 from jbayes.samplers.hastings import MetropolisHastings
 from jbayes.samplers.hmc import HMC
 from jbayes.samplers.independence import Independence
 from jbayes.samplers.nuts import NUTS
-from jbayes.samplers.protocol import Clock, Sampler
+from jbayes.samplers.protocol import Adaptation, Clock, Cost, Sampler
 from jbayes.samplers.random_walk import AdaptiveMetropolis, RandomWalk
 from jbayes.studies.calibration import calibrate
 from jbayes.studies.study import load_study, study
@@ -36,14 +37,17 @@ from jbayes.version import __version__
 
 jax.config.update("jax_enable_x64", True)
 widen_xla_pool()
+watch_for_forks()
 
 __all__ = [
     "HMC",
     "NUTS",
+    "Adaptation",
     "AdaptiveMetropolis",
     "Animal",
     "Clock",
     "ConvergenceWarning",
+    "Cost",
     "Fit",
     "Fits",
     "Genotypes",

@@ -121,6 +121,7 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--draws", type=int, default=1000)
     demo.add_argument("--seed", type=int, default=1)
     demo.add_argument("--device", help="cpu, gpu or tpu; by default the best that JAX finds")
+    demo.add_argument("--dtype", choices=("float64", "float32"))
     demo.set_defaults(run=_demo)
     return parser
 
@@ -132,6 +133,7 @@ def _add_shared(command: argparse.ArgumentParser, priors: list[str], default: st
     command.add_argument("--g", type=float, help="for --prior g; by default the number of rows")
     command.add_argument("--seed", type=int)
     command.add_argument("--chains", type=int)
+    command.add_argument("--dtype", choices=("float64", "float32"), help="float64 except on a TPU")
     command.add_argument("--max-time", type=float, metavar="SECONDS")
     command.add_argument("--device", help="cpu, gpu or tpu; by default the best that JAX finds")
     reading = command.add_argument_group("reading")
@@ -271,7 +273,9 @@ def _prior(options: argparse.Namespace) -> Any:
 
 
 def _running(options: argparse.Namespace) -> dict[str, Any]:
-    given = {name: vars(options)[name] for name in ("seed", "chains", "max_time", "device")}
+    given = {
+        name: vars(options)[name] for name in ("seed", "chains", "max_time", "device", "dtype")
+    }
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -323,7 +327,7 @@ def _info(_: argparse.Namespace) -> int:
     import platform
     from importlib.metadata import version
 
-    from jbayes.engine.layout import describe_devices, find_devices
+    from jbayes.numerics.devices import describe_devices, find_devices
 
     print(f"jbayes {__version__} on Python {platform.python_version()}, {platform.platform()}")
     print(f"Device: {describe_devices(find_devices(None))}")
@@ -334,4 +338,8 @@ def _info(_: argparse.Namespace) -> int:
 def _demo(options: argparse.Namespace) -> int:
     from jbayes import demo
 
-    return 0 if demo.run(options.chains, options.draws, options.seed, options.device) else 1
+    return (
+        0
+        if demo.run(options.chains, options.draws, options.seed, options.device, options.dtype)
+        else 1
+    )

@@ -9,7 +9,7 @@ import jbayes as jb
 _COLUMNS = "{:<22}{:>17}{:>19}{:>15}{:>8}{:>10}{:>9}{:>12}  {}"
 
 
-def run(chains: int, draws: int, seed: int, device: str | None) -> bool:
+def run(chains: int, draws: int, seed: int, device: str | None, dtype: str | None) -> bool:
     """Print the table, and return whether every fit converged."""
     model = jb.models.dose_response(jb.datasets.beetles())
     samplers = {
@@ -24,7 +24,12 @@ def run(chains: int, draws: int, seed: int, device: str | None) -> bool:
     }
     warmup, converged = draws // 2, True
     for row, (name, sampler) in enumerate(samplers.items()):
-        settings: dict[str, Any] = {"chains": chains, "seed": seed, "device": device}
+        settings: dict[str, Any] = {
+            "chains": chains,
+            "seed": seed,
+            "device": device,
+            "dtype": dtype,
+        }
         _compile(model, sampler, settings)
         began = time.perf_counter()
         fit = jb.sample(model, sampler, warmup=warmup, draws=draws, **settings)

@@ -14,21 +14,24 @@ from benchmarks import (
     accuracy,
     animal,
     default,
+    deviceless,
     engine,
     genomic,
     genomic_size,
     interfaces,
+    many,
     regression,
     studies,
 )
 
 import jbayes as jb
-from jbayes.engine.layout import describe_devices, find_devices
+from jbayes.numerics.devices import describe_devices, find_devices
 
 SUITES = {
     "engine": lambda options: engine.run(options.repeats),
     "warm": lambda options: default.warm(options.repeats, options.only),
     "accuracy": lambda options: accuracy.run(options.only),
+    "many": lambda options: many.run(options.repeats, options.only),
     "studies": lambda options: studies.run(options.only),
     "accelerator": lambda options: accelerator.run(),
     "regression": lambda options: regression.run(options.repeats, options.only),
@@ -39,12 +42,16 @@ SUITES = {
     "marker-runs": lambda options: genomic.convergence(options.only),
     "marker-agreement": lambda options: genomic.agreement(options.only),
     "genetic-size": lambda options: genomic_size.run(options.only),
+    # Last, and run only on request.
+    "deviceless": lambda options: deviceless.run(options.only),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument(
+        "suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all but deviceless"
+    )
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", nargs="*", default=[], help="names of posteriors or cases")
     options = parser.parse_args()
@@ -53,7 +60,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     versions = f"jbayes {jb.__version__}, JAX {jax.__version__}, Python {platform.python_version()}"
     print(f"{versions}; {describe_devices(find_devices(None))}")
-    for name in options.suites or SUITES:
+    for name in options.suites or list(SUITES)[:-1]:
         print()
         SUITES[name](options)
 

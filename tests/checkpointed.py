@@ -5,7 +5,8 @@ import sys
 from cases import poisson_model
 
 import jbayes as jb
-from jbayes.engine import checkpoint, run
+from jbayes.engine.batch import Batch
+from jbayes.engine.storing import checkpoint
 
 
 def sample(folder, **changes):
@@ -16,12 +17,10 @@ def sample(folder, **changes):
     return jb.sample(**{"model": model, "sampler": jb.AdaptiveMetropolis()} | settings | changes)
 
 
-def save_constantly(set_attribute=setattr, **options):
+def save_constantly(set_attribute=setattr):
     set_attribute(checkpoint, "INTERVAL", 0)
     set_attribute(checkpoint, "_IDLE_FOR_EACH_SECOND", 0)
-    # Chunks are sized by this pace, so each has at most 60 iterations.
-    pace = property(lambda self: run._CHUNK_SECONDS / 60, lambda self, value: None)
-    set_attribute(run.Run, "_seconds_an_iteration", pace, **options)
+    set_attribute(Batch, "_records_in_time", lambda self, cohort, stride: max(60 // stride, 1))
 
 
 if __name__ == "__main__":

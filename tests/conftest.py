@@ -31,6 +31,11 @@ def errors_of_moments(fit, name, mean, sd):
     return np.abs(columns["mean"] / columns["mcse"])[0]
 
 
+def by_default(quick, names):
+    """Cases to parametrize with, of which all but `quick` are slow."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
 def ignoring_convergence():
     return warnings.catch_warnings(action="ignore", category=jb.ConvergenceWarning)
 

@@ -41,7 +41,7 @@ SAMPLERS = {
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_means_sds_and_acceptance(name):
     sampler, acceptance = SAMPLERS[name]
-    draws = 100 if sampler.needs_gradient else 1500
+    draws = 100 if isinstance(sampler, jb.HMC | jb.NUTS) else 1500
     fit = jb.sample(beetles(), sampler, chains=512, draws=draws, seed=1)
     assert fit.converged
     for parameter, (mean, sd) in BEETLE_MOMENTS.items():

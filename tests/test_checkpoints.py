@@ -12,7 +12,7 @@ from cases import poisson_model
 from checkpointed import sample, save_constantly
 
 import jbayes as jb
-from jbayes.engine.checkpoint import Checkpoint
+from jbayes.engine.storing.checkpoint import Checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def fail_at_write(monkeypatch, number):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         savez(file, **arrays)
 
-    save_constantly(monkeypatch.setattr, raising=False)
+    save_constantly(monkeypatch.setattr)
     monkeypatch.setattr(np, "savez", full_disk)
 
 
@@ -60,7 +60,9 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path, unbroken, kills):
         time.sleep(delay)
         process.kill()
         assert process.wait() == -signal.SIGKILL
-        stages.add(Checkpoint(tmp_path).load().snapshot.facts["course"]["stage"])
+        stages.add(
+            Checkpoint(tmp_path).load().snapshot.facts["batches"][0]["cohorts"][0]["state"]["stage"]
+        )
     assert kills < 20 or {"learn", "draw"} <= stages
     assert identical(sample(tmp_path, seed=None, chains=None), unbroken)
     assert identical(sample(tmp_path), unbroken)
@@ -94,7 +96,7 @@ def test_a_full_disk_again_and_again(tmp_path, unbroken, monkeypatch):
 
 def test_damage_falls_back_or_is_named(tmp_path, unbroken, monkeypatch):
     with monkeypatch.context() as patch:
-        save_constantly(patch.setattr, raising=False)
+        save_constantly(patch.setattr)
         sample(tmp_path)
     os.truncate(tmp_path / newest(tmp_path), 300)
     assert identical(sample(tmp_path), unbroken)

@@ -14,7 +14,8 @@ from cases import normal_model, poisson_gibbs, poisson_model
 from conftest import errors_of_moments, ignoring_convergence
 
 import jbayes as jb
-from jbayes.engine import run
+from jbayes.engine import batch
+from jbayes.engine.executing.progress import Progress
 from jbayes.samplers.metropolis import Point, accept
 
 MODEL = normal_model([1.0, -2.0], [1.0, 0.5])
@@ -33,7 +34,7 @@ def same(first, second):
 def test_one_seed_gives_the_same_draws_however_the_run_is_cut(monkeypatch):
     fit, open_ended = adaptive(), jb.sample(MODEL)
     assert same(fit, adaptive(seed=jax.random.key(1))) and not same(fit, adaptive(seed=2))
-    monkeypatch.setattr(run, "_CHUNK_SECONDS", 1e-4)
+    monkeypatch.setattr(batch, "CHUNK_SECONDS", 1e-4)
     assert same(fit, adaptive()) and same(open_ended, jb.sample(MODEL, seed=open_ended.seed))
     kept = adaptive(keep_warmup=True)
     assert same(fit, kept) and kept.warmup_draws["x"].shape == (64, 200, 2)
@@ -112,6 +113,7 @@ def test_running_summaries_match_stored_draws():
     np.testing.assert_allclose(running["mean"] - 1e9, whole["mean"] - 1e9, rtol=1e-5)
     np.testing.assert_allclose(running["sd"], whole["sd"], rtol=1e-5)
     np.testing.assert_allclose(running["mcse"], whole["mcse"], rtol=0.3)
+    assert 8 < len(slim.raw.running["big"].counts) < 200
     with pytest.raises(KeyError, match="keep"):
         slim.draws["big"]
     with pytest.warns(jb.ConvergenceWarning, match="disagree"):
@@ -149,7 +151,7 @@ def test_a_saved_fit_opens_whole_and_goes_on(tmp_path):
 
 
 def test_progress_shows_on_request_and_stays_out_of_logs(capsys, monkeypatch):
-    monkeypatch.setattr("jbayes.engine.progress._DELAY", 0)
+    monkeypatch.setattr("jbayes.engine.executing.progress._DELAY", 0)
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     settings = {"chains": 2048, "draws": 10, "seed": 1}
     jb.sample(poisson_model(), poisson_gibbs(), **settings)
@@ -171,8 +173,8 @@ def test_ctrl_c_keeps_what_was_drawn(monkeypatch):
     # A job that a shell puts in the background starts with Ctrl-C ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch:
-        patch.setattr(run, "_CHUNK_SECONDS", 1e-4)
-        patch.setattr(run.Progress, "show", interrupt)
+        patch.setattr(batch, "CHUNK_SECONDS", 1e-4)
+        patch.setattr(Progress, "show", interrupt)
         part = adaptive(draws=2000)
     assert "interrupted" in part.notes[0] and 500 < part.info["draws"] < 2000
     assert same(part.extend(2000 - part.info["draws"]), whole)
@@ -230,8 +232,7 @@ def test_a_high_target_does_not_feed_on_its_own_warm_up():
 
 
 def test_running_summaries_go_on_from_the_middle_of_their_first_batch(monkeypatch):
-    monkeypatch.setattr(run, "_CHUNK_SECONDS", 1e-9)
-    monkeypatch.setattr(jb.Gibbs, "first_window", lambda *_: 2)
+    monkeypatch.setattr(batch.Batch, "_records_in_time", lambda *_: 2)
     settings = {"chains": 24, "warmup": 0, "keep": [], "seed": 1}
     with ignoring_convergence():
         cut = jb.sample(poisson_model(), poisson_gibbs(), draws=100, max_time=1e-9, **settings)

@@ -1,283 +1,184 @@
-"""The host loop: it takes a run through its legs, a compiled chunk at a time."""
+"""A whole run: its batches of data sets take turns on the cores or the devices."""
 
-import copy
+import collections
+import contextlib
 import dataclasses
-import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from jbayes.engine import store, warmup
-from jbayes.engine.chains import Chains
-from jbayes.engine.chunk import Order
-from jbayes.engine.course import Course
-from jbayes.engine.plan import Plan
-from jbayes.engine.progress import Progress
-from jbayes.engine.recorder import Recorder
-from jbayes.engine.starts import Starts
-from jbayes.errors import listing
-from jbayes.model.data import cast
-from jbayes.numerics.records import Tree
-from jbayes.results import verdict
-from jbayes.results.draws import Draws
-from jbayes.results.verdict import Verdict
-from jbayes.samplers.protocol import Window
+from jbayes.engine import batch as batches
+from jbayes.engine import schedule
+from jbayes.engine.batch import Batch
+from jbayes.engine.executing.chains import Chains
+from jbayes.engine.executing.programs import Programs, Resident
+from jbayes.engine.executing.progress import Progress
+from jbayes.engine.job import Job
+from jbayes.engine.settings import Settings
+from jbayes.engine.starting import choices
+from jbayes.engine.starting.given import chains_in
+from jbayes.engine.storing import memory
+from jbayes.engine.thresholds import FEWEST_DRAWS
+from jbayes.errors import InputError
+from jbayes.numerics.programs import precision
+from jbayes.numerics.threads import in_parallel, single_threaded_blas
 
-# How often the loop comes back to show progress, notice Ctrl-C and write checkpoints.
-_CHUNK_SECONDS = 0.3
-# Fewer chains than this reach no useful ESS unless each is long enough to be judged alone.
-_MANY_CHAINS, _LONG_CHAIN_ESS = 64, 6
-_RESTART_REASONS = (
-    "were not finite or could not move",
-    "sat where the posterior has negligible mass",
-)
+# Threads that run batches meet this seldom, in chunks, since each then waits for the others.
+_CHUNKS_A_ROUND = 4
 
 
-class Snapshot(NamedTuple):
-    """With the draws so far, all that is needed to go on bit for bit. `facts` is plain JSON."""
+class Group(NamedTuple):
+    """Data sets that one program serves: their places in the call, and a key for each."""
 
-    facts: dict[str, Any]
-    arrays: list[np.ndarray]
+    job: Job
+    places: np.ndarray
+    keys: np.ndarray
+    # By place in the group, why one cannot be fitted. Another's data stand in for it.
+    refused: dict[int, str]
 
 
 class Run:
-    def __init__(self, chains: Chains, plan: Plan, labels: Draws) -> None:
-        """`labels` has no draws yet, only what describes them."""
-        self.chains, self.plan, self._labels = chains, plan, labels
-        self.layout, self.kernel = chains.layout, chains.workers.kernel
-        first = self.kernel.sampler.first_window(self.kernel.target.size)
-        self.course = Course(max(first, 32 // self.layout.chains))
-        self.recorder = Recorder(chains, self.course, plan.keep_warmup)
-        # By data set: "notes" to report, "doubts" that draws cannot show, and why it was "refused".
-        self.remarks: dict[str, dict[str, Any]] = {"notes": {}, "doubts": {}, "refused": {}}
-        self.groups = np.zeros(self.layout.chains, int)
-        self.restarts = np.zeros((self.layout.datasets, len(_RESTART_REASONS)), int)
-        # The watched values halfway through the last window that was learnt from.
-        self.midway = np.zeros((self.layout.datasets, 0, self.layout.chains))
-        self.unsettled = np.zeros((self.layout.datasets, len(self.kernel.target.space.names)), bool)
-        # The sampler's counts in this window, or in all kept draws.
-        self.counts = chains.blank_counts()
-        self._seconds_an_iteration = _CHUNK_SECONDS / first
-        self._judged: tuple[int, Draws, list[Verdict]] | None = None
+    def __init__(
+        self, groups: Sequence[Group], programs: Sequence[Programs], settings: Settings, init: Any
+    ) -> None:
+        self.groups = [g._replace(job=p.job) for g, p in zip(groups, programs, strict=True)]
+        self.settings, self.job = settings, programs[0].job
+        self._resident = Resident(self.job.dtype)
+        # Each batch, and the places in the call of its data sets.
+        self.batches: list[Batch] = []
+        self.places: list[np.ndarray] = []
+        for group, own in zip(self.groups, programs, strict=True):
+            given, size = own.job.parse_init(init, own.layout.chains), own.layout.batch
+            for first in range(0, len(group.places), size):
+                rows = np.arange(first, min(first + size, len(group.places)))
+                failed = {
+                    i - first: why for i, why in group.refused.items() if 0 <= i - first < size
+                }
+                chains = Chains(own, rows, group.keys[rows])
+                self.batches.append(Batch(chains, len(rows), settings, given, failed))
+                self.places.append(group.places[rows])
 
-    def start(self, starts: Starts) -> None:
-        self.groups = starts.groups
-        self.remarks["notes"] = {str(i): notes for i, notes in starts.notes.items()}
-        self.remarks["doubts"] = {str(i): doubt for i, doubt in starts.doubts.items()}
-        self.refuse(starts.failed)
-        self.chains.start(starts.theta)
-        self.course.begin(self.plan)
+    @staticmethod
+    def planned(groups: Sequence[Group], settings: Settings, init: Any) -> "Run":
+        """A run before its first iteration, with all that `settings` leaves open chosen."""
+        job, resident = groups[0].job, Resident(groups[0].job.dtype)
+        chains = settings.chains or chains_in(init, job.kernel.target)
+        if job.many:
+            chains = chains or min(choices.chain_count(group.job) for group in groups)
+        groups = [group._replace(refused=group.job.overruns() | group.refused) for group in groups]
+        if all(len(group.refused) == len(group.places) for group in groups):
+            raise InputError(groups[0].refused[0])
+        _require_room(groups, settings.for_run(chains or 1, job.dtype.name, job.many))
+        with host_arithmetic(job.dtype):
+            programs = [choices.choose(group.job, chains, group.keys, resident) for group in groups]
+        settings = settings.for_run(programs[0].layout.chains, job.dtype.name, job.many)
+        _require_room(groups, settings)
+        run = Run(groups, programs, settings, init)
+        run._resident = resident
+        return run
 
-    def refuse(self, reasons: dict[int, str]) -> None:
-        """Mark data sets as failed whose places others have taken."""
-        self.remarks["refused"] |= {str(index): reason for index, reason in reasons.items()}
+    @property
+    def done(self) -> bool:
+        return not any(batch.unfinished for batch in self.batches)
+
+    @property
+    def has_started(self) -> bool:
+        """Whether any data set has started."""
+        return any(batch.cohorts for batch in self.batches)
 
     def go(self, progress: Progress, interrupted: Callable[["Run"], bool]) -> None:
-        """Run until done, out of time, or `interrupted`, which is asked after every chunk."""
-        course, began = self.course, time.monotonic()
-        while course.stage != "done":
-            self._chunk()
-            if course.stage == "draw":
-                progress.show(
-                    "sampling", course.draws, (course.stop - course.warmup) // course.thin
-                )
-            else:
-                progress.show("warm-up", course.iteration, self.plan.warmup)
-            if course.iteration == course.stop:
-                self._end_draws() if course.stage == "draw" else self._end_window()
-            if interrupted(self):
-                return
-            if course.stage != "done":
-                self._mind_the_time(time.monotonic() - began)
+        """Run until done, or until `interrupted`, which is asked every second or so."""
+        job, began = self.job, time.monotonic()
+        waiting = collections.deque(batch for batch in self.batches if batch.unfinished)
+        running: list[Batch | None] = [None] * (job.workers if job.many else 1)
+        seconds = _CHUNKS_A_ROUND * batches.CHUNK_SECONDS * job.many
 
-    def draws(self) -> Draws:
-        """The draws so far."""
-        for array in self.recorder.records.values.values():
-            array[[int(index) for index in self.remarks["refused"]]] = (
-                np.nan if array.dtype.kind == "f" else 0
-            )
-        return dataclasses.replace(
-            self._labels,
-            groups=self.groups,
-            counts=self.counts,
-            iterations=self.course.iteration - self.course.warmup,
-            **self.recorder.contents(),
-        )
+        def work(worker: int) -> None:
+            devices = [job.devices[worker % len(job.devices)]] if job.many else job.devices
+            while batch := running[worker] or _next_of(waiting):
+                if not batch.chains.devices:
+                    batch.chains.move_to(devices, self._resident)
+                running[worker], before = batch, batch.unfinished
+                with host_arithmetic(job.dtype):
+                    batch.step(began)
+                # Once few of a batch's data sets are left, the other batches go first.
+                if not batch.unfinished or before > batch.count / 8 >= batch.unfinished:
+                    batch.chains.leave_devices()
+                    running[worker] = None
+                    waiting.extend([batch] * bool(batch.unfinished))
+                if time.monotonic() >= deadline:
+                    return
 
-    def result(self) -> tuple[Draws, list[Verdict]]:
-        """The draws so far, and a verdict for each data set."""
-        draws, verdicts = self._judge(provisional=False)
-        return draws, [self._annotated(index, judged) for index, judged in enumerate(verdicts)]
+        try:
+            while waiting or any(running):
+                deadline = time.monotonic() + seconds
+                in_parallel(work, range(len(running)), len(running))
+                self._show(progress)
+                if interrupted(self):
+                    return
+        finally:
+            for batch in self.batches:
+                batch.chains.leave_devices()
+            self._resident = Resident(job.dtype)
 
-    def snapshot(self) -> Snapshot:
-        facts = {
-            "plan": dataclasses.asdict(self.plan),
-            "layout": dataclasses.asdict(self.layout),
-            "course": dataclasses.asdict(self.course),
-            "remarks": copy.deepcopy(self.remarks),
-        }
-        return Snapshot(facts, jax.tree.leaves(self._changing()))
+    def interrupt(self) -> bool:
+        """End the draws that have begun, and say whether there are any."""
+        drawn = False
+        for batch in self.batches:
+            for cohort in batch.cohorts or ():
+                drawn |= cohort.state.draws > 0
+                if cohort.state.stage == "draw" and cohort.state.draws:
+                    cohort.state = dataclasses.replace(
+                        cohort.state, stage="done", cut_short_by="interrupt"
+                    )
+        return drawn
 
-    def restore(self, snapshot: Snapshot, draws: Draws) -> None:
-        vars(self.course).update(copy.deepcopy(snapshot.facts["course"]))
-        self.remarks, recorder = copy.deepcopy(snapshot.facts["remarks"]), self.recorder
-        arrays = jax.tree.structure(self._changing()).unflatten(map(np.array, snapshot.arrays))
-        self.chains.carry, self.chains.tuning, recorder.running, recorder.watch = arrays[:4]
-        self.groups, self.restarts, self.counts, self.midway, self.unsettled = arrays[4:]
-        if self.course.draws:
-            recorder.records = recorder.records._replace(values=draws.values, stats=draws.stats)
-        recorder.warmup = draws.warmup or recorder.warmup
-        if self.course.stage != "done":
-            recorder.make_room()
+    def extend(self, draws: int) -> None:
+        """Make every data set go on until it has `draws` more than the longest has now."""
+        every = [(batch, cohort) for batch in self.batches for cohort in batch.cohorts or ()]
+        total = draws + max(cohort.state.draws for _, cohort in every)
+        required = self.settings.required_ess
+        self.change_settings(draws=total, target_ess=required, max_time=None)
+        _require_room(self.groups, self.settings)
+        for batch, cohort in every:
+            if not cohort.state.in_warmup:
+                state = dataclasses.replace(cohort.state, cut_short_by="")
+                batch.move_on(cohort, schedule.extended(state, total - state.draws))
 
-    def _changing(self) -> Tree:
-        recorded = self.recorder.running, self.recorder.watch
-        own = self.groups, self.restarts, self.counts, self.midway, self.unsettled
-        return self.chains.carry, self.chains.tuning, *recorded, *own
+    def change_settings(self, **changes: Any) -> None:
+        self.settings = dataclasses.replace(self.settings, **changes)
+        for batch in self.batches:
+            batch.settings = self.settings
 
-    def _chunk(self) -> None:
-        course = self.course
-        if course.iteration == course.origin:
-            self.recorder.begin_leg()
-            if course.draws == 0:
-                self.counts = self.chains.blank_counts()
-        stride, left, accumulated = self.recorder.next_records()
-        affordable = int(_CHUNK_SECONDS / self._seconds_an_iteration / stride)
-        records, lead = min(left // stride, max(affordable, 1)), left % stride
-        order = Order(
-            course.iteration, records, stride, lead, course.origin, course.gain, accumulated
-        )
-        began = time.perf_counter()
-        counts = self.chains.advance(order, self.recorder.take, watching=course.stage != "draw")
-        iterations = lead + records * stride
-        self._seconds_an_iteration = (time.perf_counter() - began) / iterations
-        course.iteration += iterations
-        self.counts = {name: total + counts[name] for name, total in self.counts.items()}
-        self.recorder.after_chunk()
+    def _show(self, progress: Progress) -> None:
+        batch = self.batches[0]
+        if self.job.many:
+            total = sum(map(len, self.places))
+            progress.show("data sets", total - sum(b.unfinished for b in self.batches), total)
+        elif batch.cohorts and (state := batch.cohorts[0].state).in_warmup:
+            progress.show("warm-up", state.iteration, self.settings.warmup)
+        elif batch.cohorts:
+            progress.show("sampling", state.draws, state.planned_draws)
 
-    def _end_window(self) -> None:
-        course = self.course
-        length = course.stop - course.origin
-        course.charge(self._typical("evaluations", length, default=1))
-        if course.stage != "rest":
-            self._adapt(length)
-        else:
-            troubled = warmup.troubled(self.counts, length, self.layout.datasets)
-            self._calm(troubled)
-            course.after_rest(self.plan, troubled)
-            if not course.queue and self.layout.chains >= _MANY_CHAINS:
-                end = self.recorder.watch.parameters[:, -1]
-                self.unsettled = warmup.unsettled(self.midway, end, self.kernel.target.space)
-        if course.stage == "learn" and not course.queue:
-            mixed, ess_a_chain = np.zeros(self.layout.datasets, bool), np.ones(1)
-            if course.windows > 1:
-                size = self.kernel.target.size
-                mixed, ess_a_chain = warmup.mixing(self.recorder.watch, self.layout.chains, size)
-            records = self.recorder.watch.parameters.shape[1]
-            course.after_open_window(self.plan, mixed[self._live()], ess_a_chain, records)
-        course.next_leg(self.plan)
 
-    def _adapt(self, length: int) -> None:
-        course, chains, watch = self.course, self.chains, self.recorder.watch
-        health = warmup.health(watch, self.kernel.target.size, length, course.windows)
-        window = Window(
-            observed=watch.observed,
-            usable=health.usable,
-            iterations=length,
-            elapsed=course.iteration,
-            index=course.windows,
-            stage=course.stage,
-        )
-        before = chains.carry.state, chains.tuning
-        after = self.kernel.sampler.adapt(*before, window)
-        state, chains.tuning = jax.tree.map(lambda x, old: np.array(x, old.dtype), after, before)
-        if course.stage == "learn":
-            self.restarts += warmup.restart(state, health, self.groups)
-        chains.carry = chains.carry._replace(state=state)
-        course.windows += 1
-        if course.stage != "settle":
-            self.midway = watch.parameters[:, watch.parameters.shape[1] // 2].copy()
+@contextlib.contextmanager
+def host_arithmetic(dtype: Any) -> Iterator[None]:
+    """Starts and tuning meet NaNs and infinities as a matter of course, and deal with them."""
+    with np.errstate(all="ignore"), single_threaded_blas(), precision(dtype):
+        yield
 
-    def _end_draws(self) -> None:
-        course = self.course
-        course.charge(self._typical("evaluations", course.iteration - course.warmup, default=1))
-        draws, required = self.draws(), self.plan.required_ess
-        if course.weakest is not None and self.plan.draws is None:
-            # While the weakest scalar is a little short, the others need no second look.
-            ess = verdict.ess_of(draws, course.weakest)
-            if 0.6 * required < ess < required and draws.length < self.plan.most_draws // 2:
-                course.draw_more(2 * math.ceil(draws.length * (1.07 * required / ess - 1) / 2))
-                course.weakest = None
-                return
-        draws, judged = self._judge(provisional=self.plan.draws is None)
-        verdicts = [self._annotated(index, each) for index, each in enumerate(judged)]
-        course.after_draws(self.plan, verdicts, store.room_for(draws))
-        if course.stage not in ("draw", "done"):
-            self._calm(np.array(["divergences" in v.failures for v in verdicts]))
 
-    def _calm(self, troubled: np.ndarray) -> None:
-        calmer = self.kernel.sampler.calm(self.chains.tuning, troubled)
-        self.chains.tuning = cast(calmer, self.chains.workers.dtype)
+def _next_of(waiting: collections.deque[Batch]) -> Batch | None:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None
 
-    def _mind_the_time(self, elapsed: float) -> None:
-        """An open warm-up may take half of the time. A run that is cut short still draws a little."""
-        course, limit = self.course, self.plan.seconds
-        sentence = f"The run reached its limit of {limit:g} s; raise max_time."
-        if course.stage == "draw":
-            if elapsed >= limit and course.draws > 0:
-                course.stage, course.cut_short = "done", sentence
-        elif elapsed >= (limit / 2 if self.plan.warmup is None else limit):
-            carry = self.chains.carry
-            self.chains.carry = carry._replace(state=self.kernel.sampler.freeze(carry.state))
-            course.queue, course.cut_short, course.memory = [], sentence, 1.0
-            course.next_leg(self.plan)
 
-    def _judge(self, provisional: bool) -> tuple[Draws, list[Verdict]]:
-        if self._judged is not None and self._judged[0] == self.course.iteration:
-            return self._judged[1:]
-        draws = self.draws()
-        verdicts = verdict.judge(draws, self.plan.required_ess, provisional)
-        if not (
-            provisional
-            and np.mean([bool({"ess", "finite"} & set(v.failures)) for v in verdicts]) > 0.5
-        ):
-            self._judged = self.course.iteration, draws, verdicts
-        return draws, verdicts
-
-    def _annotated(self, index: int, judged: Verdict) -> Verdict:
-        failures, notes = dict(judged.failures), list(self.remarks["notes"].get(str(index), []))
-        if str(index) in self.remarks["refused"]:
-            return Verdict({"start": self.remarks["refused"][str(index)]})
-        if self.unsettled[index].any() and judged.ess < _LONG_CHAIN_ESS * self.layout.chains:
-            flagged = np.array(self.kernel.target.space.names)[self.unsettled[index]]
-            if names := [name for name in flagged if name in self._labels.continuous]:
-                failures["unsettled"] = verdict.SENTENCES["unsettled"].format(names=listing(names))
-        if str(index) in self.remarks["doubts"]:
-            failures["modes"] = self.remarks["doubts"][str(index)]
-        for count, reason in zip(self.restarts[index], _RESTART_REASONS, strict=True):
-            if count:
-                notes.append(f"Warm-up restarted {count:,} of the chains, which {reason}.")
-        if self.course.out_of_budget and failures:
-            failures["budget"] = (
-                f"The run ended after {self.course.iteration:,} iterations without converging, at "
-                "its budget. To go on regardless, set warmup and draws, or call extend."
-            )
-        elif self.course.cut_short and failures:
-            failures["budget"] = self.course.cut_short
-        elif self.course.cut_short:
-            notes.append(self.course.cut_short)
-        return Verdict(failures, notes + judged.notes, judged.ess)
-
-    def _typical(self, count: str, iterations: int, default: float = 0) -> float:
-        """A count for one chain and iteration, in the median data set."""
-        if count not in self.counts:
-            return default
-        return float(np.median(self.counts[count].mean(axis=1))) / iterations
-
-    def _live(self) -> np.ndarray:
-        live = np.ones(self.layout.datasets, bool)
-        live[[int(index) for index in self.remarks["refused"]]] = False
-        return live if live.any() else ~live
+def _require_room(groups: Sequence[Group], settings: Settings) -> None:
+    draws = settings.draws or settings.common_length or FEWEST_DRAWS
+    draws += (settings.warmup or 100) * settings.keep_warmup
+    shapes = [(group.job.shapes, len(group.places)) for group in groups]
+    memory.require_room(shapes, settings.chains or 1, draws)

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from scipy.special import expit
 
-from jbayes.engine.plan import checked_seed
+from jbayes.engine.settings import checked_seed
 from jbayes.errors import InputError
 from jbayes.inference import flat
 from jbayes.inference.fit import Fit
-from jbayes.inference.mapping import Estimate, flattened
+from jbayes.inference.mapping import Estimate, flattened, following
 from jbayes.inference.prediction import mean_of, part_of
 from jbayes.model.model import Model
 from jbayes.numerics.metric import Dense, LowRank, Metric, outer_mean, root_mean_square
@@ -55,6 +55,11 @@ def _model(fit: Fit) -> Model:
 
 
 def _bridge(fit: Fit, seed: Any, stream: int = 0) -> Estimate:
+    with following(fit.raw):
+        return _both_ways(fit, seed, stream)
+
+
+def _both_ways(fit: Fit, seed: Any, stream: int) -> Estimate:
     """Each half of the draws shapes a normal proposal for the other, and the two must agree."""
     model, draws = _model(fit), fit.warned().raw
     # A mixed model's effects are too many for any proposal, and have a closed-form integral.

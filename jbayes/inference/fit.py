@@ -303,7 +303,8 @@ class Fit:
                 "Only a run of jb.sample can be extended, and a loaded one needs its code back: "
                 "jb.load(path, model=model, sampler=sampler)."
             )
-        return Fit(outcomes.extend(self._outcome, draws, progress), self.model).warned()
+        (part,) = outcomes.extend(self._outcome, draws, progress)
+        return Fit(part.outcome, self.model).warned()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file that `jb.load` and ArviZ open. It holds no code."""
@@ -373,6 +374,7 @@ def load(
     Its draws and diagnostics need nothing else. To predict, pass the model; to extend the run, pass
     the sampler too, if one was given. Each must match the fingerprint in the file.
     """
+    model = model and frozen(model)
     return Fit(storage.load(path, model, sampler), model).warned()
 
 

@@ -85,7 +85,7 @@ def _gives_stored_densities(subject: Any, draws: Draws | None) -> bool | None:
     stored, values = last(draws.stats["lp"]), {name: last(draws.values[name]) for name in names}
     # A sampler that integrates some parameters out stored the density of the others.
     own = subject.sampler or subject.model.sampler
-    collapsed = own is not None and not own.parts()
+    collapsed = own is not None and own.cost(target).uses == "nothing"
     tolerance, usable = _TOLERANCE[np.dtype(subject.dtype).itemsize], np.isfinite(stored)
     args = target, own.prepare(target) if collapsed else None, subject.data, values
     found = np.asarray(compiled(_densities, args, dtype=subject.dtype)(*args))
@@ -99,6 +99,6 @@ def _densities(target: Target, collapsed: Any, datasets: Tree, values: Values) -
         if collapsed is None:
             return own.log_density(theta)
         key = bits.as_key(np.zeros(2, np.uint32))
-        return collapsed.log_density(collapsed.init(key, theta, own))
+        return collapsed.init(key, theta, own).log_density
 
     return jax.lax.map(of_dataset, (datasets, values))

@@ -84,6 +84,7 @@ class Subject:
 
     @staticmethod
     def of_job(job: Any) -> "Subject":
+        job = job.uncentred
         k = job.kernel
         return Subject(job.model, k.target, k.derived, job.data, job.dtype, k.sampler, k.digest)
 
@@ -242,7 +243,9 @@ def _invariants(model: Model, data: Tree) -> Sketch:
     """To five digits: the numbers in the printed priors, and each array's length as a vector."""
     printed = _NUMBER.findall(" ".join(getattr(model, "priors", {}).values()))
     floats = (leaf for leaf in jax.tree.leaves(data) if leaf.dtype.kind == "f")
-    numbers = np.array([*map(float, printed), *map(np.linalg.norm, floats)])
+    numbers = np.array(
+        [*map(float, printed), *(np.linalg.norm(np.asarray(x, float)) for x in floats)]
+    )
     # What is this small is the rounding of a zero.
     with np.errstate(over="ignore"):
         return Sketch([np.where(abs(numbers) < 1e-9, 0, numbers).astype(np.float32)], each=True)

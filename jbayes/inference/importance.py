@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jbayes.engine.plan import checked_seed, key_data
+from jbayes.engine.settings import checked_seed, key_data
 from jbayes.errors import ConvergenceWarning, InputError, number_between, whole_number
 from jbayes.inference import flat
 from jbayes.inference.fit import Fit
 from jbayes.inference.mapping import DrawMap, Estimate
 from jbayes.inference.modes import laplace
+from jbayes.model.freezing import frozen
 from jbayes.model.model import Model
 from jbayes.numerics import bits
 from jbayes.results import tables
@@ -131,7 +132,7 @@ def importance_sample(
         draws: How many to propose.
         seed: An int or a JAX key.
     """
-    propose = _proposer(model, proposal)
+    propose = _proposer(model := frozen(model), proposal)
     theta, log_weights = propose(whole_number("draws", draws, 100), key_data(checked_seed(seed)))
     result = Weighted(model, flat.natural(model, theta), log_weights)
     if result.problems:

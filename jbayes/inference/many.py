@@ -1,96 +1,30 @@
-"""`sample_many`: one model, many data sets, one compilation."""
+"""`sample_many`: one model and many data sets, with one compilation for each shape."""
 
-import dataclasses
 import os
-import warnings
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+import time
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from jbayes.engine.plan import Plan
-from jbayes.errors import ConvergenceWarning, InputError, listing
-from jbayes.inference import outcome as outcomes
-from jbayes.inference import printing
-from jbayes.inference.fit import Fit
+from jbayes.engine.datasets import grouped, shape_of
+from jbayes.engine.job import Job
+from jbayes.engine.run import Group
+from jbayes.engine.settings import Settings, dataset_keys
+from jbayes.errors import InputError
+from jbayes.inference.fits import Fits
 from jbayes.inference.launch import Options, run_to_the_end
-from jbayes.inference.outcome import Outcome
 from jbayes.model.data import as_arrays
 from jbayes.model.freezing import SharingCode
 from jbayes.model.model import Model
+from jbayes.numerics.devices import find_devices
 from jbayes.numerics.records import Tree
-from jbayes.results import tables
-from jbayes.results.draws import for_users
+from jbayes.numerics.tracing import fingerprint
 from jbayes.samplers.protocol import Sampler
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-
-class Fits:
-    """The fits of many data sets. `fits[i]` is the `Fit` of one."""
-
-    def __init__(self, outcome: Outcome, models: Sequence[Model]) -> None:
-        self.outcome, self._models = outcome, models
-
-    @property
-    def draws(self) -> dict[str, np.ndarray]:
-        """Arrays (data set, chain, draw, *shape). A data set that could not start has NaN."""
-        return {name: for_users(array) for name, array in self.outcome.draws.values.items()}
-
-    @property
-    def converged(self) -> np.ndarray:
-        return np.array([verdict.converged for verdict in self.outcome.verdicts])
-
-    @property
-    def problems(self) -> list[list[str]]:
-        """For each data set, what is wrong and what to try."""
-        return [list(verdict.failures.values()) for verdict in self.outcome.verdicts]
-
-    @property
-    def seed(self) -> Any:
-        return self.outcome.about["seed"]
-
-    def summary(self) -> "pd.DataFrame":
-        """The columns of `Fit.summary` and `converged`, indexed by data set and parameter."""
-        draws = self.outcome.draws
-        verdicts = np.repeat(self.converged, len(draws.labels))
-        return tables.frame(draws, tables.summary(draws) | {"converged": verdicts}, by_dataset=True)
-
-    def extend(self, draws: int, *, progress: bool | None = None) -> "Fits":
-        """New fits with `draws` more draws a chain."""
-        return Fits(outcomes.extend(self.outcome, draws, progress), self._models).warned()
-
-    def warned(self) -> Self:
-        if not self.converged.all():
-            warnings.warn(self._verdict(), ConvergenceWarning, stacklevel=3)
-        return self
-
-    def __len__(self) -> int:
-        return len(self.outcome.verdicts)
-
-    def __getitem__(self, index: int) -> Fit:
-        index, whole = range(len(self))[index], self.outcome
-        tuning = {name: value[index : index + 1] for name, value in whole.tuning.items()}
-        model = self._models[index]
-        draws = dataclasses.replace(whole.draws.dataset(index), coords=model.coords)
-        return Fit(Outcome(draws, [whole.verdicts[index]], whole.about, tuning), model)
-
-    def __iter__(self) -> Iterator[Fit]:
-        return map(self.__getitem__, range(len(self)))
-
-    def __repr__(self) -> str:
-        return f"{len(self):,} data sets; {printing.origin(self.outcome, 0)[0]}\n{self._verdict()}"
-
-    def _verdict(self) -> str:
-        bad = np.flatnonzero(~self.converged)
-        if not len(bad):
-            return "All have converged."
-        return (
-            f"{len(bad):,} of {len(self):,} data sets have NOT CONVERGED: {listing(bad)}. "
-            f"The first: {' '.join(self.problems[bad[0]])}"
-        )
+# From this size on, an array that several data sets hold is copied once for them all.
+_LARGE_BYTES = 2**14
 
 
 def sample_many(
@@ -114,10 +48,11 @@ def sample_many(
     dtype: Any = None,
     progress: bool | None = None,
 ) -> Fits:
-    """Fit one model to many data sets of the same shapes, vectorised over data sets and chains.
+    """Fit one model to many data sets, vectorised over chains and over data sets of one shape.
 
-    Each data set has its own starts, tuning and verdict; all get the same number of draws. One that
-    cannot be fitted is reported, and does not spoil the others. The settings are those of `sample`.
+    Each data set has its own starts, tuning and verdict, and stops when it has converged. All keep
+    the same number of draws: one that has to run longer is thinned more. One that cannot be fitted
+    is reported, and does not spoil the others. The settings are those of `sample`.
 
     Args:
         model: A `Model`.
@@ -125,15 +60,33 @@ def sample_many(
         sampler: As for `sample`.
         stacked: In place of `datasets`, one such value whose arrays have a leading axis of data sets.
     """
-    plan = Plan.checked(seed, chains, warmup, draws, thin, keep_warmup, target_ess, max_time, dtype)
+    began = time.perf_counter()
+    settings = Settings.checked(
+        seed, chains, warmup, draws, thin, keep_warmup, target_ess, max_time, dtype
+    )
     if not isinstance(model, Model):
         raise InputError(f"model must be a jb.Model, not {type(model).__name__}.")
-    built = [_attempt(model, data) for data in _listed(datasets, stacked)]
-    models, refused = stand_in(built)
+    models, refused = stand_in([_attempt(model, data) for data in _listed(datasets, stacked)])
+    labels = [(shape_of(each), _code_of(each, model)) for each in models]
+    keys, devices = dataset_keys(settings.seed, len(models)), find_devices(device)
+    kept = SharingCode(models, labels)
+    groups = []
+    for places in grouped(labels):
+        own = [kept.to_sample[place] for place in places]
+        job = Job.prepare(
+            own, sampler, keep, devices, settings.dtype, True, may_centre=init is None
+        )
+        why = {row: refused[place] for row, place in enumerate(places.tolist()) if place in refused}
+        groups.append(Group(job, places, keys[places], why))
     options = Options(init, keep, device, progress, checkpoint, seed is not None)
-    kept = SharingCode(models)
-    outcome = run_to_the_end([kept.first, *models[1:]], sampler, plan, options, refused)
-    return Fits(outcome, kept).warned()
+    return Fits(run_to_the_end(groups, settings, options, began), kept).warned()
+
+
+def _code_of(made: Model, original: Model) -> str:
+    """Other data may lead to other functions, as when they change a NumPyro model's plain ints."""
+    if made.log_density == original.log_density:
+        return ""
+    return fingerprint((made.target().replace(data=None), made.traced_derived()))
 
 
 def stand_in(built: Sequence[Model | InputError]) -> tuple[list[Model], dict[int, str]]:
@@ -160,9 +113,33 @@ def _listed(datasets: Sequence[Tree] | None, stacked: Tree) -> Sequence[Tree]:
             raise InputError(
                 "datasets must be a list of data. For arrays with a leading axis, use stacked=."
             )
-        return datasets
+        return _with_shared_copies(datasets)
     leaves, structure = jax.tree.flatten(jax.tree.map(np.asarray, as_arrays(stacked, "stacked")))
     lengths = {leaf.shape[:1] for leaf in leaves}
     if len(lengths) != 1 or lengths <= {(), (0,)}:
         raise InputError("Every array in stacked needs a leading axis of data sets, of one length.")
     return [structure.unflatten([leaf[i, ...] for leaf in leaves]) for i in range(len(leaves[0]))]
+
+
+def _with_shared_copies(datasets: Sequence[Tree]) -> Sequence[Tree]:
+    """A model takes a read-only copy of each array, which would be one for every data set."""
+
+    def is_large(leaf: Any) -> bool:
+        return (
+            type(leaf) is np.ndarray and leaf.nbytes >= _LARGE_BYTES and leaf.dtype.kind in "biuf"
+        )
+
+    def leaves_of(data: Tree) -> tuple[list[Any], Any]:
+        return jax.tree.flatten(data, lambda node: type(node) is list)
+
+    copies: dict[int, np.ndarray] = {}
+
+    def copied(leaf: Any) -> Any:
+        if id(leaf) not in copies:
+            copies[id(leaf)] = as_arrays(leaf)
+        return copies[id(leaf)]
+
+    return [
+        structure.unflatten([copied(leaf) if is_large(leaf) else leaf for leaf in leaves])
+        for leaves, structure in map(leaves_of, datasets)
+    ]

@@ -1,27 +1,33 @@
 """Applying a function of one draw to every draw, in compiled batches on all cores."""
 
+import contextlib
+import contextvars
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jbayes.engine import store
+from jbayes.engine.storing import memory
 from jbayes.errors import InputError, listing
 from jbayes.model import checks
 from jbayes.model.data import cast
 from jbayes.model.target import each_chain
-from jbayes.numerics import bits
-from jbayes.numerics.programs import compiled
+from jbayes.numerics import bits, resolution
+from jbayes.numerics.devices import able_to, on_cpu
+from jbayes.numerics.programs import compiled, precision
 from jbayes.numerics.records import Array, Tree, Values
 from jbayes.numerics.threads import in_parallel
 from jbayes.numerics.tracing import Traced, key_shape
+from jbayes.numerics.work import largest_array
 from jbayes.results.draws import Draws
 
 _BATCH_ENTRIES = 2**20
 _WIDEST = 4096
+# The draws at which float32's results are compared with float64's.
+_COMPARED = 128
 
 
 class Estimate(NamedTuple):
@@ -37,45 +43,100 @@ class Estimate(NamedTuple):
         return f"{self.value:.6g} ± {self.se:.2g}" if np.ndim(self.value) == 0 else repr(self)
 
 
+# The fit whose device and precision are followed.
+_followed: contextvars.ContextVar[Draws | None] = contextvars.ContextVar("draws", default=None)
+
+
+@contextlib.contextmanager
+def following(draws: Draws) -> Iterator[None]:
+    """Maps that are made meanwhile run where these draws were made, and in their precision."""
+    token = _followed.set(draws)
+    try:
+        yield
+    finally:
+        _followed.reset(token)
+
+
 class DrawMap:
-    """A traced `function(key, values, data)`. The values it is applied to have draws last."""
+    """A traced `function(key, values, data)`. The values it is applied to have draws last.
+
+    It follows a fit into float32 only as far as that resolves the values, the data and the results.
+    """
 
     def __init__(self, label: str, function: Callable[..., Tree], like: Values, data: Tree) -> None:
-        shapes = {
-            n: jax.ShapeDtypeStruct(a.shape[:-1], a.dtype)
-            for n, a in cast(like, np.float64).items()
-        }
+        self._label, self._function, self._like = label, function, like
         self.data = cast(data, np.float64)
-        self.traced = checks.trace_checked(label, function, key_shape(), shapes, self.data)
+        self.traced = self._trace(np.float64)
         self.size = sum(result.size for result in jax.tree.leaves(self.traced.program.results))
-        self._label = label
+        fit = _followed.get()
+        self._device, self._narrow = fit and fit.device, fit and fit.dtype == "float32"
 
     def __call__(self, values: Values, seed: np.ndarray | None = None, data: Tree = None) -> Tree:
         """The results, with draws last. `seed` is key data, and `data` replaces the traced data."""
+        data = self.data if data is None else data
+        with np.errstate(all="ignore"):
+            results = self._in_float32(values, seed, data) if self._narrow else None
+        return (
+            self._run(self.traced, np.float64, values, seed, data) if results is None else results
+        )
+
+    def _trace(self, dtype: Any) -> Traced:
+        like = {name: array[..., :0] for name, array in self._like.items()}
+        shapes = {
+            n: jax.ShapeDtypeStruct(a.shape[:-1], a.dtype) for n, a in cast(like, dtype).items()
+        }
+        with precision(dtype):
+            return checks.trace_checked(
+                self._label, self._function, key_shape(), shapes, cast(self.data, dtype)
+            )
+
+    def _in_float32(self, values: Values, seed: np.ndarray | None, data: Tree) -> Tree:
+        step = max(next(iter(values.values())).shape[-1] // _COMPARED, 1)
+        some = jax.tree.map(lambda x: x[..., ::step], values)
+        if resolution.rounded_entries(data) or any(
+            resolution.too_narrow(x).any() for x in some.values()
+        ):
+            return None
+        results = self._run(
+            self._trace(np.float32), np.float32, values, seed, cast(data, np.float32)
+        )
+        narrow = [x[..., ::step] for x in jax.tree.leaves(results)]
+        wide = jax.tree.leaves(self._run(self.traced, np.float64, some, seed, data))
+        # The two precisions draw other random numbers, so those are judged by their spread alone.
+        lost = resolution.differs if seed is None else lambda _, x: resolution.too_narrow(x)
+        return (
+            None if any(lost(*pair).any() for pair in zip(narrow, wide, strict=True)) else results
+        )
+
+    def _run(
+        self, traced: Traced, dtype: Any, values: Values, seed: np.ndarray | None, data: Tree
+    ) -> Tree:
+        device = able_to(dtype, self._device)
         count = next(iter(values.values())).shape[-1]
-        if (needed := 8 * self.size * count) > 2**26 and needed > store.memory_budget():
+        if (needed := 8 * self.size * count) > 2**26 and needed > memory.memory_budget():
             raise InputError(
                 f"{self._label} would fill {needed / 1e9:,.1f} GB; return fewer numbers."
             )
-        fitting = max(_BATCH_ENTRIES // self.traced.program.largest_array(), 1)
+        fitting = max(
+            _BATCH_ENTRIES * (1 if on_cpu(device) else 16) // largest_array(self.traced), 1
+        )
         width = min(
             2 ** int(math.log2(fitting)), _WIDEST, max(2 ** math.ceil(math.log2(count)), 256)
         )
         keys = bits.derive(
             np.zeros(2, np.uint32) if seed is None else seed, np.arange(0, count, width)
         )
-        shared = jax.device_put((self.traced, self.data if data is None else data))
-        shapes = self.traced.program.results
+        with precision(dtype):
+            shared = jax.device_put((traced, data), device)
+        shapes = traced.program.results
         results = jax.tree.map(lambda s: np.empty((*s.shape, count), s.dtype), shapes)
 
         def job(number: int) -> None:
             first = number * width
             columns = np.minimum(np.arange(first, first + width), count - 1)
-            batch = cast(
-                {name: array.take(columns, -1) for name, array in values.items()}, np.float64
-            )
+            batch = cast({name: array.take(columns, -1) for name, array in values.items()}, dtype)
             args = (*shared, keys[number], batch)
-            parts = compiled(_apply, args)(*args)
+            parts = compiled(_apply, args, device=device, dtype=dtype)(*args)
             for whole, part in zip(*map(jax.tree.leaves, (results, parts)), strict=True):
                 whole[..., first : first + width] = np.asarray(part)[..., : count - first]
 
@@ -96,7 +157,8 @@ def over_draws(
     if not draws.values:
         raise InputError(f"{label} needs draws, and none were stored. Sample again without keep.")
     try:
-        mapped = DrawMap(label, function, flattened(draws.thinned(draws.length)), data)
+        with following(draws):
+            mapped = DrawMap(label, function, flattened(draws.thinned(draws.length)), data)
     except InputError as error:
         cause = error.__cause__
         if isinstance(cause, KeyError) and (unstored := set(cause.args) & set(draws.running)):

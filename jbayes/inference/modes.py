@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.engine.job import Job, dataset_keys
-from jbayes.engine.layout import find_devices
-from jbayes.engine.plan import checked_seed
+from jbayes.engine.job import Job
+from jbayes.engine.run import host_arithmetic
+from jbayes.engine.settings import checked_seed, dataset_keys
+from jbayes.engine.starting.choices import starts_alone
 from jbayes.errors import ConvergenceWarning, InputError, whole_number
 from jbayes.inference import flat
 from jbayes.inference.fit import Fit
-from jbayes.inference.outcome import host_arithmetic
+from jbayes.model.freezing import frozen
 from jbayes.model.model import Model
 from jbayes.model.target import Target, each_chain
+from jbayes.numerics.devices import able_to, find_devices
 from jbayes.numerics.metric import Dense, LowRank, Metric
 from jbayes.numerics.programs import compiled, to_host
 from jbayes.numerics.records import Array
@@ -60,6 +62,11 @@ class Laplace:
     def log_evidence(self) -> float:
         """Laplace's estimate. The model must be declared `normalized`."""
         self.model.require_evidence()
+        if hasattr(self.model, "integrated") and self.model.integrated().space.names:
+            raise InputError(
+                "Effects and their variances are far from jointly normal, so Laplace's estimate "
+                "would be wrong. Use jb.evidence(jb.sample(model)), which integrates the effects out."
+            )
         volume = np.linalg.slogdet(self.metric.factor)[1] + len(self.mean) / 2 * math.log(
             2 * math.pi
         )
@@ -82,6 +89,7 @@ def optimize(
     optimizer: Any = None,
     steps: int = 1000,
     seed: Any = 0,
+    device: Any = None,
 ) -> Mode:
     """The highest mode that 16 dispersed starts find. Under flat priors it is the maximum likelihood.
 
@@ -93,24 +101,26 @@ def optimize(
             scaled to the posterior.
         steps: The most steps that it may take.
         seed: Chooses the starts.
+        device: As for `sample`. The search is in float64, so a TPU leaves it to the CPU.
 
     Returns:
         A `Mode`. If the point is not a maximum, a `ConvergenceWarning` says so.
     """
-    mode, _ = _search(model, jacobian, init, optimizer, whole_number("steps", steps), seed)
+    mode, _ = _search(model, jacobian, init, optimizer, whole_number("steps", steps), seed, device)
     if not mode.converged:
         warnings.warn(_NO_MODE + " Otherwise raise steps.", ConvergenceWarning, stacklevel=2)
     return mode
 
 
-def laplace(model: Model, *, init: Any = None, seed: Any = 0) -> Laplace:
+def laplace(model: Model, *, init: Any = None, seed: Any = 0, device: Any = None) -> Laplace:
     """The normal approximation at the mode on the unconstrained scale, for up to 5,000 parameters."""
     flat.require_smooth(model, "laplace")
     if model.size > MAX_LAPLACE_SIZE:
         raise InputError(
             f"laplace takes at most {MAX_LAPLACE_SIZE:,} parameters, not {model.size:,}."
         )
-    mode, metric = _search(model, True, init, None, 1000, seed)
+    model = frozen(model)
+    mode, metric = _search(model, True, init, None, 1000, seed, device)
     if not mode.converged or metric is None:
         raise InputError(_NO_MODE + " Use jb.sample.")
     return Laplace(model, mode, metric)
@@ -123,13 +133,14 @@ _NO_MODE = (
 
 
 def _search(
-    model: Model, jacobian: bool, init: Any, optimizer: Any, steps: int, seed: Any
+    model: Model, jacobian: bool, init: Any, optimizer: Any, steps: int, seed: Any, device: Any
 ) -> tuple[Mode, Dense | None]:
     flat.require_smooth(model, "Finding a mode")
-    job = Job.prepare([model], HMC(), None, find_devices(None)[:1], np.float64)
+    device = able_to(np.float64, find_devices(device)[0])
+    job = Job.prepare([model], HMC(), None, [device], np.float64)
     target = job.kernel.target.replace(jacobian=jacobian)
-    with host_arithmetic():
-        starts = job.scout(target, init, dataset_keys(checked_seed(seed), 1))
+    with host_arithmetic(np.float64):
+        starts = starts_alone(job, jacobian, init, dataset_keys(checked_seed(seed), 1))
         rough = starts.guess.metric or LowRank.diagonal(starts.guess.scale)
         rough = jax.tree.map(lambda array: array[0], rough)
         # Where the starts have already climbed to a clear peak, it only needs polishing.
@@ -137,18 +148,24 @@ def _search(
             starts.guess.mean.T if starts.guess.trusted[0] else np.unique(starts.theta[0], axis=1)
         )
         args = (target, rough, np.ascontiguousarray(points), np.int64(steps))
-        ends, heights, slopes = to_host(compiled(_ascend, args, optimizer=optimizer)(*args))
+        ends, heights, slopes = to_host(
+            compiled(_ascend, args, device=device, optimizer=optimizer)(*args)
+        )
         best = np.fmax(heights, -np.inf).argmax()
         theta, metric, converged = ends[:, best], None, slopes[best] ** 2 < 2 * _TOLERANCE
         if model.size <= MAX_LAPLACE_SIZE:
-            metric, converged = _inspect(target, theta, heights[best])
+            metric, converged = _inspect(target, theta, heights[best], device)
     values = {name: value[..., 0] for name, value in flat.natural(model, theta[:, None]).items()}
     return Mode(values, float(heights[best]), bool(converged), theta), metric
 
 
-def _inspect(target: Target, theta: np.ndarray, height: float) -> tuple[Dense | None, bool]:
+def _inspect(
+    target: Target, theta: np.ndarray, height: float, device: Any
+) -> tuple[Dense | None, bool]:
     """The curvature at a point, and whether the point is a peak."""
-    gradient, hessian = to_host(compiled(_derivatives, (target, theta))(target, theta))
+    gradient, hessian = to_host(
+        compiled(_derivatives, (target, theta), device=device)(target, theta)
+    )
     scale = np.sqrt(-np.diagonal(hessian))
     correlation = -hessian / scale / scale[:, None]
     if not np.isfinite(correlation).all() or np.linalg.eigvalsh(correlation)[0] < 1e-14:
@@ -157,7 +174,9 @@ def _inspect(target: Target, theta: np.ndarray, height: float) -> tuple[Dense | 
     # On a plateau the gradient vanishes too, but the density does not fall on both sides.
     axes = metric.factor[:, np.argsort(-np.linalg.norm(metric.factor, axis=0))[:8]]
     around = theta[:, None] + np.hstack([axes, -axes])
-    nearby = np.asarray(compiled(Target.log_density, (target, around))(target, around))
+    nearby = np.asarray(
+        compiled(Target.log_density, (target, around), device=device)(target, around)
+    )
     level = np.sum(metric.whiten_gradient(gradient[:, None]) ** 2) < 2 * _TOLERANCE
     return metric, bool(level and not (nearby > height - 0.01).any())
 

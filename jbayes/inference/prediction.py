@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.engine.plan import checked_seed, key_data
+from jbayes.engine.settings import checked_seed, key_data
 from jbayes.errors import InputError, known_names
 from jbayes.inference.mapping import DrawMap, Estimate, of_draw, over_draws
 from jbayes.model.data import as_arrays

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jbayes.engine.plan import checked_seed, key_data
+from jbayes.engine.settings import checked_seed, key_data
 from jbayes.errors import InputError, listing, whole_number
 from jbayes.inference.fit import Fit
 from jbayes.inference.mapping import DrawMap
@@ -17,7 +17,7 @@ from jbayes.numerics.records import Array, Tree, Values
 
 
 def prior_predictive(model: Model, draws: int = 1000, *, seed: Any = None) -> Fit:
-    """Independent draws of the parameters from their prior, with data simulated from each.
+    """Independent draws of the parameters from their prior, with derived quantities and simulated data.
 
     It needs the model's `sample_prior`. Without `simulate` it returns the parameters alone.
     """
@@ -27,6 +27,9 @@ def prior_predictive(model: Model, draws: int = 1000, *, seed: Any = None) -> Fi
     if clashes := set(parameters) & set(observations):
         raise InputError(f"simulate returns {listing(clashes)}, which is also a parameter.")
     values = {**model.space.in_order(parameters), **observations}
+    if (derived := model.derived) is not None:
+        found = DrawMap("derived", lambda _, p, data: derived(p, data), parameters, model.data)
+        values |= {name: x for name, x in found(parameters).items() if name not in values}
     return Fit.of_independent(values, model, "draws from the prior")
 
 

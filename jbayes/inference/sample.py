@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jbayes.engine.plan import Plan
+from jbayes.engine.settings import Settings
 from jbayes.inference.fit import Fit
-from jbayes.inference.launch import Options, run_to_the_end
+from jbayes.inference.launch import Options, run_one
 from jbayes.model.freezing import frozen
 from jbayes.model.model import Model
 from jbayes.samplers.protocol import Sampler
@@ -52,13 +52,15 @@ def sample(
         max_time: Seconds after which the run stops; 1,800 by default if `draws` is not given.
         checkpoint: A folder in which the run is saved as it goes. The same call resumes it.
         device: "cpu", "gpu", "tpu", "gpu:1", a JAX device or a list of them.
-        dtype: "float64", the default, or "float32".
+        dtype: "float64", the default, or "float32", the default on a TPU.
         progress: True or False; by default a bar shows in terminals and notebooks only.
 
     Returns:
         A `Fit`. If it has not converged, a `ConvergenceWarning` says why.
     """
-    plan = Plan.checked(seed, chains, warmup, draws, thin, keep_warmup, target_ess, max_time, dtype)
+    settings = Settings.checked(
+        seed, chains, warmup, draws, thin, keep_warmup, target_ess, max_time, dtype
+    )
     options = Options(init, keep, device, progress, checkpoint, seed is not None)
     model = frozen(model)
-    return Fit(run_to_the_end([model], sampler, plan, options), model).warned()
+    return Fit(run_one(model, sampler, settings, options), model).warned()

@@ -3,7 +3,7 @@
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -33,19 +33,24 @@ def frozen(model: Model) -> Model:
 
 
 class SharingCode(Sequence[Model]):
-    """The models of many data sets, each with the frozen code of the first, made on request."""
+    """Many data sets' models, made on request with the frozen code of the first with their label."""
 
-    def __init__(self, models: Sequence[Model]) -> None:
-        self._models, self.first = models, frozen(models[0])
+    def __init__(self, models: Sequence[Model], labels: Sequence[Hashable]) -> None:
+        self._models, self.to_sample, self._first = models, list(models), list[int]()
+        seen: dict[Hashable, int] = {}
+        for index, label in enumerate(labels):
+            self._first.append(seen.setdefault(label, index))
+        for index in seen.values():
+            self.to_sample[index] = frozen(models[index])
 
     def __len__(self) -> int:
         return len(self._models)
 
     def __getitem__(self, index: Any) -> Any:
-        if self.first is self._models[0]:
+        if (first := self.to_sample[self._first[index]]) is self._models[self._first[index]]:
             return self._models[index]
         model = copy.copy(self._models[index])
-        vars(model).update({name: getattr(self.first, name) for name in ("space", *FUNCTIONS)})
+        vars(model).update({name: getattr(first, name) for name in ("space", *FUNCTIONS)})
         return model
 
 

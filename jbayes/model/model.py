@@ -10,6 +10,7 @@ import numpy as np
 
 from jbayes.errors import InputError, known_names, listing
 from jbayes.model import checks
+from jbayes.model.centring import Centred
 from jbayes.model.data import as_arrays, cast, non_finite_entries, warn_if_rounded
 from jbayes.model.kept import Kept
 from jbayes.model.labels import labels_of
@@ -123,6 +124,10 @@ class Model:
         """What `Fit.predict` draws for new rows."""
         assert self.simulate is not None
         return self.simulate(key, p, data)
+
+    def centred(self) -> Centred | None:
+        """The same posterior on a scale that suits float32, if the model knows one."""
+        return None
 
     def faults_in_data(self) -> str:
         """Sentences on what in the data may keep the density from being finite, or nothing."""

@@ -14,6 +14,14 @@ class ScalePrior(Record):
     def log_density(self, sd: Array) -> Array:
         raise NotImplementedError
 
+    def log_kernel(self, sd: Array) -> Array:
+        """Without the constant, whose gamma functions would cost more than a Metropolis step."""
+        raise NotImplementedError
+
+    def in_units_of(self, unit: float) -> "ScalePrior":
+        """The prior of sd / unit."""
+        raise NotImplementedError
+
     def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
         raise NotImplementedError
 
@@ -30,6 +38,12 @@ class HalfT(ScalePrior):
 
     def log_density(self, sd: Array) -> Array:
         return student.log_pdf(sd / self.scale, self.df) + jnp.log(2 / self.scale)
+
+    def log_kernel(self, sd: Array) -> Array:
+        return -(self.df + 1) / 2 * jnp.log1p((sd / self.scale) ** 2 / self.df)
+
+    def in_units_of(self, unit: float) -> ScalePrior:
+        return self.replace(scale=self.scale / unit)
 
     def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
         first, second = random.split(key)
@@ -53,6 +67,12 @@ class InverseGamma(ScalePrior):
     def log_density(self, sd: Array) -> Array:
         return densities.inverse_gamma(sd**2, self.shape, self.scale) + jnp.log(2 * sd)
 
+    def log_kernel(self, sd: Array) -> Array:
+        return -(2 * self.shape + 1) * jnp.log(sd) - self.scale / sd**2
+
+    def in_units_of(self, unit: float) -> ScalePrior:
+        return self.replace(scale=self.scale / unit**2)
+
     def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
         return random.gamma(key, self.shape, self.scale, shape) ** -0.5
 
@@ -72,6 +92,12 @@ class Gamma(ScalePrior):
 
     def log_density(self, sd: Array) -> Array:
         return densities.gamma(sd**2, self.shape, self.rate) + jnp.log(2 * sd)
+
+    def log_kernel(self, sd: Array) -> Array:
+        return (2 * self.shape - 1) * jnp.log(sd) - self.rate * sd**2
+
+    def in_units_of(self, unit: float) -> ScalePrior:
+        return self.replace(rate=self.rate * unit**2)
 
     def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
         return random.gamma(key, self.shape, self.rate, shape) ** 0.5

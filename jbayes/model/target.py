@@ -1,5 +1,6 @@
 """A posterior as samplers see it: a pytree whose methods act on all chains at once."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 
@@ -10,6 +11,7 @@ from jbayes.model.space import Space
 from jbayes.numerics.lanes import map_lanes
 from jbayes.numerics.records import Array, Record, Tree, Values, static
 from jbayes.numerics.tracing import Traced
+from jbayes.numerics.work import largest_array
 
 
 def each_chain(function: Callable[..., Tree], *args: Tree) -> Tree:
@@ -39,6 +41,11 @@ class Target(Record):
     @property
     def size(self) -> int:
         return self.space.size
+
+    @property
+    def work(self) -> int:
+        """The entries of the largest array that one chain's density makes."""
+        return max(self.size, largest_array(self.density))
 
     def one_log_density(self, theta: Array, given: Values) -> Array:
         """The log density of one chain, Jacobian included."""
@@ -77,5 +84,8 @@ class Target(Record):
 @functools.partial(jax.jit, static_argnums=2)
 def _evaluate(target: Target, theta: Array, with_gradient: bool) -> Tree:
     one = jax.value_and_grad(target.one_log_density) if with_gradient else target.one_log_density
-    wide = target.in_lanes and theta.shape[-1] > 1
-    return (map_lanes if wide else each_chain)(one, theta, target.given)
+    if target.in_lanes and theta.shape[-1] > 1:
+        # Lanes read JAX's internals. A fault of the density itself is raised again below.
+        with contextlib.suppress(Exception):
+            return map_lanes(one, theta, target.given)
+    return each_chain(one, theta, target.given)

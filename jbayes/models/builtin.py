@@ -10,8 +10,12 @@ import numpy as np
 
 from jbayes.errors import InputError, as_floats, is_count, known_names, listing
 from jbayes.inputs.formulas import Design, require_finite
+from jbayes.model.centring import Affine, Centred
 from jbayes.model.data import as_arrays
 from jbayes.model.model import Model
+from jbayes.model.space import Space
+from jbayes.model.supports import Support
+from jbayes.numerics.records import Tree
 
 
 class BuiltIn(Model):
@@ -41,6 +45,11 @@ class BuiltIn(Model):
         model = copy.copy(self)
         model._swap({n: x if x is self.data[n] else as_arrays(x, n) for n, x in data.items()})
         return model
+
+    def _restated(self, data: Tree, back: Mapping[str, Affine], **supports: Support) -> Centred:
+        model, params = copy.copy(self), self.params | supports
+        model.data, model.space = as_arrays(data), Space.of(params)
+        return Centred(model, back)
 
     def _swap(self, given: dict[str, Any]) -> None:
         """Check these entries and put them in, with all that follows from them. `self` is a copy."""

@@ -10,6 +10,7 @@ from jax.scipy.stats import norm
 
 from jbayes import datasets, densities, random
 from jbayes.errors import InputError, number_between
+from jbayes.model.centring import Affine, Centred
 from jbayes.model.supports import positive, real
 from jbayes.models import pilot
 from jbayes.models.builtin import BuiltIn, counts, numbers, require
@@ -30,6 +31,16 @@ class DoseResponse(BuiltIn):
         kept = {name: x for name, x in self.data.items() if name not in self.defaults}
         self.data = _checked(kept | given)
         self.title, self.priors = _words(self.data)
+
+    def centred(self) -> Centred:
+        data = self.data
+        origin, unit = data["dose"].mean(), data["dose"].std()
+        data = data | {
+            "dose": (data["dose"] - origin) / unit,
+            "mu_prior": (data["mu_prior"] - [origin, 0]) / unit,
+            "variance_prior": data["variance_prior"] / [1, unit**2],
+        }
+        return self._restated(data, {"mu": Affine(unit, origin), "sigma": Affine(unit)})
 
     @property
     def earlier_defaults(self) -> str:  # type: ignore[override]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from jbayes.engine.plan import checked_seed
+from jbayes.engine.settings import checked_seed
 from jbayes.errors import InputError, known_names, number_between, whole_number
 from jbayes.inference import printing
 from jbayes.inference.fit import Fit

@@ -14,6 +14,7 @@ from jbayes import densities
 from jbayes.errors import InputError, is_count, known_names
 from jbayes.inputs import columns
 from jbayes.inputs.formulas import design
+from jbayes.model.centring import Affine, Centred
 from jbayes.models import coefficients, pilot
 from jbayes.models.builtin import BuiltIn, counts, design_matrix, numbers, require
 from jbayes.models.predictor import Predictor, Response, log_prior
@@ -52,6 +53,12 @@ class Glm(BuiltIn):
         self.data, self.priors = data | {"prior": self.predictor.prior}, self.predictor.description
         self.title = _title(self.link, len(y), self.formula)
         self._take_rows(X, y)
+
+    def centred(self) -> Centred:
+        (basis, prior, support), data = self.predictor.orthogonalised(), self.data
+        unseen = data["unseen"] | {"X": data["unseen"]["X"] @ basis}
+        data = data | {"X": data["X"] @ basis, "unseen": unseen, "prior": prior}
+        return self._restated(data, {"beta": Affine(basis)}, beta=support)
 
     def data_for(self, new: Any) -> Tree:
         """`data` for new rows, which need the trials, offset and exposure columns too."""

@@ -138,6 +138,17 @@ class Predictor(NamedTuple):
         text = self.description if same_values(prior, self.prior) else {"beta": "as given in data"}
         return self._replace(X=X, prior=prior, description=text)
 
+    def orthogonalised(self) -> tuple[np.ndarray, Normal | None, Support]:
+        """A basis with orthonormal X @ basis, and the prior and support of coefficients on it."""
+        basis, inverse, identity = self.axes.root, self.axes.inverse, np.eye(len(self.labels))
+        prior = self.prior and self.prior.replace(
+            mean=inverse @ self.prior.mean,
+            root=inverse @ self.prior.root,
+            inverse=self.prior.inverse @ basis,
+        )
+        axes = Normal(inverse @ self.axes.mean, identity, identity)
+        return basis, prior, Orthogonalised((len(basis),), axes)
+
     @property
     def support(self) -> Support:
         return Orthogonalised((len(self.labels),), self.axes)

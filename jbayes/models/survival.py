@@ -11,6 +11,7 @@ from jbayes import random
 from jbayes.errors import InputError, known_names, listing, number_between
 from jbayes.inputs import columns, ids
 from jbayes.inputs.formulas import INTERCEPT, design
+from jbayes.model.centring import Affine, Centred
 from jbayes.model.scale_priors import HalfT, scale_prior
 from jbayes.model.supports import positive
 from jbayes.models import coefficients, pilot
@@ -48,6 +49,15 @@ class Survival(BuiltIn):
         }
         self.remarks = [_census(event, self.event), *self.remarks[1:]]
         self._take_rows(X, time)
+
+    def centred(self) -> Centred:
+        (basis, prior, support), data = self.predictor.orthogonalised(), self.data
+        data = data | {"X": data["X"] @ basis, "unseen": data["unseen"] @ basis, "prior": prior}
+        # The basis is triangular, so the slopes depend on no intercept.
+        slopes = Affine(basis[np.ix_(data["slopes"], data["slopes"])])
+        return self._restated(
+            data, {"beta": Affine(basis), "log_hazard_ratio": slopes}, beta=support
+        )
 
     def data_for(self, new: Any) -> Tree:
         frame = columns.as_frame(new, "new")

@@ -1,7 +1,7 @@
 """Logarithms and a sine in plain arithmetic, accurate to the last two bits or so.
 
 XLA's CPU backend calls the C library for these in float64, one element at a time, and a single such
-call keeps a whole fused loop from being vectorised.
+call keeps a whole fused loop from being vectorised. Other devices use their own logarithms.
 """
 
 import math
@@ -19,22 +19,32 @@ _MANTISSA = (1 << 52) - 1
 @jax.custom_jvp
 @jax.jit
 def log(x: Array) -> Array:
-    return _log(x, None) if x.dtype == jnp.float64 else lax.log(x)
+    if x.dtype != jnp.float64:
+        return lax.log(x)
+    return lax.platform_dependent(x, cpu=lambda x: _log(x, None), default=lax.log)
 
 
 @jax.custom_jvp
 @jax.jit
 def log1p(x: Array) -> Array:
-    return _log(1 + x, x) if x.dtype == jnp.float64 else lax.log1p(x)
+    if x.dtype != jnp.float64:
+        return lax.log1p(x)
+    return lax.platform_dependent(x, cpu=lambda x: _log(1 + x, x), default=lax.log1p)
 
 
 log.defjvps(lambda tangent, _, x: tangent / x)
 log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
 
 
+@jax.jit
 def computed_once(x: Array) -> Array:
-    """`x`, unchanged. XLA repeats cheap arithmetic in each of its consumers, but never a division."""
-    return x / jnp.where(jnp.isnan(x), 2, 1).astype(x.dtype)
+    """`x`, unchanged. XLA repeats cheap arithmetic in each of its consumers, but never a division.
+
+    On an accelerator, repeating it costs less than another kernel would.
+    """
+    return lax.platform_dependent(
+        x, cpu=lambda x: x / jnp.where(jnp.isnan(x), 2, 1).astype(x.dtype), default=lambda x: x
+    )
 
 
 def sine(angle: Array) -> Array:

@@ -3,15 +3,15 @@
 The covariance Σ with Σ Cov(gradient) Σ = Cov(position) minimises the Fisher divergence from a
 normal law (Seyboldt et al., nutpie). For a normal posterior it is exact from size + 1 points,
 wherever they lie, so it is useful long before the chains have mixed.
-All arrays are NumPy, (data set, size, point), and centred.
+All arrays are (data set, size, point), and centred.
 """
 
-import numpy as np
-
+from jbayes.numerics.arrays import namespace
 from jbayes.numerics.metric import Dense, LowRank, Metric, eigen, outer_mean, root_mean_square
+from jbayes.numerics.records import Array
 
 
-def refit(metric: Metric, offsets: np.ndarray, gradients: np.ndarray, reach: float) -> Metric:
+def refit(metric: Metric, offsets: Array, gradients: Array, reach: Array) -> Metric:
     """A better metric of the same kind. No scale exceeds `reach` times the points' own spread."""
     if isinstance(metric, Dense):
         return _refit_dense(metric, offsets, gradients, reach)
@@ -24,37 +24,38 @@ def refit(metric: Metric, offsets: np.ndarray, gradients: np.ndarray, reach: flo
     )
 
 
-def leading_directions(points: np.ndarray, count: int) -> np.ndarray:
+def leading_directions(points: Array, count: int) -> Array:
     """Roughly the first principal axes, by subspace iteration, at a cost linear in the size."""
     basis = points[..., :: max(1, points.shape[-1] // count)][..., :count]
     for _ in range(3):
-        basis = np.linalg.qr(points @ (points.mT @ basis))[0]
+        basis = namespace(points).linalg.qr(points @ (points.mT @ basis))[0]
     return basis
 
 
-def _refit_dense(metric: Dense, offsets: np.ndarray, gradients: np.ndarray, reach: float) -> Dense:
+def _refit_dense(metric: Dense, offsets: Array, gradients: Array, reach: Array) -> Dense:
     # Working in the old whitened space lets each window refine the last, past what one could resolve.
-    x, g = metric.whiten(offsets), metric.whiten_gradient(gradients)
+    xp, x, g = namespace(offsets), metric.whiten(offsets), metric.whiten_gradient(gradients)
     scale = _diagonal(x, g, reach, 1.0)
     x, g = x / scale[..., None], g * scale[..., None]
     # A coordinate with no curvature, as between hard walls, is scaled by its spread alone.
     flat = root_mean_square(g) < 0.999 * root_mean_square(x)
-    floor = np.eye(x.shape[-2]) * np.where(flat, root_mean_square(x) ** 2, 0)[..., None]
+    floor = xp.eye(x.shape[-2]) * xp.where(flat, root_mean_square(x) ** 2, 0)[..., None]
     ridge = 1e-8 + 0.3 * (x.shape[-2] / x.shape[-1]) ** 2
     directions, stretch = _geometric_mean(outer_mean(x), outer_mean(g) + floor, ridge)
     return metric.scaled(scale).stretched(directions, stretch)
 
 
-def _diagonal(x: np.ndarray, g: np.ndarray, reach: float, old: np.ndarray | float) -> np.ndarray:
-    spread, slope = root_mean_square(x), root_mean_square(g)
-    scale = np.where(slope > 0, np.minimum(np.sqrt(spread / slope), reach * spread), spread)
-    return np.where((scale > 1e-150) & (scale < 1e150), scale, old)
+def _diagonal(x: Array, g: Array, reach: Array, old: Array) -> Array:
+    xp, spread, slope = namespace(x), root_mean_square(x), root_mean_square(g)
+    largest = xp.finfo(x.dtype).max ** 0.48
+    scale = xp.where(slope > 0, xp.minimum(xp.sqrt(spread / slope), reach * spread), spread)
+    return xp.where((scale > 1 / largest) & (scale < largest), scale, old)
 
 
-def _low_rank(x: np.ndarray, g: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
+def _low_rank(x: Array, g: Array, rank: int) -> tuple[Array, Array]:
     """Directions from half of the chains and stretches from the rest: noise is then not fitted."""
-    half = x.shape[-1] // 2
-    x, g = np.nan_to_num(x), np.nan_to_num(g)
+    xp, half = namespace(x), x.shape[-1] // 2
+    x, g = xp.nan_to_num(x), xp.nan_to_num(g)
     # Position and gradient cancel along every direction that is already right. What is left shows
     # both the wide and the stiff ones, with far less noise than the positions alone.
     basis = leading_directions((x + g)[..., :half], rank)
@@ -63,15 +64,13 @@ def _low_rank(x: np.ndarray, g: np.ndarray, rank: int) -> tuple[np.ndarray, np.n
     return basis @ directions, stretch
 
 
-def _geometric_mean(
-    spread: np.ndarray, slope: np.ndarray, ridge: float
-) -> tuple[np.ndarray, np.ndarray]:
+def _geometric_mean(spread: Array, slope: Array, ridge: float) -> tuple[Array, Array]:
     """The axes of the Σ that solves Σ slope Σ = spread, and its standard deviations along them."""
-    shrinkage = ridge * np.eye(spread.shape[-1])
+    shrinkage = ridge * namespace(spread).eye(spread.shape[-1])
     values, vectors = eigen(slope + shrinkage)
-    root = vectors * np.sqrt(values)[..., None, :]
+    root = vectors * (values**0.5)[..., None, :]
     inner_values, inner_vectors = eigen(root.mT @ (spread + shrinkage) @ root)
-    factor = (vectors / np.sqrt(values)[..., None, :]) @ inner_vectors
+    factor = (vectors / (values**0.5)[..., None, :]) @ inner_vectors
     factor = factor * inner_values[..., None, :] ** 0.25
     variances, axes = eigen(factor @ factor.mT)
-    return axes, np.sqrt(variances)
+    return axes, variances**0.5

@@ -7,37 +7,48 @@ so differentiate first.
 
 An array here has the rank of its variable plus one, for chains. An axis along which it is constant,
 that of the chains included, may have length 1: broadcasts are put off for as long as possible.
+
+Two rewrites change rounding: sums are regrouped, and logarithms are ones that vectorise. Neither is
+applied to a value on which the first result depends discontinuously, as through `floor` or `<`.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 
-from jbayes.numerics import deferred, elementary, small_matrices
-from jbayes.numerics.deferred import Deferred
+from jbayes.numerics import compat, elementary, small_matrices
+from jbayes.numerics.exactness import before_jumps
 from jbayes.numerics.products import product, transposed_product
 from jbayes.numerics.records import Array, Tree
 
-_CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 _ELEMENTWISE = frozenset(
     """abs add add_any and atan atan2 atanh ceil convert_element_type copy cos digamma div eq erf
     erfc exp exp2 expm1 floor ge gt integer_pow is_finite le lgamma log log1p logistic lt max min
     mul ne neg not or pow round rsqrt select_n sign sin sqrt square stop_gradient sub tanh""".split()  # noqa: SIM905
 )
-# Linear in each argument, so that a deferred scale passes through.
-_LINEAR = ("broadcast_in_dim", "dot_general", "reduce_sum", "reshape", "squeeze", "transpose")
+_ROUNDED_DIFFERENTLY = ("cholesky", "dot_general", "triangular_solve")
 _OWN_VERSIONS = {"log": elementary.log, "log1p": elementary.log1p}
 # Sums this short are written out, and so fuse with what they add up.
 _UNROLLED_SUM = 12
 # XLA shares a sum this large among threads, which are all busy; it does not share a product.
 _SHARED_SUM = 2**14
 _SCAN_UNROLL = 8
+# Shorter sums gain nothing from regrouping: they fuse into one loop as they are.
+_REGROUPED_SUM = 24
+
+
+class Lanes(NamedTuple):
+    array: Array
+    # If the array is `operation(inner, number)`, with one number a chain, its sum is found from
+    # that of `inner`. A density and its gradient then share one pass over the data.
+    operation: str = ""
+    inner: Any = None
+    number: Array = None
 
 
 def map_lanes(function: Callable[..., Tree], *args: Tree) -> Tree:
@@ -45,48 +56,79 @@ def map_lanes(function: Callable[..., Tree], *args: Tree) -> Tree:
     leaves = jax.tree.leaves(args)
     one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), args)
     closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*one)
-    outputs = _evaluate(closed, [Deferred(leaf) for leaf in leaves])
-    results = jax.tree.structure(shapes).unflatten([output.value() for output in outputs])
+    count = len(closed.jaxpr.outvars)
+    first = [index == 0 for index in range(count)]
+    outputs = _evaluate(closed, [Lanes(leaf) for leaf in leaves], first, [False] * count)
+    results = jax.tree.structure(shapes).unflatten([output.array for output in outputs])
     chains = leaves[0].shape[-1]
     return jax.tree.map(lambda x, s: jnp.broadcast_to(x, (*s.shape, chains)), results, shapes)
 
 
-def _evaluate(closed: Any, args: Sequence[Deferred]) -> list[Deferred]:
+def _evaluate(
+    closed: Any, args: Sequence[Lanes], used: list[bool], exact: list[bool]
+) -> list[Lanes]:
     jaxpr = closed.jaxpr
+    needed, strict = before_jumps(jaxpr, used, exact)
     known = dict(zip(jaxpr.invars, args, strict=True))
     for variable, constant in zip(jaxpr.constvars, closed.consts, strict=True):
-        known[variable] = Deferred(_shared(constant))
+        known[variable] = Lanes(_shared(constant))
 
-    def read(v: Any) -> Deferred:
-        if isinstance(v, core.Literal):
-            return Deferred(_shared(jnp.asarray(v.val, v.aval.dtype)))
-        return known[v]
+    def read(v: Any) -> Lanes:
+        return (
+            Lanes(_shared(jnp.asarray(v.val, v.aval.dtype))) if compat.is_literal(v) else known[v]
+        )
 
     for equation in jaxpr.eqns:
-        outputs = _apply(equation, [read(v) for v in equation.invars])
+        inputs = [read(v) for v in equation.invars]
+        used, exact = ([v in found for v in equation.outvars] for found in (needed, strict))
+        if (called := compat.called_jaxpr(equation)) is not None:
+            outputs = _evaluate(called, inputs, used, exact)
+        else:
+            outputs = _apply(equation, inputs, any(exact))
         known.update(zip(equation.outvars, outputs, strict=True))
     return [read(v) for v in jaxpr.outvars]
 
 
-def _apply(equation: Any, inputs: list[Deferred]) -> list[Deferred]:
-    name = equation.primitive.name
-    if name in _CALLS:
-        return _evaluate(equation.params[_CALLS[name]], inputs)
-    if name in _ELEMENTWISE and (result := deferred.arithmetic(equation, inputs)):
-        return [result]
-    if name == "reduce_sum" and inputs[0].shift is not None:
-        (total,) = _apply(equation, [inputs[0]._replace(shift=None)])
-        count = math.prod(equation.invars[0].aval.shape[i] for i in equation.params["axes"])
-        return [Deferred(total.value() + count * inputs[0].shift)]
-    scales = []
-    if name in _LINEAR:
-        inputs = [x.unshifted() for x in inputs]
-        scales, inputs = [x.scale for x in inputs], [Deferred(x.base) for x in inputs]
-    arrays = [x.value() for x in inputs]
+def _apply(equation: Any, inputs: list[Lanes], exact: bool) -> list[Lanes]:
+    name, arrays = equation.primitive.name, [x.array for x in inputs]
+    if name in _OWN_VERSIONS and not exact:
+        return [Lanes(_OWN_VERSIONS[name](arrays[0]))]
+    if name == "reduce_sum" and not exact:
+        return [Lanes(_regrouped_sum(equation, inputs[0]))]
     rule = _elementwise if name in _ELEMENTWISE else _RULES.get(name)
-    array = rule(equation, *arrays) if rule else None
-    outputs = [Deferred(x) for x in (_through_vmap(equation, arrays) if array is None else [array])]
-    return [functools.reduce(Deferred.times, scales, output) for output in outputs]
+    if exact and name in _ROUNDED_DIFFERENTLY:
+        rule = None
+    if (array := rule(equation, *arrays) if rule else None) is None:
+        return [Lanes(x) for x in _through_vmap(equation, arrays)]
+    return [Lanes(array, *_as_operation(name, inputs))]
+
+
+def _as_operation(name: str, inputs: list[Lanes]) -> tuple[Any, ...]:
+    """How a long array came from another and one number a chain, if it did."""
+    if name not in ("neg", "mul", "div", "add", "add_any"):
+        return ()
+    lengths = [math.prod(x.array.shape[:-1]) for x in inputs]
+    if name != "div" and lengths[0] == 1:
+        inputs, lengths = inputs[::-1], lengths[::-1]
+    inner = inputs[0]
+    if lengths[0] < _REGROUPED_SUM or math.prod(lengths[1:]) > 1 or inner.array.dtype.kind != "f":
+        return ()
+    if name == "neg":
+        return "mul", inner, -1
+    # Shifting data first keeps the digits that a large common offset would take from their sum.
+    if name.startswith("add") and inner.array.shape[-1] == 1:
+        return ()
+    return name, inner, inputs[1].array.reshape(-1)
+
+
+def _regrouped_sum(equation: Any, x: Lanes) -> Array:
+    if not x.operation:
+        return _reduce_sum(equation, x.array)
+    total = _regrouped_sum(equation, x.inner)
+    if x.operation.startswith("add"):
+        count = math.prod(equation.invars[0].aval.shape[i] for i in equation.params["axes"])
+        return total + count * x.number
+    return total * x.number if x.operation == "mul" else total / x.number
 
 
 def _shared(value: Array) -> Array:
@@ -102,36 +144,22 @@ def _through_vmap(equation: Any, inputs: Sequence[Array]) -> list[Array]:
     if equation.primitive.name == "scan" and len(equation.params["jaxpr"].jaxpr.eqns) <= 12:
         unroll = max(min(_SCAN_UNROLL, equation.params["length"]), equation.params["unroll"])
         equation = equation.replace(params=equation.params | {"unroll": unroll})
-    variables = list(dict.fromkeys(v for v in equation.invars if isinstance(v, core.Var)))
+    variables = list(dict.fromkeys(v for v in equation.invars if not compat.is_literal(v)))
     full = {
         v: _spread(equation, i, x)
         for i, (v, x) in enumerate(zip(equation.invars, inputs, strict=True))
-        if isinstance(v, core.Var)
+        if not compat.is_literal(v)
     }
     axes = [-1 if full[v].shape[-1] > 1 else None for v in variables]
     args = [full[v] if axis else full[v][..., 0] for v, axis in zip(variables, axes, strict=True)]
-    outputs = [core.Var(v.aval) for v in equation.outvars]
-    alone = core.Jaxpr(
-        [], variables, outputs, [equation.replace(outvars=outputs)], equation.effects, _NO_SOURCE
-    )
-    run = functools.partial(jax.core.eval_jaxpr, alone, [])
+    run = functools.partial(compat.evaluate_equation, equation, variables)
     return jax.vmap(run, axes, -1)(*args) if any(axes) else [_shared(x) for x in run(*args)]
 
 
 def _elementwise(equation: Any, *inputs: Array) -> Array | None:
-    name, shape = equation.primitive.name, jnp.broadcast_shapes(*(x.shape for x in inputs))
+    shape = jnp.broadcast_shapes(*(x.shape for x in inputs))
     if not all(isinstance(x.dtype, jnp.dtype) for x in inputs) or equation.params.get("sharding"):
         return None
-    if name in _OWN_VERSIONS:
-        return _OWN_VERSIONS[name](inputs[0])
-    divisor = inputs[-1]
-    if (
-        name == "div"
-        and divisor.dtype.kind == "f"
-        and divisor.shape[-1] > 1
-        and divisor.size < math.prod(shape)
-    ):
-        return inputs[0] * (1 / divisor)
     return equation.primitive.bind(*(jnp.broadcast_to(x, shape) for x in inputs), **equation.params)
 
 
@@ -162,7 +190,7 @@ def sum_over(x: Array, axes: Sequence[int] = (0,)) -> Array:
             x = functools.reduce(
                 lax.add, [lax.index_in_dim(x, i, axis, False) for i in range(x.shape[axis])]
             )
-        elif x.ndim == 2 and x.size >= _SHARED_SUM and deferred.is_real(x) and axis == 0:
+        elif x.ndim == 2 and x.size >= _SHARED_SUM and x.dtype.kind == "f" and axis == 0:
             x = product(jnp.ones((1, len(x)), x.dtype), x)[0]
         else:
             x = x.sum(axis, x.dtype)
@@ -247,15 +275,11 @@ def _scatter_add(equation: Any, x: Array, indices: Array, updates: Array) -> Arr
     return equation.primitive.bind(x, indices[..., 0], updates, **options)
 
 
-_NO_SOURCE = jax.api_util.debug_info("map_lanes", lambda: None, (), {})._replace(
-    arg_names=None, result_paths=None
-)
 _RULES: dict[str, Callable[..., Array | None]] = {
     "broadcast_in_dim": _broadcast_in_dim,
     "cholesky": _cholesky,
     "dot_general": _dot_general,
     "gather": _gather,
-    "reduce_sum": _reduce_sum,
     "reshape": _reshape,
     "scatter-add": _scatter_add,
     "squeeze": _reshape,

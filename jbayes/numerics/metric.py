@@ -1,10 +1,9 @@
 """Linear maps W that make a posterior look like a standard normal: W W' is its covariance.
 
-Points are columns. The methods run in JAX, and in NumPy with a leading axis of data sets.
+Points are columns. The methods run in JAX or NumPy, with or without a leading axis of data sets.
 """
 
-import numpy as np
-
+from jbayes.numerics.arrays import namespace
 from jbayes.numerics.products import product, transposed_product
 from jbayes.numerics.records import Array, Record
 
@@ -14,16 +13,16 @@ class Dense(Record):
     inverse: Array
 
     @staticmethod
-    def diagonal(scale: np.ndarray) -> "Dense":
-        identity = np.eye(scale.shape[-1])
+    def diagonal(scale: Array) -> "Dense":
+        identity = namespace(scale).eye(scale.shape[-1])
         return Dense(identity * scale[..., None], identity / scale[..., None])
 
     @staticmethod
-    def from_covariance(covariance: np.ndarray) -> "Dense":
+    def from_covariance(covariance: Array) -> "Dense":
         """Scaling first keeps small eigenvalues accurate when units differ by many orders."""
-        scale = np.sqrt(np.diagonal(covariance, axis1=-2, axis2=-1))
+        scale = covariance.diagonal(axis1=-2, axis2=-1) ** 0.5
         values, vectors = eigen(covariance / scale[..., None] / scale[..., None, :])
-        return Dense.diagonal(scale).stretched(vectors, np.sqrt(values))
+        return Dense.diagonal(scale).stretched(vectors, values**0.5)
 
     def color(self, white: Array) -> Array:
         """W z: from whitened coordinates to the model's."""
@@ -49,18 +48,18 @@ class Dense(Record):
         """The metric whose covariance is this one's precision."""
         return Dense(self.inverse.mT, self.factor.mT)
 
-    def scaled(self, scale: np.ndarray) -> "Dense":
+    def scaled(self, scale: Array) -> "Dense":
         """Widen each whitened coordinate."""
         return Dense(self.factor * scale[..., None, :], self.inverse / scale[..., None])
 
-    def stretched(self, directions: np.ndarray, stretch: np.ndarray) -> "Dense":
+    def stretched(self, directions: Array, stretch: Array) -> "Dense":
         """Widen along orthonormal directions (columns) of the whitened space."""
         return Dense(self.factor @ directions, directions.mT @ self.inverse).scaled(stretch)
 
-    def variances(self) -> np.ndarray:
+    def variances(self) -> Array:
         return (self.factor**2).sum(-1)
 
-    def describe(self) -> dict[str, np.ndarray]:
+    def describe(self) -> dict[str, Array]:
         return {"covariance": self.factor @ self.factor.mT}
 
 
@@ -72,8 +71,9 @@ class LowRank(Record):
     stretch: Array
 
     @staticmethod
-    def diagonal(scale: np.ndarray, rank: int = 0) -> "LowRank":
-        return LowRank(scale, np.zeros((*scale.shape, rank)), np.ones((*scale.shape[:-1], rank)))
+    def diagonal(scale: Array, rank: int = 0) -> "LowRank":
+        xp = namespace(scale)
+        return LowRank(scale, xp.zeros((*scale.shape, rank)), xp.ones((*scale.shape[:-1], rank)))
 
     def color(self, white: Array) -> Array:
         return self.scale[..., None] * self.stretch_by(1, white)
@@ -87,11 +87,11 @@ class LowRank(Record):
     def color_gradient(self, white: Array) -> Array:
         return self.stretch_by(-1, white) / self.scale[..., None]
 
-    def variances(self) -> np.ndarray:
+    def variances(self) -> Array:
         extra = (self.directions**2 * (self.stretch**2 - 1)[..., None, :]).sum(-1)
         return self.scale**2 * (1 + extra)
 
-    def describe(self) -> dict[str, np.ndarray]:
+    def describe(self) -> dict[str, Array]:
         return {"variances": self.variances()}
 
     def frame(self) -> "LowRank":
@@ -108,17 +108,18 @@ class LowRank(Record):
 Metric = Dense | LowRank
 
 
-def eigen(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def eigen(matrix: Array) -> tuple[Array, Array]:
     """Eigenvalues, made positive, and eigenvectors. A broken matrix counts as the identity."""
-    broken = ~np.isfinite(matrix).all(axis=(-2, -1), keepdims=True)
-    values, vectors = np.linalg.eigh(np.where(broken, np.eye(matrix.shape[-1]), matrix))
-    return np.maximum(values, 1e-15 * np.abs(values[..., -1:]) + 1e-300), vectors
+    xp = namespace(matrix)
+    broken, limits = ~xp.isfinite(matrix).all(axis=(-2, -1), keepdims=True), xp.finfo(matrix.dtype)
+    values, vectors = xp.linalg.eigh(xp.where(broken, xp.eye(matrix.shape[-1]), matrix))
+    return xp.maximum(values, 4 * limits.eps * abs(values[..., -1:]) + 1e8 * limits.tiny), vectors
 
 
-def outer_mean(points: np.ndarray) -> np.ndarray:
+def outer_mean(points: Array) -> Array:
     """The covariance of centred columns."""
     return points @ points.mT / points.shape[-1]
 
 
-def root_mean_square(points: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.einsum("...n,...n->...", points, points) / points.shape[-1])
+def root_mean_square(points: Array) -> Array:
+    return (namespace(points).einsum("...n,...n->...", points, points) / points.shape[-1]) ** 0.5

@@ -8,12 +8,16 @@ from jbayes.numerics.records import Array
 
 # For a matrix with fewer entries, XLA's own loop beats its library.
 _SMALL = 32 * 32
+# A product with a matrix this small is written out, and so fuses with what is around it.
+_WRITTEN_OUT = 4
 
 
 def product(left: Array, right: Array) -> Array:
     """left @ right, in NumPy or JAX."""
     if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
         return left @ right
+    if 0 < (terms := left.shape[-1]) <= _WRITTEN_OUT and left.shape[-2] <= _WRITTEN_OUT:
+        return sum(left[..., i, None] * right[..., None, i, :] for i in range(terms))
     # Float64 is exact at any setting, and XLA has some of its kernels at the default one only.
     exact_anyway = left.dtype == np.float64 and (left.size >= _SMALL or right.size >= 8 * _SMALL)
     return jnp.matmul(left, right, precision="default" if exact_anyway else "highest")

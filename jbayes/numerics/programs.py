@@ -1,6 +1,7 @@
 """A bounded cache of compiled programs, keyed on what they compute."""
 
 import contextlib
+import contextvars
 import functools
 import threading
 from collections import OrderedDict
@@ -11,42 +12,46 @@ from typing import Any
 import jax
 import numpy as np
 
+from jbayes.numerics import compat
+from jbayes.numerics.devices import able_to
 from jbayes.numerics.records import Tree
-from jbayes.numerics.threads import lapack_turns
+from jbayes.numerics.threads import lapack_turns, refuse_if_forked
 
-CACHED_PROGRAMS = 96
-CPU_OPTIONS = {
-    # XLA otherwise leaves half of an AVX-512 register unused.
-    "xla_cpu_prefer_vector_width": 512,
-    # Each core has chains of its own, so sharing out one operation only adds waiting.
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-    "xla_cpu_multi_thread_eigen": False,
-}
+CACHED_PROGRAMS = 128
 
 _cache: OrderedDict[Hashable, Future[Any]] = OrderedDict()
 _lock = threading.Lock()
+# The device of the program that this thread is tracing, if it is one of ours.
+compiling_for: contextvars.ContextVar[Any] = contextvars.ContextVar("device", default=None)
 
 
 @contextlib.contextmanager
 def precision(dtype: Any) -> Iterator[None]:
     """Trace in `dtype` throughout. Matrix products keep every bit of it, on a GPU too."""
-    enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # JAX 0.7
-    with enable_x64(np.dtype(dtype) == np.float64), jax.default_matmul_precision("highest"):
+    with compat.enable_x64(np.dtype(dtype) == np.float64), jax.default_matmul_precision("highest"):
         yield
 
 
 class Compiled:
-    def __init__(self, program: Any, dtype: Any, turns: threading.Semaphore | None) -> None:
-        self._program, self._dtype, self._turns = program, dtype, turns
+    def __init__(self, lowered: Any, device: Any, dtype: Any) -> None:
+        self.executable, self._dtype = compat.compile_tuned(lowered, device), dtype
+        turns = lapack_turns()
+        self._turns = turns if turns and "lapack_" in lowered.as_text() else None
         # The shapes and types of what a call returns.
-        self.results = program.out_info
+        self.results = self.executable.out_info
 
     def __call__(self, *args: Tree) -> Tree:
         with precision(self._dtype):
             if self._turns is None:
-                return self._program(*jax.tree.leaves(args))
+                return self.executable(*jax.tree.leaves(args))
             with self._turns:
-                return jax.block_until_ready(self._program(*jax.tree.leaves(args)))
+                return jax.block_until_ready(self.executable(*jax.tree.leaves(args)))
+
+    @functools.cached_property
+    def working_bytes(self) -> int:
+        """The device memory that a call needs beyond its arguments."""
+        use = self.executable.memory_analysis()
+        return use.output_size_in_bytes + use.temp_size_in_bytes - use.alias_size_in_bytes
 
 
 def compiled(
@@ -55,14 +60,17 @@ def compiled(
     *,
     device: Any = None,
     dtype: Any = np.float64,
+    donates_last: bool = False,
     **constants: Hashable,
 ) -> Compiled:
     """`function(*args, **constants)` compiled for arguments shaped like `args`.
 
     `function` must be one of ours, defined at the top of a module; users' code comes in `args`, as
-    `Traced` values. Threads that ask for the same program share one compilation.
+    `Traced` values. Threads that ask for the same program share one compilation. With
+    `donates_last`, a call may write its results over the last argument.
     """
-    device = device or default_device()
+    refuse_if_forked()
+    device = device or able_to(dtype)
     leaves, structure = jax.tree.flatten(args)
     shapes = tuple((getattr(leaf, "shape", ()), _dtype(leaf)) for leaf in leaves)
     key = (function, structure, shapes, device, np.dtype(dtype), tuple(constants.items()))
@@ -75,7 +83,8 @@ def compiled(
     if not known:
         try:
             bound = functools.partial(function, **constants)
-            program.set_result(_compile(bound, structure, shapes, device, dtype))
+            lowered = _lower(bound, structure, shapes, device, dtype, donates_last)
+            program.set_result(Compiled(lowered, device, dtype))
         except BaseException as error:
             with _lock:
                 _cache.pop(key, None)
@@ -83,27 +92,39 @@ def compiled(
     return program.result()
 
 
-def default_device() -> Any:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
-
-
 def to_host(tree: Tree) -> Tree:
     return jax.tree.map(np.asarray, tree)
+
+
+def shapes_of(tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+def bytes_of(tree: Tree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def _dtype(leaf: Any) -> Any:
     return leaf.dtype if hasattr(leaf, "dtype") else np.result_type(leaf)
 
 
-def _compile(
-    function: Callable[..., Tree], structure: Any, shapes: Any, device: Any, dtype: Any
-) -> Compiled:
-    newer = getattr(jax.sharding, "make_single_device_sharding", None)  # JAX 0.12
-    sharding = (newer or jax.sharding.SingleDeviceSharding)(device)
-    args = [jax.ShapeDtypeStruct(*shape, sharding=sharding) for shape in shapes]
-    with precision(dtype):
-        lowered = jax.jit(lambda *leaves: function(*structure.unflatten(leaves))).lower(*args)
-        program = lowered.compile(CPU_OPTIONS if device.platform == "cpu" else None)
-    turns = lapack_turns()
-    return Compiled(program, dtype, turns if turns and "lapack_" in lowered.as_text() else None)
+def _lower(
+    function: Callable[..., Tree],
+    structure: Any,
+    shapes: Any,
+    device: Any,
+    dtype: Any,
+    donates_last: bool,
+) -> Any:
+    args = [jax.ShapeDtypeStruct(*shape, sharding=compat.sharding_on(device)) for shape in shapes]
+    count = structure.children()[-1].num_leaves if donates_last else 0
+    flat = jax.jit(
+        lambda *leaves: function(*structure.unflatten(leaves)),
+        donate_argnums=tuple(range(len(args) - count, len(args))),
+    )
+    token = compiling_for.set(device)
+    try:
+        with precision(dtype):
+            return flat.lower(*args)
+    finally:
+        compiling_for.reset(token)

@@ -31,13 +31,19 @@ class Record:
             children = [getattr(record, name) for name in moving]
             return children, tuple(getattr(record, name) for name in fixed)
 
+        def flatten_with_names(record: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            children, constants = flatten(record)
+            return list(
+                zip(map(jax.tree_util.GetAttrKey, moving), children, strict=True)
+            ), constants
+
         def unflatten(constants: tuple[Any, ...], children: Any) -> Any:
             # JAX rebuilds records around placeholders, which a constructor's checks would refuse.
             record = object.__new__(cls)
             vars(record).update(zip(fixed + moving, (*constants, *children), strict=True))
             return record
 
-        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_names, unflatten, flatten)
 
     def replace(self, **changes: Any) -> Any:
         """A copy with some fields changed. The constructor's checks are not repeated."""

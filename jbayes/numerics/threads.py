@@ -12,12 +12,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from jbayes.errors import InputError
+from jbayes.numerics.compat import backends_have_started
+
 T = TypeVar("T")
 R = TypeVar("R")
 
 _blas_lock = threading.Lock()
 _blas_holders: list[None] = []
 _blas_limit = contextlib.ExitStack()
+_forked_with_jax_running = False
 
 
 def cores() -> int:
@@ -33,10 +37,32 @@ def widen_xla_pool() -> None:
     A large batch of Cholesky factors or triangular solves hands work to XLA's pool and waits for
     it. With a program on each core and a pool of that size, all threads wait for ever.
     """
-    from jax._src.xla_bridge import backends_are_initialized
-
-    if cores() > 1 and not backends_are_initialized():
+    if cores() > 1 and not backends_have_started():
         os.environ.setdefault("PJRT_NPROC", str(2 * cores()))
+
+
+def refuse_if_forked() -> None:
+    """A forked child has none of XLA's threads, and would wait for them for ever."""
+    if _forked_with_jax_running:
+        raise InputError(
+            "This process was forked from one in which JAX had started, so it would hang. Use "
+            'multiprocessing.get_context("spawn"), or jb.sample_many or jb.study, which use every core.'
+        )
+
+
+def watch_for_forks() -> None:
+    started = False
+
+    def before() -> None:
+        nonlocal started
+        started = backends_have_started()
+
+    def in_child() -> None:
+        global _forked_with_jax_running
+        _forked_with_jax_running = started
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=before, after_in_child=in_child)
 
 
 @functools.cache

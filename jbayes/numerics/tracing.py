@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend import core
 
-from jbayes.numerics import staleness
+from jbayes.numerics import compat, staleness
+from jbayes.numerics.exactness import with_exact_division
 from jbayes.numerics.hashing import Hash
 from jbayes.numerics.records import Record, Tree, Values, static
+from jbayes.numerics.threads import refuse_if_forked
 
 # Under a value that it has not seen, JAX finds none of its cached traces.
 _epoch, _epochs = jax.make_user_context(0), itertools.count(1)
@@ -62,18 +63,13 @@ class Program:
     def __repr__(self) -> str:
         return f"Program({self.digest})"
 
-    def largest_array(self) -> int:
-        """The number of elements in the largest array that depends on more than the data.
-
-        The data are the last argument.
-        """
-        first = self.arguments.num_leaves - self.arguments.children()[-1].num_leaves
-        moving, largest = set(self.jaxpr.invars[:first]), 1
-        for equation in self.jaxpr.eqns:
-            if any(isinstance(v, core.Var) and v in moving for v in equation.invars):
-                moving.update(equation.outvars)
-                largest = max(largest, *(getattr(v.aval, "size", 1) for v in equation.outvars), 1)
-        return largest
+    @functools.cached_property
+    def to_run(self) -> Any:
+        try:
+            return with_exact_division(self.jaxpr, [False] * len(self.jaxpr.outvars))
+        except Exception:
+            # It rebuilds JAX's own records. Without it, the program runs as JAX would run it.
+            return self.jaxpr
 
     def shapes(self) -> Tree:
         """The tree of arguments, with each one's shape and type."""
@@ -90,7 +86,7 @@ class Program:
     def reads(self) -> Tree:
         """The tree of arguments, with True where the function looks at one."""
         inputs = [v for equation in self.jaxpr.eqns for v in equation.invars]
-        read = {v for v in (*inputs, *self.jaxpr.outvars) if isinstance(v, core.Var)}
+        read = {v for v in (*inputs, *self.jaxpr.outvars) if not compat.is_literal(v)}
         return self.arguments.unflatten([v in read for v in self.jaxpr.invars])
 
 
@@ -102,7 +98,7 @@ class Traced(Record):
 
     def __call__(self, *args: Tree) -> Tree:
         leaves = self.program.arguments.flatten_up_to(args)
-        results = jax.core.eval_jaxpr(self.program.jaxpr, self.captured, *leaves)
+        results = compat.evaluate_jaxpr(self.program.to_run, self.captured, *leaves)
         return jax.tree.structure(self.program.results).unflatten(results)
 
     def on_subset(self, values: Values, *rest: Tree) -> Tree:
@@ -113,6 +109,8 @@ class Traced(Record):
 
 def trace(function: Callable[..., Tree], *args: Tree) -> Traced:
     """Trace `function` on arguments like `args`: arrays or `jax.ShapeDtypeStruct`s."""
+
+    refuse_if_forked()
 
     def once() -> Any:
         # JAX caches traces by identity; a new lambda makes it read the function's globals again.

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jbayes.numerics.arrays import namespace
 from jbayes.results.ess import chain_means
 
 
@@ -19,20 +20,20 @@ class Halves(NamedTuple):
         """From standardised draws, in which a one-pass variance loses nothing."""
         length, means = split.shape[1], chain_means(split)
         squares = length * (chain_means(split * split) - means**2)
-        return Halves(means, np.maximum(squares, 0) / max(length - 1, 1), length)
+        return Halves(means, squares.clip(0) / max(length - 1, 1), length)
 
 
 def split_in_halves(draws: np.ndarray) -> np.ndarray:
     """(quantity, draw, chain) to (quantity, draw / 2, 2 × chain). An odd middle draw is dropped."""
     half = max(draws.shape[1] // 2, 1)
-    return np.concatenate([draws[:, :half], draws[:, -half:]], axis=2, dtype=float)
+    return namespace(draws).concatenate([draws[:, :half], draws[:, -half:]], axis=2, dtype=float)
 
 
 def split_r_hat(halves: Halves) -> np.ndarray:
     if halves.length < 2:
-        return np.full(len(halves.means), np.nan)
+        return halves.means[:, 0] * np.nan
     ratio = halves.means.var(axis=1, ddof=1) / halves.variances.mean(axis=1)
-    return np.sqrt(ratio + (halves.length - 1) / halves.length)
+    return (ratio + (halves.length - 1) / halves.length) ** 0.5
 
 
 def half_chain_groups(groups: np.ndarray) -> np.ndarray:
@@ -47,21 +48,23 @@ def nested_r_hat(halves: Halves, groups: np.ndarray) -> np.ndarray:
     order, sizes = np.argsort(groups, kind="stable"), np.bincount(groups)
 
     def by_group(values: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(values[:, order], np.cumsum(sizes) - sizes, axis=1)
+        totals = values[:, order].cumsum(axis=1)[:, sizes.cumsum() - 1]
+        return namespace(values).diff(totals, axis=1, prepend=0)
 
-    centres = by_group(halves.means) / sizes
-    between_chains = by_group((halves.means - centres[:, groups]) ** 2) / np.maximum(sizes - 1, 1)
+    means = halves.means - halves.means[:, :1]
+    centres = by_group(means) / sizes
+    between_chains = by_group((means - centres[:, groups]) ** 2) / np.maximum(sizes - 1, 1)
     within = (between_chains + by_group(halves.variances) / sizes).mean(axis=1)
-    return np.sqrt(1 + centres.var(axis=1, ddof=1) / within)
+    return (1 + centres.var(axis=1, ddof=1) / within) ** 0.5
 
 
 def drift(halves: Halves) -> np.ndarray:
     """The chains' mean change from first half to second, over the sd of those changes."""
-    first, second = np.split(halves.means, 2, axis=1)
+    first, second = namespace(halves.means).split(halves.means, 2, axis=1)
     if first.shape[1] < 2:
-        return np.zeros(len(first))
+        return 0 * first[:, 0]
     change = second - first
-    return np.abs(change.mean(axis=1)) / change.std(axis=1, ddof=1)
+    return abs(change.mean(axis=1)) / change.std(axis=1, ddof=1)
 
 
 def separation(split: np.ndarray, halves: Halves) -> np.ndarray:
@@ -71,10 +74,11 @@ def separation(split: np.ndarray, halves: Halves) -> np.ndarray:
     """
     rows, length, chains = split.shape[0], split.shape[1], split.shape[2] // 2
     if length < 32 or chains < 8:
-        return np.zeros(rows)
+        return namespace(split).zeros(rows)
     eighths = split[:, : length // 4 * 4].reshape(rows * 4, length // 4, -1)
     eighths = chain_means(eighths).reshape(rows, 8, chains)
     wander, within = eighths.var(axis=1, ddof=1).mean(axis=1), halves.variances.mean(axis=1)
     between = eighths.mean(axis=1).var(axis=1, ddof=1)
     # Chains that mix would give between = wander / 8.
-    return np.where(wander < 0.25 * within, np.maximum(between - wander, 0) / (between + within), 0)
+    share = (between - wander).clip(0) / (between + within)
+    return namespace(split).where(wander < 0.25 * within, share, 0)

@@ -1,9 +1,14 @@
 """Diagnostics and estimates for each scalar quantity, in cache-sized blocks on all cores."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 
+import jax
 import numpy as np
 
+from jbayes.numerics.arrays import Workspace, namespace
+from jbayes.numerics.programs import to_host
+from jbayes.numerics.records import Array
 from jbayes.numerics.threads import cores, in_parallel, single_threaded_blas
 from jbayes.results import agreement, tails
 from jbayes.results.agreement import Halves
@@ -14,7 +19,8 @@ from jbayes.results.ranks import middle, normal_scores
 Columns = dict[str, np.ndarray]
 
 QUANTILES = {"q2.5": 0.025, "q50": 0.5, "q97.5": 0.975}
-_BLOCK = 2**17
+# The draws that are worked on at once, in a core's cache and on an accelerator.
+_BLOCK, _DEVICE_BLOCK = 2**17, 2**23
 # A chain that never moves is stuck if the others moved this often.
 _MOVES_TO_BE_STUCK = 50
 
@@ -27,22 +33,41 @@ def by_blocks(function: Callable[[np.ndarray], Columns], arrays: Iterable[np.nda
             return function(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
 
     with single_threaded_blas():
-        results = in_parallel(apply, _blocks(list(arrays)))
+        return _joined(in_parallel(apply, _blocks(to_host(list(arrays)), _BLOCK, cores())))
+
+
+def screen(arrays: Iterable[Array], groups: np.ndarray, workspace: Workspace) -> Columns:
+    """Rough diagnostics of the rows of arrays (quantity, draw, chain), on the workspace's device."""
+    if workspace.device is None:
+        return by_blocks(functools.partial(diagnose, groups=groups, rough=True), arrays)
+    results = []
+    for pieces in _blocks(list(arrays), _DEVICE_BLOCK, 1):
+        results.append(workspace.run(screen_block, pieces, groups=tuple(groups.tolist())))
+    return _joined(jax.tree.map(np.array, results))
+
+
+def screen_block(pieces: list[Array], *, groups: tuple[int, ...]) -> Columns:
+    return diagnose(namespace(*pieces).concatenate(pieces), np.array(groups), rough=True)
+
+
+def _joined(results: list[Columns]) -> Columns:
     return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
 
-def diagnose(draws: np.ndarray, groups: np.ndarray, rough: bool = False) -> Columns:
+def diagnose(draws: Array, groups: np.ndarray, rough: bool = False) -> Columns:
     """ESS, R-hats and the other evidence for a verdict. `groups` says which chains share a start.
 
-    `rough` puts a smooth squashing function in the place of ranks, at a fifth of the cost.
+    `rough` puts a smooth squashing function in the place of ranks, at a fifth of the cost, and
+    runs in JAX too.
     """
-    split = agreement.split_in_halves(draws)
+    xp, split = namespace(draws), agreement.split_in_halves(draws)
     rows, flat = len(split), split.reshape(len(split), -1)
-    finite = np.isfinite(draws).all(axis=(1, 2))
-    flat[~finite] = 0
+    finite = xp.isfinite(draws).all(axis=(1, 2))
+    if xp is not np or not finite.all():
+        flat = xp.where(finite[:, None], flat, 0)
     # For each quantity: spread, location, and being in the lower and in the upper tail.
-    series = np.empty((4, *flat.shape), np.float32)
-    constant = (_squash if rough else _rank)(flat, series) & finite
+    parts, constant = (_squashed if rough else _ranked)(flat)
+    series, constant = xp.stack(parts, dtype=np.float32), constant & finite
     if draws.shape[1] % 2 and not rough:
         # The tails' cuts count the middle draws, which the halves leave out.
         low, high = np.quantile(draws * 1.0, [0.05, 0.95], axis=(1, 2), method="lower")[..., None]
@@ -50,24 +75,21 @@ def diagnose(draws: np.ndarray, groups: np.ndarray, rough: bool = False) -> Colu
     series = series.reshape(-1, *split.shape[1:])
     halves, labels = Halves.of(series[: 2 * rows]), agreement.half_chain_groups(groups)
     spread_ess, *ess = effective_size(series).reshape(4, rows)
-    changes = (draws[:, 1:] != draws[:, :-1]).view(np.uint8)
-    moved, typical = (
-        changes.max(axis=1, initial=0),
-        changes[..., :64].sum((1, 2)) / min(len(groups), 64),
-    )
+    changes = draws[:, 1:] != draws[:, :-1]
+    moved, typical = changes.any(axis=1), changes[..., :64].sum((1, 2)) / min(len(groups), 64)
     both = {
         "r_hat": agreement.split_r_hat(halves),
         "r_hat_nested": agreement.nested_r_hat(halves, labels),
         "drift": agreement.drift(halves),
         "separation": agreement.separation(series[: 2 * rows], halves),
-        "stuck": np.tile((moved == 0).sum(axis=1) * (typical >= _MOVES_TO_BE_STUCK), 2),
+        "stuck": xp.tile((~moved).sum(axis=1) * (typical >= _MOVES_TO_BE_STUCK), 2),
     }
     return {
-        "ess_bulk": np.where(finite, ess[0], np.nan),
+        "ess_bulk": xp.where(finite, ess[0], np.nan),
         "ess_spread": spread_ess,
-        "ess_tail": np.where(finite, np.minimum(ess[1], ess[2]), np.nan),
+        "ess_tail": xp.where(finite, xp.minimum(ess[1], ess[2]), np.nan),
         **{
-            n: np.where(finite & ~constant, np.fmax(x[:rows], x[rows:]), np.nan)
+            n: xp.where(finite & ~constant, xp.fmax(x[:rows], x[rows:]), np.nan)
             for n, x in both.items()
         },
         "finite": finite,
@@ -76,32 +98,25 @@ def diagnose(draws: np.ndarray, groups: np.ndarray, rough: bool = False) -> Colu
     }
 
 
-def _rank(flat: np.ndarray, series: np.ndarray) -> np.ndarray:
-    """Fill `series` as Vehtari et al. (2021) define them, and say which rows are constant."""
-    series[1], series[0], order = normal_scores(flat)
+def _ranked(flat: np.ndarray) -> tuple[list[Array], Array]:
+    """The four series as Vehtari et al. (2021) define them, and which rows are constant."""
+    location, spread, order = normal_scores(flat)
     last = flat.shape[1] - 1
     ranks = [int(0.05 * last), int(0.95 * last), 0, last]
     low, high, least, most = np.take_along_axis(flat, order[:, ranks], 1).T[..., None]
-    series[2], series[3] = flat <= low, flat > high
-    return (least == most)[:, 0]
+    return [spread, location, flat <= low, flat > high], (least == most)[:, 0]
 
 
-def _squash(flat: np.ndarray, series: np.ndarray) -> np.ndarray:
-    """Like `_rank`. A row that this cannot scale comes out NaN, and is never called constant."""
-    spread, location = series[:2]
-    np.subtract(flat, middle(flat), out=location, casting="same_kind")
-    spread[...] = location
-    spread.sort(axis=1)
+def _squashed(flat: Array) -> tuple[list[Array], Array]:
+    """Like `_ranked`. A row that this cannot scale comes out NaN, and is never called constant."""
+    xp, location = namespace(flat), (flat - middle(flat)).astype(np.float32)
     ranks = (np.array([0.05, 0.25, 0.5, 0.75, 0.95]) * (flat.shape[1] - 1)).astype(int)
-    low, lower, median, upper, high = spread[:, ranks].T[..., None]
-    series[2], series[3] = location <= low, location > high
+    low, lower, median, upper, high = xp.sort(location, axis=1)[:, ranks].T[..., None]
+    tails = [location <= low, location > high]
     location -= median
     location *= np.float32(0.5) / (upper - lower)
-    np.multiply(location, location, out=spread)
-    spread += 1
-    location /= np.sqrt(spread, out=spread)
-    np.abs(location, out=spread)
-    return np.zeros(len(flat), bool)
+    location /= xp.sqrt(1 + location * location)
+    return [abs(location), location, *tails], xp.zeros(len(flat), bool)
 
 
 def estimate(draws: np.ndarray, with_tails: bool = True) -> Columns:
@@ -135,13 +150,13 @@ def _sorted(draws: np.ndarray) -> np.ndarray:
     return ordered
 
 
-def _blocks(arrays: list[np.ndarray]) -> Iterator[list[np.ndarray]]:
+def _blocks(arrays: list[Array], size: int, workers: int) -> Iterator[list[np.ndarray]]:
     """Consecutive rows, gathered across small arrays and cut from large ones."""
     total, each = sum(map(len, arrays)), arrays[0].shape[1] * arrays[0].shape[2]
-    rows = max(1, _BLOCK // each)
-    if total * each > _BLOCK // 2:
-        rounds = -(-total // (rows * cores()))
-        rows = -(-total // (rounds * cores()))
+    rows = max(1, size // each)
+    if total * each > size // 2:
+        rounds = -(-total // (rows * workers))
+        rows = -(-total // (rounds * workers))
     pieces: list[np.ndarray] = []
     room = rows
     for array in arrays:

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from jbayes.errors import InputError
+from jbayes.numerics.arrays import Workspace
 from jbayes.numerics.threads import in_parallel, single_threaded_blas
 from jbayes.results import diagnostics
 from jbayes.results.diagnostics import Columns
-from jbayes.results.running import Moments, Running
+from jbayes.results.running import Running
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class Draws:
     dims: dict[str, tuple[str, ...]] = field(default_factory=dict)
     coords: dict[str, np.ndarray] = field(default_factory=dict)
     tail_index: dict[str, Any] = field(default_factory=dict)
+    # Where and in what precision they were made, which whatever is computed from them follows.
+    device: Any = None
+    dtype: str = "float64"
 
     @property
     def datasets(self) -> int:
@@ -105,8 +109,11 @@ class Draws:
 
     def columns(self, function: Callable[[np.ndarray], Columns]) -> Columns:
         """Apply a function of (quantity, draw, chain) to every scalar of every data set."""
-        arrays = [a.reshape(-1, *a.shape[-2:]) for a in self.values.values()]
-        stored = diagnostics.by_blocks(function, arrays or [np.zeros((1, 4, self.chains))])
+        return self._columns(functools.partial(diagnostics.by_blocks, function))
+
+    def _columns(self, of_arrays: Callable[[list[np.ndarray]], Columns]) -> Columns:
+        arrays = [a.reshape(math.prod(a.shape[:-2]), *a.shape[-2:]) for a in self.values.values()]
+        stored = of_arrays(arrays or [np.zeros((1, 4, self.chains))])
         ends = np.cumsum([len(array) for array in arrays])
         table = {}
         for name, column in stored.items():
@@ -117,17 +124,24 @@ class Draws:
         return table
 
     def rough_diagnostics(self) -> Columns:
-        return self.columns(functools.partial(diagnostics.diagnose, groups=self.groups, rough=True))
+        # Float64 draws of a float32 run were shifted on the host, and may need all their digits.
+        narrowed = any(a.dtype.kind == "f" and a.dtype != self.dtype for a in self.values.values())
+        workspace = Workspace()
+        if self.device is not None and not narrowed:
+            workspace = Workspace.beside(self.device, self.dtype)
+        return self._columns(lambda arrays: diagnostics.screen(arrays, self.groups, workspace))
 
     def refine(self, table: Columns, chosen: np.ndarray) -> None:
         """Put the exact diagnostics in `table` for the chosen (data set, scalar) that are stored."""
+        if not chosen.any():
+            return
         arrays, places, first = [], [], 0
         for array in self.values.values():
             rows = array.reshape(self.datasets, -1, *array.shape[-2:])
             datasets, scalars = np.nonzero(chosen[:, first : first + rows.shape[1]])
             arrays.append(
                 rows[datasets, scalars]
-                if len(scalars) < rows[..., 0, 0].size
+                if len(scalars) < math.prod(rows.shape[:2])
                 else rows.reshape(-1, *array.shape[-2:])
             )
             places.append((datasets, first + scalars))
@@ -155,10 +169,7 @@ class Draws:
         def pick(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
             return {name: array[index : index + 1] for name, array in arrays.items()}
 
-        running = {
-            name: r.replace(cells=Moments(*(x[index : index + 1] for x in r.cells)))
-            for name, r in self.running.items()
-        }
+        running = {name: r.of_datasets(slice(index, index + 1)) for name, r in self.running.items()}
         arrays = {
             name: pick(getattr(self, name)) for name in ("values", "stats", "counts", "warmup")
         }
@@ -190,7 +201,7 @@ def for_users(array: np.ndarray) -> np.ndarray:
 def from_users(name: str, array: Any) -> np.ndarray:
     """A copy of one data set's (chain, draw, *shape) in the order that `Draws` holds."""
     array = np.asarray(array)
-    if array.ndim < 2 or array.dtype.kind not in "biuf" or math.prod(array.shape) == 0:
+    if array.ndim < 2 or array.dtype.kind not in "biuf" or 0 in array.shape[:2]:
         raise InputError(
             f"{name} must be numbers of shape (chain, draw, ...), not {array.dtype} of shape "
             f"{array.shape}. For one chain, add an axis with x[None]."

@@ -15,7 +15,7 @@ from jbayes.results.draws import Draws, for_users, from_users
 from jbayes.results.running import Moments, Running
 from jbayes.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _GROUPS = {"values": "posterior", "stats": "sample_stats", "warmup": "warmup_posterior"}
 _OWN_GROUP = "jbayes"
 
@@ -73,8 +73,9 @@ def write(
     flat = {f"array_{i}": (f"entry_{i}", np.ravel(x)) for i, x in enumerate(leaves) if np.size(x)}
     attributes = {"format_version": FORMAT_VERSION, "header": json.dumps(header)}
     groups = to_groups(draws) | {_OWN_GROUP: xarray.Dataset(flat, attrs=attributes)}
-    with replacing(path) as scratch:
-        xarray.DataTree.from_dict(groups).to_netcdf(scratch, engine="h5netcdf")
+    # Given a file object, HDF5 takes no lock, which many clusters' file systems would refuse.
+    with replacing(path) as scratch, scratch.open("w+b") as file:
+        xarray.DataTree.from_dict(groups).to_netcdf(file, engine="h5netcdf")
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Draws, dict[str, Any], dict[str, Any]]:
@@ -87,7 +88,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Draws, dict[str, Any], dict[str,
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     try:
-        with xarray.open_datatree(path, engine="h5netcdf") as tree:
+        with path.open("rb") as file, xarray.open_datatree(file, engine="h5netcdf") as tree:
             return _decode(tree.load(), path)
     except InputError:
         raise
@@ -115,6 +116,10 @@ def _decode(tree: Any, path: Path) -> tuple[Draws, dict[str, Any], dict[str, Any
     stored, order = jax.tree.map(array, header["tree"]), header["order"]
     running = {name: stored["running"][name] for name in order["running"]}
     chains = len(stored["groups"])
+    fields: dict[str, Any] = {
+        field: {name: from_users(name, tree[group][name].values) for name in order[field]}
+        for field, group in _GROUPS.items()
+    }
     draws = Draws(
         groups=stored["groups"],
         continuous=tuple(header["continuous"]),
@@ -124,10 +129,7 @@ def _decode(tree: Any, path: Path) -> tuple[Draws, dict[str, Any], dict[str, Any
         dims={name: tuple(dims) for name, dims in header["dims"].items()},
         coords={dim: np.asarray(labels) for dim, labels in header["coords"].items()},
         tail_index=stored["tail_index"],
-        **{
-            field: {name: from_users(name, tree[group][name].values) for name in order[field]}
-            for field, group in _GROUPS.items()
-        },
+        **fields,
     )
     return draws, header["facts"], stored["arrays"]
 

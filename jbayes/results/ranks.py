@@ -6,6 +6,8 @@ import threading
 import numpy as np
 from scipy.special import ndtri
 
+from jbayes.numerics.arrays import namespace
+
 _lock = threading.Lock()
 
 
@@ -47,7 +49,7 @@ def normal_scores(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray
 
 def middle(draws: np.ndarray) -> np.ndarray:
     """A value near the median of each row, as a column."""
-    sample = np.sort(draws[:, :: max(1, draws.shape[1] // 15) | 1], axis=1)
+    sample = namespace(draws).sort(draws[:, :: max(1, draws.shape[1] // 15) | 1], axis=1)
     return sample[:, sample.shape[1] // 2, None]
 
 

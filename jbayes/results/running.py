@@ -5,10 +5,11 @@ and the sum of squares of each group of chains, so memory does not grow with dra
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jbayes.numerics.arrays import namespace
 from jbayes.numerics.records import Array, Record, static
 from jbayes.results import agreement
 from jbayes.results.agreement import Halves
@@ -25,17 +26,28 @@ class Moments(NamedTuple):
     squares: Array
 
     def add(self, value: Array, count: Array) -> "Moments":
-        """Welford's update with the `count`-th value."""
+        """Welford's update with the `count`-th value. The first starts afresh."""
         deviation = value - self.mean
-        mean = self.mean + deviation / count
-        return Moments(mean, self.squares + deviation * (value - mean))
+        xp, mean = namespace(deviation), self.mean + deviation / count
+        squares = self.squares + deviation * (value - mean)
+        return Moments(xp.where(count == 1, value, mean), xp.where(count == 1, 0, squares))
 
     def pooled(self, counts: np.ndarray, axis: int | tuple[int, ...]) -> "Moments":
         """The moments of the union of cells that hold `counts` values each."""
-        weights = np.broadcast_to(counts, self.mean.shape)
+        weights = namespace(self.mean).broadcast_to(counts, self.mean.shape)
         mean = (self.mean * weights).sum(axis, keepdims=True) / weights.sum(axis, keepdims=True)
         squares = (self.squares + weights * (self.mean - mean) ** 2).sum(axis)
         return Moments(mean.squeeze(axis), squares)
+
+    def by_group(self, count: Array) -> "Moments":
+        """From (..., chain), with `count` draws each, to (..., group)."""
+        xp, chains = namespace(self.mean), self.mean.shape[-1]
+        if chains <= GROUPS:
+            return self
+        padding = [(0, 0)] * (self.mean.ndim - 1) + [(0, -chains % GROUPS)]
+        members = Moments(*(xp.pad(x, padding).reshape(*x.shape[:-1], -1, GROUPS) for x in self))
+        real = np.arange(math.prod(members.mean.shape[-2:])).reshape(-1, GROUPS) < chains
+        return members.pooled(count * real, -2)
 
 
 class Running(Record):
@@ -54,23 +66,17 @@ class Running(Record):
     def shape(self) -> tuple[int, ...]:
         return self.cells.mean.shape[1:-2]
 
-    def with_batch(self, by_chain: Moments, count: int) -> "Running":
-        """Append a batch, given as (data set, *shape, chain), of `count` draws a chain."""
-        groups = self.cells.mean.shape[-1]
-        padding = [(0, 0)] * (by_chain.mean.ndim - 1) + [(0, -self.chains % groups)]
-        members = Moments(
-            *(np.pad(x, padding).reshape(*x.shape[:-1], -1, groups) for x in by_chain)
-        )
-        real = np.arange(math.prod(members.mean.shape[-2:])).reshape(-1, groups) < self.chains
-        if self.chains > groups:
-            members = Moments(*(x[..., None, :] for x in members.pooled(count * real, -2)))
-        cells = Moments(
-            *(np.concatenate(pair, -2) for pair in zip(self.cells, members, strict=True))
-        )
+    def of_datasets(self, chosen: Any) -> "Running":
+        return self.replace(cells=Moments(*(x[chosen] for x in self.cells)))
+
+    def with_batch(self, by_group: Moments, count: int) -> "Running":
+        """Append a batch, given as (data set, *shape, group), of `count` draws a chain."""
+        groups, pairs = self.cells.mean.shape[-1], zip(self.cells, by_group, strict=True)
+        cells = Moments(*(np.concatenate([old, new[..., None, :]], -2) for old, new in pairs))
         counts = np.append(self.counts, count)
         if len(counts) == BATCHES and count == counts[0]:
-            pairs = Moments(*(x.reshape(*x.shape[:-2], -1, 2, groups) for x in cells))
-            cells, counts = pairs.pooled(count * self._group_sizes(), -2), 2 * counts[::2]
+            paired = Moments(*(x.reshape(*x.shape[:-2], -1, 2, groups) for x in cells))
+            cells, counts = paired.pooled(count * self._group_sizes(), -2), 2 * counts[::2]
         return Running(cells, counts, self.chains)
 
     def columns(self) -> Columns:

@@ -63,11 +63,7 @@ def missing_moments(draws: Draws) -> list[str]:
     ]
 
 
-def frame(draws: Draws, columns: Columns, by_dataset: bool = False) -> Any:
+def frame(draws: Draws, columns: Columns) -> Any:
     import pandas as pd
 
-    index = pd.Index(draws.labels)
-    if by_dataset:
-        levels = [range(draws.datasets), draws.labels]
-        index = pd.MultiIndex.from_product(levels, names=["dataset", "parameter"])
-    return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, index=index)
+    return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, draws.labels)

@@ -1,13 +1,14 @@
 """The one definition of `converged`. docs/diagnostics.md states it in words."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from scipy.special import chdtri, stdtrit
 
 from jbayes.errors import listing
+from jbayes.results.advice import SENTENCES
 from jbayes.results.agreement import half_chain_groups
 from jbayes.results.diagnostics import Columns
 from jbayes.results.draws import Draws
@@ -48,33 +49,117 @@ class Verdict:
         return not {"start", "finite"} & set(self.failures)
 
 
-def judge(
-    draws: Draws, required_ess: float = MINIMUM_ESS, provisional: bool = False
-) -> list[Verdict]:
-    """A verdict for each data set. A `provisional` one may be rough if the ESS plainly falls short.
+def judge(draws: Draws, required_ess: float = MINIMUM_ESS) -> list[Verdict]:
+    """A verdict for each data set."""
+    return Assessment(draws, required_ess).verdicts(np.arange(draws.datasets))
+
+
+class Assessment:
+    """Every check on every data set, as arrays.
 
     Ranking every draw can cost more than making it. So a rough screen goes first, on a thinned
     subset if draws are plentiful, and only scalars that it does not clear by a margin are ranked.
+    If `provisional`, a data set whose ESS plainly falls short is ranked only for its verdict.
     """
-    few = draws.length * draws.chains <= _FEW and not provisional
-    if few or "diagnostics" in vars(draws):
-        return _judge(draws, draws.diagnostics, required_ess)
+
+    def __init__(self, draws: Draws, required_ess: float, provisional: bool = False) -> None:
+        self._draws, self._required = draws, required_ess
+        few = draws.length * draws.chains <= _FEW and not provisional
+        if few or "diagnostics" in vars(draws):
+            self._table = draws.diagnostics
+            self._unranked = np.zeros_like(self._table["finite"])
+        else:
+            self._table = table = _screened(draws, required_ess)
+            self._unranked = ~_cleared(draws, table, required_ess)
+            short = (smallest_ess(table) < 0.98 * required_ess) & np.isfinite(table["r_hat_nested"])
+            self._rank(~(provisional & (short | ~table["finite"]).any(axis=1)))
+        self._check()
+
+    def verdicts(self, datasets: np.ndarray) -> list[Verdict]:
+        if self._unranked[datasets].any():
+            self._rank(np.isin(np.arange(len(self.ess)), datasets))
+            self._check()
+        found = {i: Verdict(ess=float(self.ess[i]), weakest=int(self.weakest[i])) for i in datasets}
+        for kind, scalars in self._scalars.items():
+            for index in datasets[self.failed[kind][datasets]]:
+                found[index].failures[kind] = self._sentence(kind, index, scalars[index])
+        total = self._draws.iterations * self._draws.chains
+        for name, counts in self._counts.items():
+            kind, _, quantity = name.partition(" ")
+            for index in datasets[counts[datasets] > 0]:
+                fails = self.failed[name][index]
+                wording = SENTENCES[
+                    "few divergences" if kind == "divergences" and not fails else kind
+                ]
+                share = f"{counts[index]:,.0f} of {total:,}"
+                sentence = wording.format(number=int(counts[index]), count=share, names=quantity)
+                if fails:
+                    found[index].failures[name] = sentence
+                else:
+                    found[index].notes.append(sentence)
+        return list(found.values())
+
+    def _rank(self, datasets: Any) -> None:
+        self._draws.refine(self._table, self._unranked & datasets[:, None])
+        self._unranked &= ~datasets[:, None]
+
+    def _check(self) -> None:
+        draws, table = self._draws, self._table
+        self._ess, self._limit = smallest_ess(table), r_hat_limit(draws, table)
+        continuous = draws.must_move(table["constant"])
+        sound = table["finite"] & ~(table["frozen"] & continuous)
+        self._scalars = {
+            "finite": ~table["finite"],
+            "frozen": table["frozen"] & continuous,
+            "stuck": (table["stuck"] > 0) & continuous,
+            "disagree": sound & (table["r_hat_nested"] > self._limit),
+            "separate": sound & (table["separation"] > SEPARATION_TOLERANCE),
+            "drift": sound & (table["drift"] > drift_limit(draws, table)),
+            "ess": sound & (self._ess < self._required),
+        }
+        # By data set: the smallest ESS, the scalar that has it, and whether each check failed.
+        self.ess, self.weakest = self._ess.min(axis=1), self._ess.argmin(axis=1)
+        self.failed = {kind: scalars.any(axis=1) for kind, scalars in self._scalars.items()}
+        self._counts = {}
+        if "height" in draws.counts:
+            self._counts["stragglers"] = stragglers(draws.counts["height"] / draws.iterations)
+        for name, counts in draws.counts.items():
+            if name.partition(" ")[0] in ("divergences", "invalid", "outside"):
+                self._counts[name] = counts.sum(axis=1)
+        transitions = draws.iterations * draws.chains
+        allowed = {"divergences": DIVERGENCE_TOLERANCE * transitions, "invalid": math.inf}
+        self.failed |= {name: total > allowed.get(name, 0) for name, total in self._counts.items()}
+
+    def _sentence(self, kind: str, index: int, failing: np.ndarray) -> str:
+        worst_first = np.flatnonzero(failing)[np.argsort(self._ess[index, failing])]
+        worst = index, worst_first[0]
+        return SENTENCES[kind].format(
+            names=listing((self._draws.labels[row] for row in worst_first), 4),
+            ess=self._ess[worst],
+            required=self._required,
+            r_hat=self._table["r_hat_nested"][worst],
+            limit=self._limit[worst],
+            stuck=self._table["stuck"][worst],
+        )
+
+
+def _screened(draws: Draws, required_ess: float) -> Columns:
     plenty = max(_PLENTY, 4 * required_ess)
     step = min(draws.length // 64, int(draws.length * draws.chains // plenty))
     table = draws.thinned(max(step, 1)).rough_diagnostics()
     if step > 1 and (smallest_ess(table) < 2 * required_ess).any():
-        table = draws.rough_diagnostics()
-    short = (smallest_ess(table) < 0.98 * required_ess) & np.isfinite(table["r_hat_nested"])
-    if not (provisional and (short | ~table["finite"]).any(axis=1).mean() > 0.5):
-        cleared = (
-            (table["ess_bulk"] > 1.15 * required_ess)
-            & (table["ess_tail"] > 1.005 * required_ess)
-            & (table["r_hat_nested"] - 1 < 0.75 * (r_hat_limit(draws, table) - 1))
-            & (table["drift"] < 0.8 * drift_limit(draws, table))
-            & (table["separation"] + table["stuck"] + table["frozen"] == 0)
-        )
-        draws.refine(table, ~cleared)
-    return _judge(draws, table, required_ess)
+        return draws.rough_diagnostics()
+    return table
+
+
+def _cleared(draws: Draws, table: Columns, required_ess: float) -> np.ndarray:
+    return (
+        (table["ess_bulk"] > 1.15 * required_ess)
+        & (table["ess_tail"] > 1.005 * required_ess)
+        & (table["r_hat_nested"] - 1 < 0.75 * (r_hat_limit(draws, table) - 1))
+        & (table["drift"] < 0.8 * drift_limit(draws, table))
+        & (table["separation"] + table["stuck"] + table["frozen"] == 0)
+    )
 
 
 def ess_of(draws: Draws, scalar: int) -> float:
@@ -123,108 +208,3 @@ def stragglers(heights: np.ndarray) -> np.ndarray:
 def _alarm(column: np.ndarray) -> float:
     # Each scalar is tested twice: for location and for spread.
     return FALSE_ALARM / (2 * column.shape[1])
-
-
-def _judge(draws: Draws, table: Columns, required_ess: float) -> list[Verdict]:
-    ess = smallest_ess(table)
-    continuous = draws.must_move(table["constant"])
-    sound = table["finite"] & ~(table["frozen"] & continuous)
-    limit = r_hat_limit(draws, table)
-    failed = {
-        "finite": ~table["finite"],
-        "frozen": table["frozen"] & continuous,
-        "stuck": (table["stuck"] > 0) & continuous,
-        "disagree": sound & (table["r_hat_nested"] > limit),
-        "separate": sound & (table["separation"] > SEPARATION_TOLERANCE),
-        "drift": sound & (table["drift"] > drift_limit(draws, table)),
-        "ess": sound & (ess < required_ess),
-    }
-    verdicts = [Verdict(ess=float(row.min()), weakest=int(row.argmin())) for row in ess]
-    for kind, rows in failed.items():
-        for index in np.flatnonzero(rows.any(axis=1)).tolist():
-            worst_first = np.flatnonzero(rows[index])[np.argsort(ess[index, rows[index]])]
-            worst = index, worst_first[0]
-            verdicts[index].failures[kind] = SENTENCES[kind].format(
-                names=listing((draws.labels[row] for row in worst_first), 4),
-                ess=ess[worst],
-                required=required_ess,
-                r_hat=table["r_hat_nested"][worst],
-                limit=limit[worst],
-                stuck=table["stuck"][worst],
-            )
-    if "height" in draws.counts:
-        behind = stragglers(draws.counts["height"] / draws.iterations)
-        for index in np.flatnonzero(behind).tolist():
-            verdicts[index].failures["stragglers"] = SENTENCES["stragglers"].format(
-                count=behind[index]
-            )
-    for kind, counts in draws.counts.items():
-        for index, fails, sentence in _remarks(kind, counts.sum(axis=1), draws):
-            if fails:
-                verdicts[index].failures[kind] = sentence
-            else:
-                verdicts[index].notes.append(sentence)
-    return verdicts
-
-
-def _remarks(kind: str, counts: np.ndarray, draws: Draws) -> Iterator[tuple[int, bool, str]]:
-    """What the sampler's own counts say: the data set, whether it fails, and a sentence."""
-    kind, _, name = kind.partition(" ")
-    if kind not in ("divergences", "invalid", "outside"):
-        return
-    total = draws.iterations * draws.chains
-    for index in np.flatnonzero(counts):
-        count = f"{counts[index]:,.0f} of {total:,}"
-        fails = kind == "outside"
-        if kind == "divergences":
-            fails = counts[index] > DIVERGENCE_TOLERANCE * total
-        sentence = SENTENCES["few divergences" if kind == "divergences" and not fails else kind]
-        yield int(index), fails, sentence.format(count=count, names=name)
-
-
-SENTENCES = {
-    "finite": (
-        "Some draws of {names} are NaN or infinite. Look for an improper posterior, or for a "
-        "conditional or derived quantity that is undefined there."
-    ),
-    "frozen": "{names} never moved. Check that the proposal or conditional can change it.",
-    "stuck": (
-        "{stuck:.0f} of the chains never moved in {names} while the others did. "
-        "Try a longer warm-up, another start or another sampler."
-    ),
-    "disagree": (
-        "Chains disagree on {names} (nested R-hat {r_hat:.3f}, limit {limit:.3f}). Try a longer "
-        "warm-up. If that fails, the posterior has several modes or is improper in that parameter."
-    ),
-    "separate": (
-        "Chains stay in separate regions of {names}, so the weight of each is unknown. "
-        "The posterior may have several modes."
-    ),
-    "drift": (
-        "Late draws of {names} differ from early ones. Try a longer warm-up. "
-        "If that fails, the posterior may be improper in that parameter."
-    ),
-    "unsettled": (
-        "Late in warm-up the chains were still spreading out in {names}, or hardly moving. Try a "
-        "longer warm-up. If that fails, the posterior is improper in that parameter."
-    ),
-    "stragglers": (
-        "{count:,} of the chains stayed where the density is far lower than the others found. Try "
-        "a longer warm-up. If that fails, they may be in a minor mode; pass an init near the "
-        "main one."
-    ),
-    "ess": (
-        "The effective sample size of {names} is too small ({ess:,.0f}; {required:,.0f} needed). "
-        "Draw more, or try another sampler or parameterisation."
-    ),
-    "divergences": (
-        "{count} transitions diverged, so part of the posterior may be missing. Write hierarchical "
-        "effects in non-centred form, declare any bounds as supports, or raise target_accept."
-    ),
-    "few divergences": "{count} transitions diverged, which is within the limit of 1 in 1,000.",
-    "invalid": (
-        "The log density was NaN or +inf at {count} proposals. They were rejected, as if the "
-        "density were zero there; check that this is what the model means."
-    ),
-    "outside": "{count} exact draws of {names} lay outside its support. Check that conditional.",
-}

@@ -15,7 +15,18 @@ from jbayes.model.target import Target, each_chain
 from jbayes.numerics import bits, variates
 from jbayes.numerics.records import Array, Record, Tree, Values, static
 from jbayes.numerics.tracing import Traced, key_shape
-from jbayes.samplers.protocol import Clock, Guess, Info, Sampler, Window
+from jbayes.numerics.work import largest_array
+from jbayes.samplers.protocol import (
+    Adaptation,
+    Clock,
+    Combinator,
+    Cost,
+    Guess,
+    Info,
+    Sampler,
+    Window,
+    chains_a_core,
+)
 
 
 class Block(Record):
@@ -35,7 +46,35 @@ class GibbsState(NamedTuple):
     inner: tuple[Tree, ...]
 
 
-class Gibbs(Sampler):
+class Blockwise(Adaptation):
+    """Each block that is a sampler adapts by itself."""
+
+    parts: tuple[Adaptation, ...]
+    labels: tuple[str, ...] = static()
+    entries: tuple[tuple[int, ...], ...] = static()
+
+    def initial(self, guess: Guess) -> Tree:
+        pairs = zip(self.parts, self.entries, strict=True)
+        return tuple(part.initial(guess.conditional(np.array(own))) for part, own in pairs)
+
+    def observe(self, state: GibbsState) -> Tree:
+        return tuple(part.observe(own) for part, own in zip(self.parts, state.inner, strict=True))
+
+    def update(self, state: GibbsState, tuning: Tree, window: Window) -> tuple[GibbsState, Tree]:
+        pieces = zip(self.parts, state.inner, tuning, window.observed, strict=True)
+        adapted = [p.update(s, t, window.replace(observed=seen)) for p, s, t, seen in pieces]
+        return state._replace(inner=tuple(a[0] for a in adapted)), tuple(a[1] for a in adapted)
+
+    def scale_step_size(self, tuning: Tree, factor: Array) -> Tree:
+        pairs = zip(self.parts, tuning, strict=True)
+        return tuple(part.scale_step_size(own, factor) for part, own in pairs)
+
+    def describe(self, tuning: Tree) -> dict[str, Any]:
+        pieces = zip(self.labels, self.parts, tuning, strict=True)
+        return {f"{label}: {k}": v for label, p, t in pieces for k, v in p.describe(t).items()}
+
+
+class Gibbs(Combinator):
     """A sweep over blocks, in the order written.
 
     Args:
@@ -112,50 +151,30 @@ class Gibbs(Sampler):
                 info[name] = info.get(name, 0.0) + count
         return GibbsState(values, tuple(inner)), info
 
-    def tune(self, guess: Guess) -> Tree:
-        return tuple(b.update.tune(guess.conditional(np.array(b.entries))) for b in self._sampled())
-
-    def initial_tuning(self, target: Target) -> Tree:
-        return Sampler.initial_tuning(self.prepare(target), target)
-
-    def observe(self, state: GibbsState) -> Tree:
-        return tuple(part.observe(s) for part, s in zip(self.parts(), state.inner, strict=True))
-
-    def adapt(self, state: GibbsState, tuning: Tree, window: Window) -> tuple[GibbsState, Tree]:
-        pieces = zip(self.parts(), state.inner, tuning, window.observed, strict=True)
-        adapted = [p.adapt(s, t, window.replace(observed=seen)) for p, s, t, seen in pieces]
-        return state._replace(inner=tuple(a[0] for a in adapted)), tuple(a[1] for a in adapted)
-
-    def calm(self, tuning: Tree, troubled: np.ndarray) -> Tree:
-        return tuple(
-            part.calm(own, troubled) for part, own in zip(self.parts(), tuning, strict=True)
-        )
-
-    def freeze(self, state: GibbsState) -> GibbsState:
-        pairs = zip(self.parts(), state.inner, strict=True)
-        return state._replace(inner=tuple(part.freeze(inner) for part, inner in pairs))
+    def emit(self, key: Array, state: GibbsState, target: Target) -> Values:
+        return state.values
 
     def auxiliary(self, target: Target) -> dict[str, Any]:
         return self.latent.shapes()
 
-    def emit(self, key: Array, state: GibbsState, target: Target) -> Values:
-        return state.values
+    def adaptation(self) -> Adaptation:
+        blocks = self._sampled()
+        return Blockwise(
+            tuple(block.update.adaptation() for block in blocks),
+            tuple(block.label for block in blocks),
+            tuple(block.entries for block in blocks),
+        )
 
-    def height(self, state: GibbsState) -> Array | None:
-        return self.parts()[-1].height(state.inner[-1]) if state.inner else None
-
-    def describe(self, tuning: Tree) -> dict[str, Any]:
-        pairs = zip(self._sampled(), tuning, strict=True)
-        return {f"{b.label}: {k}": v for b, t in pairs for k, v in b.update.describe(t).items()}
-
-    def parts(self) -> list[Sampler]:
-        return [block.update for block in self._sampled()]
-
-    def first_window(self, size: int) -> int:
-        return max([10, *(b.update.first_window(len(b.entries)) for b in self._sampled())])
-
-    def width(self, work: int) -> int:
-        return min([super().width(work), *(part.width(work) for part in self.parts())])
+    def cost(self, target: Target) -> Cost:
+        inner = [b.update.cost(target.conditional(b.names, {})) for b in self._sampled()]
+        work = max([target.size, largest_array(self), *(cost.work for cost in inner)])
+        every = [Cost("nothing", work, chains_a_core(work), 10), *inner]
+        return Cost(
+            max((cost.uses for cost in every), key=("nothing", "density", "gradient").index),
+            work,
+            min(cost.chains_a_core for cost in every),
+            max(cost.first_window for cost in every),
+        )
 
     def _sampled(self) -> list[Block]:
         return [block for block in self.blocks if isinstance(block.update, Sampler)]

@@ -1,76 +1,90 @@
-"""What HMC and NUTS share: a state with gradients, and the tuning of metric and step size."""
+"""What HMC and NUTS share: the adaptation of the metric and the step size."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jbayes.errors import InputError, number_between
 from jbayes.numerics import fisher
+from jbayes.numerics.arrays import namespace
 from jbayes.numerics.metric import LowRank, Metric, root_mean_square
-from jbayes.numerics.records import Array
-from jbayes.samplers import pace
-from jbayes.samplers.protocol import Guess, Sampler, Window
+from jbayes.numerics.records import Array, static
+from jbayes.samplers import step_size
+from jbayes.samplers.protocol import Adaptation, Guess, Window
 
 DENSE_UP_TO = 128
 RANK = 16
+FIRST_WINDOW = 7
 # An energy error above this is a divergence, as in Stan and NumPyro.
 DIVERGENCE = 1000.0
 
 
 class Geometry(NamedTuple):
     metric: Metric
-    step: Array
+    step_size: Array
     # Early windows are kept cheap: long trajectories under a poor metric teach little.
     max_steps: Array
 
-    def calmed(self, troubled: np.ndarray) -> "Geometry":
-        return self._replace(step=np.where(troubled, 0.75, 1.0) * self.step)
 
-
-class Evidence(NamedTuple):
+class WindowPoints(NamedTuple):
     """A window's centred positions and gradients, (data set, size, point), and their means."""
 
-    mean: np.ndarray
-    offsets: np.ndarray
-    mean_gradient: np.ndarray
-    gradients: np.ndarray
+    mean: Array
+    offsets: Array
+    mean_gradient: Array
+    gradients: Array
+
+    @staticmethod
+    def of(window: Window) -> "WindowPoints | None":
+        """None in a window that tunes the step size alone."""
+        if window.stage == "settle":
+            return None
+        seen = window.observed
+        return WindowPoints(*window.points(seen.position), *window.points(seen.gradient))
 
 
-class GradientSampler(Sampler):
-    needs_gradient: ClassVar[bool] = True
+class GeometryAdaptation(Adaptation):
+    """For a state with `position`, `log_density`, `gradient` and `own_step`."""
 
-    def first_window(self, size: int) -> int:
-        return 7
+    dense: bool | None = static()
+    max_steps: int = static()
 
-    def _geometry(self, guess: Guess, dense: bool | None) -> Geometry:
+    def initial(self, guess: Guess) -> Geometry:
         datasets, size = guess.mean.shape
-        metric: Metric = LowRank.diagonal(guess.scale, RANK if dense is None else 0)
-        if dense or (dense is None and size <= DENSE_UP_TO):
+        metric: Metric = LowRank.diagonal(guess.scale, RANK if self.dense is None else 0)
+        if self.dense or (self.dense is None and size <= DENSE_UP_TO):
             metric = guess.dense()
         step = np.where(guess.trusted, 1.0, 0.25) / size**0.25
         return Geometry(metric, step, np.full(datasets, 4.0))
 
-    def _adapt_geometry(
-        self, state: Any, old: Geometry, window: Window, max_steps: int
-    ) -> tuple[Any, Geometry, Evidence | None]:
-        paces, factor = pace.pool(state.pace, window)
-        allowed = 4 * 1.6 ** (window.index + 1) if window.stage == "learn" else max_steps
-        new = Geometry(
-            old.metric,
-            old.step * factor,
-            np.full_like(old.max_steps, min(round(allowed), max_steps)),
-        )
-        evidence = None
-        if window.stage != "settle":
-            seen = window.observed
-            evidence = Evidence(*window.points(seen.position), *window.points(seen.gradient))
+    def observe(self, state: Any) -> Any:
+        return state._replace(log_density=None, own_step=None)
+
+    def update(self, state: Any, tuning: Geometry, window: Window) -> tuple[Any, Geometry]:
+        return self.update_from(state, tuning, window, WindowPoints.of(window))
+
+    def update_from(
+        self, state: Any, old: Geometry, window: Window, points: WindowPoints | None
+    ) -> tuple[Any, Geometry]:
+        xp, learning = namespace(old.step_size), window.stage == "learn"
+        own_step, factor = step_size.pool(state.own_step, window)
+        allowed = xp.round(4 * 1.6 ** (window.index + 1.0)) if learning else self.max_steps
+        most = xp.full_like(old.max_steps, xp.minimum(allowed, self.max_steps))
+        new = Geometry(old.metric, old.step_size * factor, most)
+        if points is not None:
             # At first the chains have not spread out, and the gradients know better than they do.
-            reach = 100.0 if window.index < 6 and window.stage == "learn" else 1.5
-            metric = fisher.refit(old.metric, evidence.offsets, evidence.gradients, reach)
-            before, after = (_stiffness(m, evidence.gradients) for m in (old.metric, metric))
-            step = new.step * np.nan_to_num(before / after, nan=1.0, posinf=1.0).clip(1e-12)
-            new = new._replace(metric=metric, step=np.minimum(step, 3.0))
-        return state._replace(pace=paces), new, evidence
+            reach = xp.where(learning & (window.index < 6), 100.0, 1.5)
+            metric = fisher.refit(old.metric, points.offsets, points.gradients, reach)
+            before, after = (_stiffness(m, points.gradients) for m in (old.metric, metric))
+            step = new.step_size * xp.nan_to_num(before / after, nan=1.0, posinf=1.0).clip(1e-12)
+            new = Geometry(metric, xp.minimum(step, 3.0), most)
+        return state._replace(own_step=own_step), new
+
+    def scale_step_size(self, tuning: Geometry, factor: Array) -> Geometry:
+        return tuning._replace(step_size=factor * tuning.step_size)
+
+    def describe(self, tuning: Geometry) -> dict[str, Any]:
+        return {**tuning.metric.describe(), "step_size": tuning.step_size}
 
 
 def check_settings(target_accept: Any, dense: Any) -> None:
@@ -79,6 +93,6 @@ def check_settings(target_accept: Any, dense: Any) -> None:
         raise InputError(f"dense must be True, False or None (choose by size), not {dense!r}.")
 
 
-def _stiffness(metric: Metric, gradients: np.ndarray) -> np.ndarray:
-    """The largest stable step is inversely proportional to this."""
+def _stiffness(metric: Metric, gradients: Array) -> Array:
+    """The largest stable step size is inversely proportional to this."""
     return (root_mean_square(metric.whiten_gradient(gradients)) ** 4).mean(-1) ** 0.25

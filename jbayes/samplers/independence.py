@@ -12,8 +12,9 @@ from jbayes.numerics import bits, variates
 from jbayes.numerics.elementary import log
 from jbayes.numerics.records import Array, Record
 from jbayes.numerics.tracing import Traced, key_shape
-from jbayes.samplers.protocol import Clock, Guess, Info, Sampler, Window
+from jbayes.samplers.protocol import Adaptation, Clock, Info, Sampler
 from jbayes.samplers.random_walk import AdaptiveMetropolis, WalkState
+from jbayes.samplers.walk_adaptation import WalkAdaptation, WalkTuning
 
 # Even, so that a chi-square is the log of a product of uniforms.
 _DEGREES_OF_FREEDOM = 4
@@ -39,8 +40,8 @@ class Independence(AdaptiveMetropolis):
         Sampler.prepare(self, target)
         return self.replace(proposal=traced_proposal(self.proposal, target.size))
 
-    def tune(self, guess: Guess) -> Any:
-        return super().tune(guess) if self.proposal is None else ()
+    def adaptation(self) -> Adaptation:
+        return FittedProposal(dense=True) if self.proposal is None else Adaptation()
 
     def step(
         self, key: Array, state: WalkState, target: Target, tuning: Any, clock: Clock
@@ -69,12 +70,9 @@ class Independence(AdaptiveMetropolis):
         correction, gain = jnp.where(walking, 0, correction), jnp.where(walking, clock.gain, 0)
         return self._decide(key, state, target, proposal, correction, gain, moved)
 
-    def adapt(self, state: WalkState, tuning: Any, window: Window) -> tuple[WalkState, Any]:
-        return super().adapt(state, tuning, window) if self.proposal is None else (state, tuning)
 
-    def describe(self, tuning: Any) -> dict[str, Any]:
-        if self.proposal is not None:
-            return {}
+class FittedProposal(WalkAdaptation):
+    def describe(self, tuning: WalkTuning) -> dict[str, Any]:
         return {"mean": tuning.mean, **tuning.metric.describe()}
 
 

@@ -27,10 +27,16 @@ def accept(key: Array, current: Tree, proposed: Tree, correction: Array = 0.0) -
     proposed = proposed._replace(log_density=computed_once(proposed.log_density))
     invalid = ~(proposed.log_density < jnp.inf)
     log_ratio = proposed.log_density - current.log_density + correction
-    probability = jnp.where(invalid | jnp.isnan(log_ratio), 0, jnp.exp(jnp.minimum(log_ratio, 0)))
-    moves = (
-        computed_once(variates.uniform(key, probability.shape, stream=_DECISION_STREAM))
-        < probability
-    )
-    chosen = jax.tree.map(lambda new, old: jnp.where(moves, new, old), proposed, current)
-    return chosen, {"acceptance": probability, "invalid": invalid}
+    uniform = computed_once(variates.uniform(key, log_ratio.shape, stream=_DECISION_STREAM))
+    moves, probability = metropolis_test(uniform, jnp.where(invalid, -jnp.inf, log_ratio))
+    return choose(moves, proposed, current), {"acceptance": probability, "invalid": invalid}
+
+
+def metropolis_test(uniform: Array, log_ratio: Array) -> tuple[Array, Array]:
+    """Whether a proposal is accepted, and the probability of that, which is 0 for a NaN ratio."""
+    probability = jnp.where(jnp.isnan(log_ratio), 0, jnp.exp(jnp.minimum(log_ratio, 0)))
+    return uniform < probability, probability
+
+
+def choose(moves: Array, proposed: Tree, current: Tree) -> Tree:
+    return jax.tree.map(lambda new, old: jnp.where(moves, new, old), proposed, current)

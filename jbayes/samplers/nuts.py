@@ -8,19 +8,25 @@ from jbayes.errors import InputError, whole_number
 from jbayes.model.target import Target, each_chain
 from jbayes.numerics import bits, variates
 from jbayes.numerics.records import Array, Values, static
-from jbayes.samplers import pace
-from jbayes.samplers.gradient import DIVERGENCE, Geometry, GradientSampler, check_settings
-from jbayes.samplers.protocol import Clock, Guess, Info, Window
+from jbayes.samplers import step_size
+from jbayes.samplers.gradient import (
+    DIVERGENCE,
+    FIRST_WINDOW,
+    Geometry,
+    GeometryAdaptation,
+    check_settings,
+)
+from jbayes.samplers.protocol import Clock, Cost, Info, Sampler
 
 
 class NUTSState(NamedTuple):
     position: Array
     log_density: Array
     gradient: Array
-    pace: pace.Pace
+    own_step: step_size.OwnStep
 
 
-class NUTS(GradientSampler):
+class NUTS(Sampler):
     """NUTS (Hoffman and Gelman 2014) on NumPyro's kernel.
 
     Vectorised chains all wait for the deepest tree, so `HMC` is usually faster.
@@ -45,10 +51,10 @@ class NUTS(GradientSampler):
 
     def init(self, key: Array, theta: Array, target: Target) -> NUTSState:
         log_density, gradient = target.value_and_grad(theta)
-        return NUTSState(theta, log_density, gradient, pace.even_pace(log_density))
+        return NUTSState(theta, log_density, gradient, step_size.neutral(log_density))
 
     def refresh(self, key: Array, state: NUTSState, theta: Array, target: Target) -> NUTSState:
-        return self.init(key, theta, target)._replace(pace=state.pace)
+        return self.init(key, theta, target)._replace(own_step=state.own_step)
 
     def step(
         self, key: Array, state: NUTSState, target: Target, tuning: Geometry, clock: Clock
@@ -76,33 +82,23 @@ class NUTS(GradientSampler):
             -state.log_density,
             -metric.whiten_gradient(state.gradient),
         )
-        keys, step = bits.split(key, len(state.log_density)), tuning.step * state.pace.factor
+        keys, step = (
+            bits.split(key, len(state.log_density)),
+            tuning.step_size * state.own_step.factor,
+        )
         tree = each_chain(grow, keys, start, state.position, step, target.given)
         acceptance = tree.sum_accept_probs / tree.num_proposals
         state = NUTSState(
             state.position + metric.color(tree.z_proposal),
             -tree.z_proposal_pe,
             -metric.color_gradient(tree.z_proposal_grad),
-            pace.adjust(state.pace, acceptance, self.target_accept, clock.gain),
+            step_size.adjust(state.own_step, acceptance, self.target_accept, clock.gain),
         )
         counts = {"divergences": tree.diverging, "evaluations": tree.num_proposals}
         return state, {"acceptance": acceptance, **counts}
 
-    def tune(self, guess: Guess) -> Geometry:
-        return self._geometry(guess, self.dense)
+    def adaptation(self) -> GeometryAdaptation:
+        return GeometryAdaptation(self.dense, 2**self.max_depth)
 
-    def observe(self, state: NUTSState) -> Any:
-        return state._replace(log_density=None, pace=None)  # type: ignore[arg-type]
-
-    def adapt(self, state: NUTSState, tuning: Geometry, window: Window) -> tuple[Any, Geometry]:
-        steps = 2**self.max_depth
-        return self._adapt_geometry(state, tuning, window, steps)[:2]
-
-    def calm(self, tuning: Geometry, troubled: Array) -> Geometry:
-        return tuning.calmed(troubled)
-
-    def describe(self, tuning: Geometry) -> dict[str, Any]:
-        return {**tuning.metric.describe(), "step_size": tuning.step}
-
-    def width(self, work: int) -> int:
-        return 16 if work <= 64 else 4
+    def cost(self, target: Target) -> Cost:
+        return Cost("gradient", target.work, 16 if target.work <= 64 else 4, FIRST_WINDOW)

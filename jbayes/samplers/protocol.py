@@ -1,6 +1,6 @@
-"""What the engine asks of a sampler, and what it tells one."""
+"""What the engine asks of a sampler: a kernel, its adaptation and its cost."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +8,16 @@ import numpy as np
 
 from jbayes.errors import InputError, listing
 from jbayes.model.target import Target
+from jbayes.numerics.arrays import namespace
 from jbayes.numerics.metric import Dense
-from jbayes.numerics.records import Array, Record, Tree, Values
+from jbayes.numerics.records import Array, Record, Tree, Values, static
 
 Info = dict[str, Array]
 
 
 class Clock(NamedTuple):
     iteration: Array = 0
-    # How strongly each chain may adjust its own step. It is 0 once warm-up has ended.
+    # How strongly each chain may adjust its own step size. It is 0 once warm-up has ended.
     gain: Array = 0.0
 
 
@@ -49,45 +50,88 @@ class Guess(Record):
 
 
 class Window(Record):
-    """A stretch of warm-up. NumPy arrays, with data sets on the first axis."""
+    """A stretch of warm-up, with data sets on the first axis."""
 
-    # What `Sampler.observe` returned, as (data set, record, ..., chain).
+    # What `Adaptation.observe` returned, as (data set, record, ..., chain).
     observed: Tree
     # The chains to learn from: finite, and not far below the rest. (data set, chain).
-    usable: np.ndarray
-    iterations: int
-    elapsed: int
-    index: int
+    usable: Array
+    # The iterations in this window and in all so far, and the number of windows before it.
+    iterations: Array
+    elapsed: Array
+    index: Array
     # "learn" everything; "last" is the final window to learn from; "settle" only the step size.
-    stage: str
+    stage: str = static()
 
-    def points(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def points(self, records: Array) -> tuple[Array, Array]:
         """The mean over usable chains, and their offsets from it as (data set, size, point).
 
         Points are ordered by chain. The place of an unusable chain is taken by a usable one.
         """
-        chains = self.usable.shape[1]
-        if not self.usable.all():
-            ranked = np.argsort(~self.usable, axis=1, kind="stable")
-            count = np.maximum(self.usable.sum(1, keepdims=True), 1)
-            source = np.take_along_axis(ranked, np.arange(chains) % count, 1)
-            records = np.take_along_axis(records, source[:, None, None, :], -1)
-        settled = records[:, records.shape[1] // 4 :].transpose(0, 2, 3, 1)
-        points = np.array(settled, float, order="C").reshape(*settled.shape[:2], -1)
+        xp, chains = namespace(records), self.usable.shape[1]
+        records = records[:, records.shape[1] // 4 :]
+        if xp is not np or not self.usable.all():
+            ranked = xp.argsort(~self.usable, axis=1, stable=True)
+            count = xp.maximum(self.usable.sum(1, keepdims=True), 1)
+            source = xp.take_along_axis(ranked, xp.arange(chains) % count, 1)
+            records = xp.take_along_axis(records, source[:, None, None, :], -1)
+        by_chain = records.transpose(0, 2, 3, 1)
+        points = np.array(by_chain, float, order="C") if xp is np else by_chain
+        points = points.reshape(*points.shape[:2], -1)
         mean = points.mean(-1)
         points -= mean[..., None]
         return mean, points
+
+
+class Adaptation(Record):
+    """How a sampler's tuning is learnt in warm-up. This base class learns nothing.
+
+    Tuning is shared by all chains, and has data sets on its first axis. `update` gets NumPy arrays
+    on a CPU and is compiled on an accelerator, so write it for `array.__array_namespace__()`.
+    """
+
+    def initial(self, guess: Guess) -> Tree:
+        """The tuning to start from."""
+        return ()
+
+    def observe(self, state: Tree) -> Tree:
+        """What `update` wants recorded during a window."""
+        return ()
+
+    def update(self, state: Tree, tuning: Tree, window: Window) -> tuple[Tree, Tree]:
+        """Learn from a window of warm-up. Nothing else may mix chains."""
+        return state, tuning
+
+    def scale_step_size(self, tuning: Tree, factor: Array) -> Tree:
+        """The tuning with shorter steps, after divergences; `factor` is by data set."""
+        return tuning
+
+    def describe(self, tuning: Tree) -> dict[str, Any]:
+        """The tuning as users see it in `Fit.tuning`."""
+        return {}
+
+
+class Cost(NamedTuple):
+    """What a sampler's step needs, from which the engine plans a run."""
+
+    # What it evaluates of the model's log density.
+    uses: Literal["nothing", "density", "gradient"]
+    # The entries of the largest array that one chain's step makes.
+    work: int
+    # The chains that keep one CPU core busy.
+    chains_a_core: int
+    # The iterations after which it is first worth adapting.
+    first_window: int = 20
 
 
 class Sampler(Record):
     """An MCMC kernel that steps all chains of one data set. Subclass it to add your own.
 
     Only `init` and `step` are required. They are pure JAX, and every array in the state has chains
-    on its last axis. The default `emit` expects the state to have a `position`.
-    `tune` and `adapt` run in NumPy between compiled chunks, with data sets on the first axis.
+    on its last axis. The default `emit` expects the state to have a `position`. If it has a
+    `log_density`, that is stored as `lp`, and shows which chains lag far behind.
     """
 
-    needs_gradient: ClassVar[bool] = False
     handles_integers: ClassVar[bool] = False
 
     def init(self, key: Array, theta: Array, target: Target) -> Tree:
@@ -103,79 +147,66 @@ class Sampler(Record):
         """
         raise NotImplementedError
 
+    def emit(self, key: Array, state: Tree, target: Target) -> Values:
+        """Named quantities on the natural scale, for a kept iteration."""
+        return target.constrain(state.position)
+
+    def refresh(self, key: Array, state: Tree, theta: Array, target: Target) -> Tree:
+        """The state at `theta` after a sampler around this one has changed the target."""
+        return self.init(key, theta, target)
+
     def prepare(self, target: Target) -> "Sampler":
         """Check the sampler against the model and trace any functions that it holds."""
-        name = type(self).__name__
+        if self.cost(target).uses == "nothing":
+            return self
         if target.density is None:
-            raise InputError(f"{name} needs a log_density, and the model has none.")
+            raise InputError(f"{self} needs a log_density, and the model has none.")
         if target.space.discrete and not self.handles_integers:
             raise InputError(
-                f"{name} cannot move the integer parameter {listing(target.space.discrete)}. "
+                f"{self} cannot move the integer parameter {listing(target.space.discrete)}. "
                 "Use jb.Gibbs, with an exact draw or jb.MetropolisHastings for that block."
             )
         return self
 
-    def tune(self, guess: Guess) -> Tree:
-        """The tuning to start from. It is shared by all chains."""
-        return ()
+    def adaptation(self) -> Adaptation:
+        """How the tuning is learnt. By default there is none."""
+        return Adaptation()
+
+    def cost(self, target: Target) -> Cost:
+        """By default, that of one evaluation of the density."""
+        return Cost("density", target.work, chains_a_core(target.work))
 
     def initial_tuning(self, target: Target) -> Tree:
         """An untuned value to pass to `step` in a loop of your own."""
-        return jax.tree.map(lambda x: jnp.asarray(x[0]), self.tune(Guess.blank(target.size)))
+        tuning = self.prepare(target).adaptation().initial(Guess.blank(target.size))
+        return jax.tree.map(lambda x: jnp.asarray(x[0]), tuning)
 
-    def observe(self, state: Tree) -> Tree:
-        """What `adapt` wants recorded during warm-up."""
-        return ()
+    def __str__(self) -> str:
+        return type(self).__name__
 
-    def adapt(self, state: Tree, tuning: Tree, window: Window) -> tuple[Tree, Tree]:
-        """Learn from a window of warm-up. Nothing else may mix chains."""
-        return state, tuning
 
-    def calm(self, tuning: Tree, troubled: np.ndarray) -> Tree:
-        """More careful tuning for the data sets whose frozen chains diverged or were unstable."""
-        return tuning
-
-    def freeze(self, state: Tree) -> Tree:
-        """The state without what single chains have learnt, if warm-up must end in mid-window."""
-        if not hasattr(state, "pace"):
-            return state
-        return state._replace(pace=state.pace._replace(factor=np.ones_like(state.pace.factor)))
-
-    def refresh(self, key: Array, state: Tree, theta: Array, target: Target) -> Tree:
-        """The state at `theta` after another Gibbs block has moved, which makes caches stale."""
-        return self.init(key, theta, target)
-
-    def emit(self, key: Array, state: Tree, target: Target) -> Values:
-        """Named quantities on the natural scale. It runs on kept iterations only."""
-        return target.constrain(state.position)
+class Combinator(Sampler):
+    """A sampler that hands other samplers a target of its own making, or adds variables."""
 
     def auxiliary(self, target: Target) -> dict[str, Any]:
         """Shapes of what `emit` returns beyond the parameters. `keep` must name it to store it."""
         return {}
 
-    def log_density(self, state: Tree) -> Array | None:
-        """Each chain's log density on the unconstrained scale, if the state has it at hand."""
-        return getattr(state, "log_density", None)
+    def inner_target(self, target: Target) -> Any:
+        """The target that the state's `position` and `log_density` belong to."""
+        return target
 
-    def height(self, state: Tree) -> Array | None:
-        """The log density, or anything near it, by which chains that lag far behind are found."""
-        return self.log_density(state)
 
-    def describe(self, tuning: Tree) -> dict[str, Any]:
-        """The tuning as users see it in `Fit.tuning`."""
-        return {}
+def chains_a_core(work: int) -> int:
+    """For a step of plain arithmetic whose largest array has `work` entries."""
+    return 128 if work <= 64 else 32 if work <= 4096 else 16
 
-    def parts(self) -> list["Sampler"]:
-        """The samplers that evaluate the log density: this one, or the blocks of a Gibbs sweep."""
-        return [self]
 
-    def first_window(self, size: int) -> int:
-        """The iterations after which it is first worth adapting."""
-        return 20
+def log_density_of(state: Tree) -> Array | None:
+    return getattr(state, "log_density", None)
 
-    def width(self, work: int) -> int:
-        """The chains that keep one core busy, when the density's largest array has `work` entries."""
-        return 128 if work <= 64 else 32 if work <= 4096 else 16
 
-    def __str__(self) -> str:
-        return type(self).__name__
+def rough_log_density_of(state: Tree) -> Array | None:
+    """Near enough to tell which chains lag far behind: in a sweep, that of the last block."""
+    inner = getattr(state, "inner", None)
+    return log_density_of(inner[-1] if type(inner) is tuple and inner else state)

@@ -1,6 +1,5 @@
 """Random-walk Metropolis: with a given covariance, with tuned scales, or fully adaptive."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,37 +8,27 @@ import numpy as np
 from jbayes.errors import InputError
 from jbayes.model.target import Target
 from jbayes.numerics import variates
-from jbayes.numerics.metric import Dense, LowRank, Metric, eigen, outer_mean, root_mean_square
 from jbayes.numerics.records import Array
-from jbayes.samplers import pace
+from jbayes.samplers import step_size
 from jbayes.samplers.metropolis import Point, accept
-from jbayes.samplers.protocol import Clock, Guess, Info, Sampler, Window
+from jbayes.samplers.protocol import Adaptation, Clock, Cost, Info, Sampler
+from jbayes.samplers.walk_adaptation import GivenCovariance, WalkAdaptation
 
 MAX_DENSE_SIZE = 2000
-# The visits that a coordinate needs to find its scale from many orders of magnitude away.
-_SCAN_VISITS = 40
 
 
 class WalkState(NamedTuple):
     position: Array
     log_density: Array
     # One for each coordinate of each chain.
-    pace: pace.Pace
-
-
-class WalkTuning(NamedTuple):
-    mean: Array
-    metric: Metric
-    step: Array
-    # Until the scales are known, early warm-up moves one coordinate at a time.
-    scanning: Array
+    own_step: step_size.OwnStep
 
 
 class Walk(Sampler):
     """Normal steps whose size aims at the acceptance rate that is best for a normal target."""
 
     def init(self, key: Array, theta: Array, target: Target) -> WalkState:
-        return WalkState(theta, target.log_density(theta), pace.even_pace(theta))
+        return WalkState(theta, target.log_density(theta), step_size.neutral(theta))
 
     def refresh(self, key: Array, state: WalkState, theta: Array, target: Target) -> WalkState:
         return state._replace(position=theta, log_density=target.log_density(theta))
@@ -51,42 +40,8 @@ class Walk(Sampler):
         jump, moved = self._jump(noise, state, tuning, clock)
         return self._decide(key, state, target, state.position + jump, 0.0, clock.gain, moved)
 
-    def observe(self, state: WalkState) -> Array:
-        return state.position
-
-    def adapt(self, state: WalkState, tuning: Any, window: Window) -> tuple[WalkState, Any]:
-        size = state.position.shape[1]
-        unfinished = window.stage == "learn" and window.elapsed < _SCAN_VISITS * size
-        if unfinished and tuning.scanning.all():
-            return state, tuning
-        paces, factor = pace.pool(state.pace, window)
-        # The posterior's width in whitened coordinates, as the accepted step size implies it.
-        implied = factor * tuning.step[:, None] / _best_step(size)
-        implied = np.where(tuning.scanning[:, None], implied / math.sqrt(size), implied)
-        mean, metric, stretch = tuning.mean, tuning.metric, np.ones_like(implied)
-        if window.stage != "settle":
-            mean, offsets = window.points(window.observed)
-            moves = 0.25 * window.iterations * window.usable.sum(1) / size
-            weight = np.minimum(moves, offsets.shape[-1])
-            metric, stretch = self._refit(metric, metric.whiten(offsets), implied, weight)
-        # Keep the proposal's volume; the chains will then correct its size.
-        step = _best_step(size) * np.exp(np.log(implied / stretch).mean(-1))
-        if window.stage != "settle":
-            step = np.minimum(step, 1.5 * _best_step(size))
-        tuning = tuning._replace(
-            mean=mean, metric=metric, step=step, scanning=np.zeros_like(tuning.scanning)
-        )
-        return state._replace(pace=paces), tuning
-
-    def describe(self, tuning: Any) -> dict[str, Any]:
-        return {**tuning.metric.describe(), "step_size": tuning.step}
-
-    def first_window(self, size: int) -> int:
-        return 20 + 4 * size
-
-    def _tuning(self, guess: Guess, metric: Metric) -> WalkTuning:
-        step = np.full(len(guess.mean), _best_step(guess.mean.shape[1]))
-        return WalkTuning(guess.mean, metric, step, ~guess.trusted)
+    def cost(self, target: Target) -> Cost:
+        return super().cost(target)._replace(first_window=first_window(target.size))
 
     def _jump(
         self, noise: Array, state: WalkState, tuning: Any, clock: Clock
@@ -94,7 +49,9 @@ class Walk(Sampler):
         size = noise.shape[0]
         scanned = jnp.arange(size)[:, None] == clock.iteration % size
         moved = scanned | ~(tuning.scanning & (clock.gain > 0))
-        return tuning.metric.color(noise * state.pace.factor * (moved * tuning.step)), moved
+        return tuning.metric.color(
+            noise * state.own_step.factor * (moved * tuning.step_size)
+        ), moved
 
     def _decide(
         self,
@@ -114,14 +71,8 @@ class Walk(Sampler):
         return WalkState(
             point.position,
             point.log_density,
-            pace.adjust(state.pace, info["acceptance"], wanted, gain, moved),
+            step_size.adjust(state.own_step, info["acceptance"], wanted, gain, moved),
         ), info
-
-    def _refit(
-        self, metric: Any, white: np.ndarray, implied: np.ndarray, weight: np.ndarray
-    ) -> tuple[Metric, np.ndarray]:
-        """The new metric and how far it stretches the old. `weight` counts effective points."""
-        raise NotImplementedError
 
 
 class RandomWalk(Walk):
@@ -147,26 +98,12 @@ class RandomWalk(Walk):
         proposal = state.position + tuning.metric.color(variates.normal(key, state.position.shape))
         current = Point(state.position, state.log_density)
         point, info = accept(key, current, Point(proposal, target.log_density(proposal)))
-        return WalkState(point.position, point.log_density, state.pace), info
+        return WalkState(point.position, point.log_density, state.own_step), info
 
-    def tune(self, guess: Guess) -> WalkTuning:
+    def adaptation(self) -> Adaptation:
         if self.cov is None:
-            return self._tuning(guess, LowRank.diagonal(guess.scale))
-        datasets, size = guess.mean.shape
-        cov = np.repeat(_covariance(self.cov, size)[None], datasets, axis=0)
-        metric = LowRank.diagonal(np.sqrt(cov)) if cov.ndim == 2 else Dense.from_covariance(cov)
-        return WalkTuning(guess.mean, metric, np.ones(datasets), np.zeros(datasets, bool))
-
-    def adapt(self, state: WalkState, tuning: Any, window: Window) -> tuple[WalkState, Any]:
-        return super().adapt(state, tuning, window) if self.cov is None else (state, tuning)
-
-    def _refit(
-        self, metric: LowRank, white: np.ndarray, implied: np.ndarray, weight: np.ndarray
-    ) -> tuple[Metric, np.ndarray]:
-        share = (weight / (weight + 3))[:, None]
-        stretch = np.sqrt(share * root_mean_square(white) ** 2 + (1 - share) * implied**2)
-        stretch = np.where(np.isfinite(stretch * metric.scale), stretch, 1.0)
-        return LowRank.diagonal(metric.scale * stretch), stretch
+            return WalkAdaptation(dense=False)
+        return GivenCovariance(np.ndim(self.cov) == 2, self.cov)
 
 
 class AdaptiveMetropolis(Walk):
@@ -183,23 +120,12 @@ class AdaptiveMetropolis(Walk):
             )
         return super().prepare(target)
 
-    def tune(self, guess: Guess) -> Any:
-        return self._tuning(guess, guess.dense())
-
-    def _refit(
-        self, metric: Dense, white: np.ndarray, implied: np.ndarray, weight: np.ndarray
-    ) -> tuple[Metric, np.ndarray]:
-        size = white.shape[1]
-        share = (weight / (weight + size + 2))[:, None, None]
-        seen = outer_mean(white / implied[..., None])
-        variances, axes = eigen(share * seen + (1 - share) * np.eye(size))
-        stretch = np.sqrt(variances)
-        return metric.scaled(implied).stretched(axes, stretch), implied * stretch
+    def adaptation(self) -> Adaptation:
+        return WalkAdaptation(dense=True)
 
 
-def _best_step(size: int) -> float:
-    """Roberts, Gelman and Gilks (1997)."""
-    return 2.38 / math.sqrt(size)
+def first_window(size: int) -> int:
+    return 20 + 4 * size
 
 
 def _covariance(given: Any, size: int) -> np.ndarray:

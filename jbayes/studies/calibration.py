@@ -10,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import bdtrik, chdtrc
 
-from jbayes.engine.plan import checked_seed, key_data
+from jbayes.engine.datasets import split_data
+from jbayes.engine.executing.chunk import OwnData
+from jbayes.engine.settings import checked_seed, key_data
 from jbayes.errors import ConvergenceWarning, InputError, known_names, listing, whole_number
-from jbayes.inference.many import Fits, sample_many
+from jbayes.inference.fits import Fits
+from jbayes.inference.many import sample_many
 from jbayes.inference.mapping import DrawMap
 from jbayes.inference.prediction import part_of
 from jbayes.inference.prior import joint_draws
@@ -133,7 +136,7 @@ def calibrate(
                 "seed": bits.derive(key, 2**31 + first),
             } | settings
             fits = sample_many(model, datasets, sampler, **options)
-        ran = np.array([v.has_draws for v in fits.outcome.verdicts])
+        ran = np.array([v.has_draws for v in fits.raw_verdicts])
         unconverged, failed = unconverged + (ran & ~fits.converged).sum(), failed + (~ran).sum()
         values = _with_truth_first(
             fits, {n: x[..., first : chosen.stop] for n, x in truths.items()}
@@ -153,14 +156,13 @@ def calibrate(
 
 def _with_truth_first(fits: Fits, truths: Values) -> dict[str, np.ndarray]:
     """For each parameter (*shape, 1 + RANKED_DRAWS, data set): draws spread over time and chains."""
-    draws = fits.outcome.draws
-    count = min(RANKED_DRAWS, draws.length * draws.chains)
-    chain, draw = np.divmod(
-        np.linspace(0, draws.length * draws.chains - 1, count).astype(int), draws.length
-    )
+    chains, length = fits.draws[next(iter(truths))].shape[1:3]
+    count = min(RANKED_DRAWS, length * chains)
+    chain, draw = np.divmod(np.linspace(0, length * chains - 1, count).astype(int), length)
     return {
         name: np.concatenate(
-            [truth[..., None, :], np.moveaxis(draws.values[name][..., draw, chain], 0, -1)], -2
+            [truth[..., None, :], np.moveaxis(fits.draws[name][:, chain, draw], (1, 0), (-2, -1))],
+            -2,
         )
         for name, truth in truths.items()
     }
@@ -168,16 +170,15 @@ def _with_truth_first(fits: Fits, truths: Values) -> dict[str, np.ndarray]:
 
 def _log_likelihoods(model: Model, fits: Fits, values: Values) -> np.ndarray:
     log_likelihood = part_of(model, "log_likelihood")
-    assert fits.outcome.job is not None
-    leaves, structure = jax.tree.flatten(fits.outcome.job.data)
+    shared, own = split_data([fit.model.data for fit in fits if fit.model])
     # Each data set travels with its draws, under names that no parameter can have.
-    both = {**values, **{f"/{i}": np.moveaxis(leaf, 0, -1) for i, leaf in enumerate(leaves)}}
+    both = {**values, **{f"/{i}": np.moveaxis(leaf, 0, -1) for i, leaf in enumerate(own)}}
 
-    def total(key: Array, one: Values, _: Tree) -> Array:
-        data = structure.unflatten([one[f"/{i}"] for i in range(len(leaves))])
+    def total(key: Array, one: Values, shared: Tree) -> Array:
+        data = OwnData.filled(shared, [one[f"/{i}"] for i in range(len(own))])
         return jax.vmap(lambda p: jnp.sum(log_likelihood(p, data)), -1)({n: one[n] for n in values})
 
-    return DrawMap("log_likelihood", total, both, None)(both)
+    return DrawMap("log_likelihood", total, both, shared)(both)
 
 
 def _ranks(values: np.ndarray, generator: np.random.Generator) -> np.ndarray:

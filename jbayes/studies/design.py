@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jbayes.engine.plan import key_data
+from jbayes.engine.settings import key_data
 from jbayes.errors import InputError, listing
 from jbayes.model.checks import trace_checked
 from jbayes.model.sited import numpyro_turn

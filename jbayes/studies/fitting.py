@@ -5,14 +5,19 @@ import inspect
 import time
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from jbayes.engine.datasets import shape_of
 from jbayes.engine.job import Job
-from jbayes.engine.layout import find_devices, on_cpu
-from jbayes.engine.plan import Plan
-from jbayes.inference.many import Fits, stand_in
-from jbayes.inference.outcome import finish, host_arithmetic
+from jbayes.engine.run import Group, Run
+from jbayes.engine.settings import Settings
+from jbayes.errors import InputError
+from jbayes.inference.fits import Fits
+from jbayes.inference.many import stand_in
+from jbayes.inference.outcome import finish
 from jbayes.inference.sample import sample
 from jbayes.model.model import Model
-from jbayes.results import tables
+from jbayes.numerics.devices import default_dtype, find_devices, on_cpu
 from jbayes.results.diagnostics import Columns
 from jbayes.studies.design import Design, Task
 
@@ -31,30 +36,38 @@ class Results(NamedTuple):
     fits: Any
 
 
-def plan_of(design: Design) -> Plan:
+def plan_of(design: Design) -> Settings:
     defaults = {name: p.default for name, p in inspect.signature(sample).parameters.items()}
-    fields = inspect.signature(Plan.checked).parameters
+    fields = inspect.signature(Settings.checked).parameters
     # The clock must decide nothing, or a slow worker would change results.
     chosen: dict[str, Any] = defaults | design.settings | {"seed": design.seed, "max_time": 1e12}
-    return Plan.checked(**{name: chosen[name] for name in fields})
+    chosen["dtype"] = chosen["dtype"] or default_dtype(find_devices(chosen["device"])[0])
+    return Settings.checked(**{name: chosen[name] for name in fields})
 
 
 def by_sampling(design: Design, task: Task, built: list[Any], sampler: Any) -> Results:
     models, refused = stand_in(built)
-    keys = design.keys(task.condition, task.replicates, task.method)
-    with host_arithmetic():
-        job, run = job_of(design, models, sampler).start(plan_of(design), None, keys)
-        run.refuse(refused)
-        outcome = finish(job, run, False, time.perf_counter(), interruptible=False)
-    problems = [" ".join(verdict.failures.values()) for verdict in outcome.verdicts]
-    failed = {i for i, verdict in enumerate(outcome.verdicts) if not verdict.has_draws}
-    draws = outcome.draws
-    labels = [dataclasses.replace(draws, coords=model.coords).labels for model in models]
-    return Results(labels, tables.summary(draws), problems, failed, Fits(outcome, models))
+    keys, settings = design.keys(task.condition, task.replicates, task.method), plan_of(design)
+    job = job_of(design, models, sampler)
+    workers = _WORKERS["cpu" if on_cpu(job.devices[0]) else "accelerator"]
+    group = Group(dataclasses.replace(job, workers=workers), np.arange(len(models)), keys, refused)
+    run = Run.planned([group], settings, None)
+    fits = Fits(finish(run, False, time.perf_counter(), interruptible=False), models)
+    rows, columns = fits.raw_summary()
+    return Results(
+        rows,
+        {name: column.reshape(len(models), -1) for name, column in columns.items()},
+        [" ".join(problems) for problems in fits.problems],
+        {index for index, verdict in enumerate(fits.raw_verdicts) if not verdict.has_draws},
+        fits,
+    )
 
 
 def job_of(design: Design, models: list[Model], sampler: Any) -> Job:
-    devices = find_devices(design.settings.get("device"))
-    job = Job.prepare(models, sampler, design.settings.get("keep"), devices, plan_of(design).dtype)
-    kind = "cpu" if on_cpu(devices) else "accelerator"
-    return dataclasses.replace(job, workers=_WORKERS[kind])
+    if len({shape_of(model) for model in models}) > 1:
+        raise InputError(
+            "The replicates of one condition must have data of one shape. Make the size a "
+            "condition, or pad and mask."
+        )
+    keep, devices = design.settings.get("keep"), find_devices(design.settings.get("device"))
+    return Job.prepare(models, sampler, keep, devices, plan_of(design).dtype, many=True)

@@ -27,7 +27,7 @@ def record_of(
     record: dict[str, Any] = {"simulated": simulated.to_json(), "python": PYTHON}
     if any(isinstance(item, Model) for item in built):
         record["options"] = options_of(built).to_json()
-        draws = None if fits is None else fits.outcome.draws
+        draws = None if fits is None else fits.raw
         record |= identity(job_of(design, stand_in(built)[0], sampler), draws)
     return record
 

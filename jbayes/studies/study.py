@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes.engine.plan import checked_seed
-from jbayes.engine.progress import Progress
+from jbayes.engine.executing.progress import Progress
+from jbayes.engine.settings import checked_seed
 from jbayes.errors import InputError, known_names, listing, whole_number
 from jbayes.numerics.programs import precision
 from jbayes.studies import batch as batches

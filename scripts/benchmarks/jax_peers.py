@@ -9,7 +9,7 @@ import numpy as np
 
 import jbayes as jb
 from benchmarks.measure import Timing, table_of, timed
-from jbayes.numerics.programs import CPU_OPTIONS
+from jbayes.numerics.compat import CPU_OPTIONS
 from jbayes.numerics.threads import cores, in_parallel
 
 ON_CPU = jax.default_backend() == "cpu"

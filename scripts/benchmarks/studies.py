@@ -1,4 +1,4 @@
-"""Many fits: beside a JAGS loop and a NumPyro loop, and what memory and checkpoints cost."""
+"""Many fits: beside a JAGS loop, and what memory and checkpoints cost."""
 
 import os
 import shutil
@@ -8,15 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
 import jbayes as jb
 from benchmarks import posteriors
-from benchmarks.jax_peers import jit
-from benchmarks.measure import show, table_of, timed
-from jbayes.numerics.threads import in_parallel
+from benchmarks.measure import show, timed
 
 _JAGS_LOOP = """
 suppressMessages(library(rjags))
@@ -38,7 +32,7 @@ _PEAK = "\nfrom benchmarks.measure import peak_megabytes; print(peak_megabytes()
 
 
 def run(names: list[str]) -> None:
-    for part in (gibbs, logistic, memory, checkpoints):
+    for part in (gibbs, memory, checkpoints):
         if part.__name__ in names or not names:
             part()
 
@@ -73,50 +67,6 @@ def gibbs() -> None:
     show("Zellner–Siow Gibbs fits, n = 30, 1,000 draws, one core", rates, "fits/s", "JAGS")
 
 
-def logistic() -> None:
-    from numpyro.infer.hmc import hmc
-
-    model, rng = posteriors.logistic(200, 5), np.random.default_rng(0)
-    X = rng.normal(size=(1000, 200, 5))
-    stacked = {"X": X, "y": (rng.logistic(size=(1000, 200)) < X @ np.linspace(-1, 1, 5)) * 1.0}
-    init, kernel = hmc(potential_fn_gen=lambda data: lambda x: -model.log_posterior(x, data))
-
-    @jit
-    def peer(key: Any, data: Any) -> Any:
-        state = init(jnp.zeros(5), 300, dense_mass=True, model_args=(data,), rng_key=key)
-        return jax.lax.scan(lambda s, _: (t := kernel(s, (data,)), t.z), state, length=2100)[1][
-            300:
-        ]
-
-    keys = list(jax.random.split(jax.random.key(0), 1000))
-
-    def one(index: int) -> np.ndarray:
-        return np.asarray(peer(keys[index], {name: x[index] for name, x in stacked.items()}))
-
-    def ours() -> Any:
-        return jb.sample_many(model, stacked=stacked, seed=1)
-
-    one(0), ours()
-    (mine, fits), (theirs, draws) = timed(ours), timed(lambda: in_parallel(one, range(1000)))
-    our_ess = fits.summary()[["ess_bulk", "ess_tail"]].min(axis=1).groupby("dataset").min()
-    their_ess = [
-        table_of({"x": x[None]})[["ess_bulk", "ess_tail"]].min(axis=None) for x in draws[:100]
-    ]
-    print(
-        f"ESS {our_ess.median():.0f} and {np.median(their_ess):.0f}; {fits.converged.sum()} converged"
-    )
-    rates = {
-        "jbayes": our_ess.median() / mine,
-        "NumPyro loop": float(np.median(their_ess)) / theirs,
-    }
-    show(
-        "1,000 logistic regressions (200 × 5), as fits of ESS 1,000",
-        rates,
-        "fits/s",
-        "NumPyro loop",
-    )
-
-
 def memory() -> None:
     with tempfile.TemporaryDirectory() as folder:
         peaks = {
@@ -141,7 +91,7 @@ def memory() -> None:
 
 def checkpoints() -> None:
     """Two runs differ by more than the cost, so the saves themselves are timed."""
-    from jbayes.engine.checkpoint import Checkpoint
+    from jbayes.engine.storing.checkpoint import Checkpoint
 
     save, spent, model = Checkpoint.save, [], posteriors.logistic()
     Checkpoint.save = lambda *args: spent.append(timed(lambda: save(*args))[0])

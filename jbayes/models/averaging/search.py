@@ -47,7 +47,7 @@ def search_models(
             mcse = by_chain.std(0, ddof=1) / np.sqrt(chains)
             wanted = max(1.1 * (mcse.max() / tolerance) ** 2, 1.25 if fit.converged else 2)
             affordable = max_time / (time.perf_counter() - began)
-            interrupted = any("interrupted" in line for line in fit.problems + fit.notes)
+            interrupted = fit.info["cut_short_by"] == "interrupt"
             if (fit.converged and mcse.max() <= tolerance) or affordable < 1.1 or interrupted:
                 break
             more = int(length * (min(wanted, affordable, 8) - 1)) + 1

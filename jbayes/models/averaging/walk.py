@@ -15,7 +15,7 @@ from jbayes import random
 from jbayes.model.target import Target
 from jbayes.models.averaging.space import LEAST_PIVOT, ModelSpace
 from jbayes.numerics.records import Array, Tree, Values
-from jbayes.samplers.protocol import Clock, Info, Sampler
+from jbayes.samplers.protocol import Clock, Combinator, Cost, Info, chains_a_core
 
 _SWAP_RATE = 0.25
 # The time between looks. In one unit each term has about one chance to enter or leave.
@@ -24,7 +24,7 @@ _DURATION = 16.0
 _WIDEST_START = 40
 
 
-class WalkState(NamedTuple):
+class ModelState(NamedTuple):
     included: Array
     # Each term's probability given the others, averaged over time since the last look.
     inclusion: Array
@@ -37,27 +37,24 @@ class Position(NamedTuple):
     swept: Array
 
 
-class ModelWalk(Sampler):
+class ModelWalk(Combinator):
     """For a model whose data are a `ModelSpace`."""
 
-    def prepare(self, target: Target) -> Sampler:
-        return self
+    def cost(self, target: Target) -> Cost:
+        return Cost("nothing", target.data.gram.size, chains_a_core(target.size))
 
-    def parts(self) -> list[Sampler]:
-        return []
-
-    def init(self, key: Array, theta: Array, target: Target) -> WalkState:
+    def init(self, key: Array, theta: Array, target: Target) -> ModelState:
         keys = random.split(key, theta.shape[-1])
         included = jax.vmap(_random_model, (0, None))(keys, target.data).T
-        return WalkState(included, included.astype(float))
+        return ModelState(included, included.astype(float))
 
     def step(
-        self, key: Array, state: WalkState, target: Target, tuning: Tree, clock: Clock
-    ) -> tuple[WalkState, Info]:
+        self, key: Array, state: ModelState, target: Target, tuning: Tree, clock: Clock
+    ) -> tuple[ModelState, Info]:
         included, inclusion = _run(key, state.included.T, target.data)
-        return WalkState(included.T, inclusion.T), {}
+        return ModelState(included.T, inclusion.T), {}
 
-    def emit(self, key: Array, state: WalkState, target: Target) -> Values:
+    def emit(self, key: Array, state: ModelState, target: Target) -> Values:
         return {"included": state.included.astype(int), "inclusion": state.inclusion}
 
     def auxiliary(self, target: Target) -> dict[str, Any]:

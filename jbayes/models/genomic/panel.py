@@ -4,30 +4,16 @@ The sweep is single-site Gibbs. A block's products with the residuals are formed
 chains, its markers are updated in turn through its Gram matrix, and the residuals once at the end.
 """
 
-from typing import NamedTuple, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jbayes.inputs.genotypes import MISSING, centred, pieces
+from jbayes.models.genomic.block import BLOCK, Conditional, block_solver, row
 from jbayes.numerics.products import product
 from jbayes.numerics.records import Array, Record, Tree, static
-
-BLOCK = 32
-
-
-class Conditional(NamedTuple):
-    """Each effect as a function of r = x'(the residuals without that marker), its noise drawn."""
-
-    gain: Array
-    noise: Array
-    # The effect is 0 unless r² is above this. None if every marker is in.
-    bar: Array
-
-    def draw(self, r: Array) -> Array:
-        effect = self.gain * r + self.noise
-        return effect if self.bar is None else jnp.where(r * r > self.bar, effect, 0)
 
 
 class Panel(Record):
@@ -68,23 +54,15 @@ class Panel(Record):
     ) -> tuple[Array, Array]:
         """The new residuals, and each marker's r at its turn, which gives its new effect."""
         blocks, (old, law) = len(grams), jax.tree.map(self._blocked, (effects, law))
-        later = np.triu(np.ones((BLOCK, BLOCK), bool), 1)
-        ahead = jnp.where(backwards, later.T, later)
+        solve = block_solver()
 
         def update(residuals: Array, index: Array) -> tuple[Array, Array]:
-            codes, mean, gram, before, own = _row((self.codes, self.mean, grams, old, law), index)
-            X, waiting = _centred(codes, mean), gram * ahead
+            X = _centred(*row((self.codes, self.mean), index))
+            r, change = solve(product(X, residuals.T), grams, old, law, index, backwards)
+            return residuals - product(change.T, X), r
 
-            def one(turn: Array, r: Array) -> Array:
-                j = jnp.where(backwards, BLOCK - 1 - turn, turn)
-                change = _row(own, j).draw(_row(r, j)) - _row(before, j)
-                return r - _row(waiting, j)[:, None] * change
-
-            r = product(X, residuals.T) + jnp.diagonal(gram)[:, None] * before
-            r = jax.lax.fori_loop(0, BLOCK - 1, one, r)
-            return residuals - product((own.draw(r) - before).T, X), r
-
-        order = jnp.where(backwards, np.arange(blocks)[::-1], np.arange(blocks))
+        turns, backwards = np.arange(blocks, dtype=np.int32), jnp.asarray(backwards, np.int32)
+        order = jnp.where(backwards, turns[::-1], turns)
         residuals, r = jax.lax.scan(update, residuals, order)
         return residuals, r[order].reshape(-1, r.shape[-1])[: self.size]
 
@@ -94,8 +72,3 @@ class Panel(Record):
 
 def _centred(codes: Array, mean: Array) -> Array:
     return jnp.where(codes == MISSING, 0, codes - mean[:, None])
-
-
-def _row(tree: Tree, index: Array) -> Tree:
-    options = {"keepdims": False, "allow_negative_indices": False}
-    return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, **options), tree)

@@ -6,7 +6,7 @@ Weights have mean 1, so sd_marker is the sd of an effect that is not 0, under ev
 import math
 
 import jax.numpy as jnp
-from jax.scipy import stats
+from jax.scipy import special, stats
 
 from jbayes import random
 from jbayes.model.scale_priors import ScalePrior
@@ -96,6 +96,18 @@ class MarkerPrior(Record):
         unit = self.unit(p)
         total = self.scale.log_density(p["sd_marker"] * unit) + jnp.log(unit)
         return total if self.pi is None else total + stats.beta.logpdf(p["pi"], *self.pi)
+
+    def log_kernel(self, p: Values) -> Array:
+        """`log_density` without its constant."""
+        unit = self.unit(p)
+        total = self.scale.log_kernel(p["sd_marker"] * unit) + jnp.log(unit)
+        if self.pi is None:
+            return total
+        return (
+            total
+            + special.xlogy(self.pi[0] - 1, p["pi"])
+            + special.xlog1py(self.pi[1] - 1, -p["pi"])
+        )
 
     def sample(self, key: Array, p: Values) -> Values:
         first, second = random.split(key)

@@ -15,18 +15,19 @@ from jbayes import random
 from jbayes.model.space import Space
 from jbayes.model.target import Target, each_chain
 from jbayes.models.genomic import law
-from jbayes.models.genomic.panel import Conditional
+from jbayes.models.genomic.block import Conditional
 from jbayes.models.multilevel import interweaved, terms
 from jbayes.models.multilevel.terms import UNSEEN
 from jbayes.numerics import bits, elementary
 from jbayes.numerics.records import Array, Tree, Values
-from jbayes.samplers.protocol import Clock, Info, Sampler
+from jbayes.samplers.metropolis import choose, metropolis_test
+from jbayes.samplers.protocol import Clock, Cost, Info, Sampler
 
 _SCALES = ("sigma", "sd_marker", "pi")
 # A rejected pi takes its sweep with it, so most should be accepted.
 _ACCEPTANCE = 0.75
 # Iterations between fresh sums of the genomic values, whose rounding errors `stretch` compounds.
-_REFRESH_EVERY = 128
+_REFRESH_EVERY = {"float64": 128, "float32": 4}
 
 
 class MarkerState(NamedTuple):
@@ -34,12 +35,15 @@ class MarkerState(NamedTuple):
     # The genomic value of each record.
     fitted: Array
     # The log of the step for log(pi).
-    pace: Array
+    log_step: Array
 
 
 class MarkerSweep(Sampler):
-    def prepare(self, target: Target) -> Sampler:
-        return self
+    def cost(self, target: Target) -> Cost:
+        # Each chain has running summaries of every marker.
+        size = target.size
+        chains = 8 if size <= 20_000 else 4 if size <= 100_000 else 2
+        return Cost("nothing", max(size, len(target.data["y"])), chains)
 
     def init(self, key: Array, theta: Array, target: Target) -> MarkerState:
         values = {name: value for name, value in target.constrain(theta).items() if name != UNSEEN}
@@ -49,26 +53,31 @@ class MarkerSweep(Sampler):
     def step(
         self, key: Array, state: MarkerState, target: Target, tuning: Tree, clock: Clock
     ) -> tuple[MarkerState, Info]:
-        data, keys, p, pace = target.data, bits.split(key, 3), dict(state.values), state.pace
+        data, keys, p, log_step = (
+            target.data,
+            bits.split(key, 3),
+            dict(state.values),
+            state.log_step,
+        )
         weights = data["marker_prior"].slab.weights_given(keys[0], p["effect"] / p["sd_marker"])
         rest = each_chain(lambda one: data["y"] - terms.predictor(one, data, data["rows"]), p)
         given, info = (keys[1], p, weights, rest - state.fitted, data), {}
         if "pi" in p:
-            p, residuals, moves = draw_effects_and_share(*given, jnp.exp(pace))
-            pace = jnp.clip(pace + clock.gain * (moves - _ACCEPTANCE), -8, 0)
+            p, residuals, moves = draw_effects_and_share(*given, jnp.exp(log_step))
+            log_step = jnp.clip(log_step + clock.gain * (moves - _ACCEPTANCE), -8, 0)
             info["acceptance"] = moves
         else:
             p["effect"], residuals, _ = draw_effects(*given)
-        effects = p.pop("effect")
+        effects, every = p.pop("effect"), _REFRESH_EVERY[residuals.dtype.name]
         fitted = jax.lax.cond(
-            clock.iteration % _REFRESH_EVERY == _REFRESH_EVERY - 1,
+            clock.iteration % every == every - 1,
             lambda: data["panel"].times(effects).T,
             lambda: rest - residuals,
         )
         sums = (effects != 0).sum(0, dtype=float), (effects**2 / weights).sum(0)
         others = functools.partial(draw_the_rest, space=target.space, data=data)
-        p, factor = each_chain(others, bits.split(keys[2], len(pace)), p, fitted, sums)
-        return MarkerState(p | {"effect": effects * factor}, fitted * factor, pace), info
+        p, factor = each_chain(others, bits.split(keys[2], len(log_step)), p, fitted, sums)
+        return MarkerState(p | {"effect": effects * factor}, fitted * factor, log_step), info
 
     def emit(self, key: Array, state: MarkerState, target: Target) -> Values:
         data, p = target.data, state.values
@@ -79,18 +88,8 @@ class MarkerSweep(Sampler):
             shifted = {name: y + genomic[data["unseen_individuals"]] for name, y in unseen.items()}
             return {**law.summaries(p, fitted, data), **shifted}
 
-        keys = bits.split(key, len(state.pace))
+        keys = bits.split(key, len(state.log_step))
         return {**p, **each_chain(one, keys, p, state.fitted, genomic), "genomic": genomic}
-
-    def freeze(self, state: MarkerState) -> MarkerState:
-        return state
-
-    def parts(self) -> list[Sampler]:
-        return []
-
-    def width(self, work: int) -> int:
-        # `work` is about the number of markers, and each chain has running summaries of them all.
-        return 8 if work <= 20_000 else 4 if work <= 100_000 else 2
 
 
 def draw_effects(
@@ -124,11 +123,10 @@ def draw_effects_and_share(
     backwards = random.uniform(first, stream=1) < 0.5
     new["effect"], after, r = draw_effects(second, new, weights, residuals, data, backwards)
     log_ratio = log_marginals(new, weights, r, data) - log_marginals(p, weights, r, data)
-    log_ratio += prior.log_density(new) - prior.log_density(p)
+    log_ratio += prior.log_kernel(new) - prior.log_kernel(p)
     log_ratio += jnp.log(pi / p["pi"]) / 2  # The Jacobians of log(pi) and log(sd_marker).
-    moves = jnp.log(random.uniform(first, step.shape, stream=2)) < log_ratio
-    kept = jax.tree.map(lambda x, old: jnp.where(moves, x, old), (new, after), (dict(p), residuals))
-    return *kept, moves
+    moves, _ = metropolis_test(random.uniform(first, step.shape, stream=2), log_ratio)
+    return *choose(moves, (new, after), (dict(p), residuals)), moves
 
 
 def log_marginals(p: Values, weights: Array, r: Array, data: Tree) -> Array:
@@ -164,20 +162,25 @@ def draw_the_rest(
     prior = data["marker_prior"]
 
     def log_prior(factor: Array) -> Array:
-        return prior.log_density(p | {"sd_marker": p["sd_marker"] * factor})
+        return prior.log_kernel(p | {"sd_marker": p["sd_marker"] * factor})
 
     factor = interweaved.stretch(keys[2], fitted, residuals, p["sigma"], log_prior)
     return p | {"sd_marker": p["sd_marker"] * factor}, factor
 
 
 def draw_scales(
-    key: Array, p: Values, sums: tuple[Array, Array], misfit: Array, space: Space, data: Tree
+    key: Array,
+    p: Values,
+    sums: tuple[Array, Array],
+    misfit: Array,
+    space: Space,
+    data: Tree,
 ) -> dict[str, Any]:
     """sigma, sd_marker and pi, given the count and the sum of squares of the effects."""
     (count, squares), records, markers = sums, len(data["y"]), data["panel"].size
 
     def log_density(q: Values) -> Array:
-        total = data["marker_prior"].log_density(q) + data["sigma_prior"].log_density(q["sigma"])
+        total = data["marker_prior"].log_kernel(q) + data["sigma_prior"].log_kernel(q["sigma"])
         total -= records * jnp.log(q["sigma"]) + misfit / (2 * q["sigma"] ** 2)
         total -= count * jnp.log(q["sd_marker"]) + squares / (2 * q["sd_marker"] ** 2)
         if "pi" in q:

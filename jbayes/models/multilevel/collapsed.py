@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.errors import InputError
 from jbayes.model.space import Space
 from jbayes.model.supports import Support
 from jbayes.model.target import Target, each_chain
@@ -16,7 +15,16 @@ from jbayes.numerics import bits, variates
 from jbayes.numerics.elimination import Elimination, Factor, Plan
 from jbayes.numerics.records import Array, Record, Tree, Values, static
 from jbayes.samplers.independence import Independence
-from jbayes.samplers.protocol import Clock, Guess, Info, Sampler, Window
+from jbayes.samplers.protocol import (
+    Adaptation,
+    Clock,
+    Combinator,
+    Cost,
+    Guess,
+    Info,
+    Sampler,
+    Window,
+)
 
 _SOFTNESS = 0.1
 # The entries of the factors that one core works on at once.
@@ -121,27 +129,39 @@ class Known(NamedTuple):
     position: Array
 
 
-class Collapsed(Sampler):
+class OfVariances(Adaptation):
+    """The inner sampler's adaptation, on the marginal posterior, at `size` steps an iteration."""
+
+    inner: Adaptation
+    size: int = static()
+
+    def initial(self, guess: Guess) -> Tree:
+        # A softened sd is about 4 when it has an even share of the variance.
+        ones = np.ones((len(guess.mean), self.size))
+        return self.inner.initial(Guess(4 * ones, ones, None, ones[:, 0] > 0))
+
+    def observe(self, state: Tree) -> Tree:
+        return self.inner.observe(state)
+
+    def update(self, state: Tree, tuning: Tree, window: Window) -> tuple[Tree, Tree]:
+        longer = window.replace(iterations=window.iterations * self.size)
+        return self.inner.update(state, tuning, longer)
+
+
+class Collapsed(Combinator):
     """An iteration is one independence step for each variance parameter, all moving together."""
 
     names: tuple[str, ...] = static()
-    # The length of the flat vector of those, and of a factor.
+    # The length of the flat vector of those.
     size: int = static(default=0)
-    slots: int = static(default=1)
 
     def prepare(self, target: Target) -> Sampler:
-        if target.data["y"].dtype != np.float64:
-            raise InputError(
-                "The collapsed sampler needs float64. For float32, centre the response and use "
-                'method="gibbs".'
-            )
-        slots = len(target.data["system"].entries.gram)
-        return self.replace(size=target.space.subset(self.names).size, slots=slots)
+        return self.replace(size=target.space.subset(self.names).size)
 
     def init(self, key: Array, theta: Array, target: Target) -> Tree:
         if not self.names:
             return Known(theta[:1])
-        marginal = self._marginal(target)
+        marginal = self.inner_target(target)
         own = each_chain(lambda p: marginal.space.unconstrain(p, None), target.constrain(theta))
         return Independence().init(key, own, marginal)
 
@@ -150,7 +170,7 @@ class Collapsed(Sampler):
     ) -> tuple[Tree, Info]:
         if not self.names:
             return state, {}
-        marginal = self._marginal(target)
+        marginal = self.inner_target(target)
 
         def move(before: Tree, index: Array) -> tuple[Tree, Array]:
             inner, own = (
@@ -164,7 +184,7 @@ class Collapsed(Sampler):
         return state, {"acceptance": acceptance.mean(0)}
 
     def emit(self, key: Array, state: Tree, target: Target) -> Values:
-        marginal, data, theta = self._marginal(target), target.data, state.position
+        marginal, data, theta = self.inner_target(target), target.data, state.position
         elimination, coordinates = data["system"].elimination, data["coordinates"]
         first, second = bits.split(key)
         noise = variates.normal(first, (len(elimination.places) - 1, theta.shape[-1]))
@@ -178,30 +198,14 @@ class Collapsed(Sampler):
         unknowns = elimination.draw(marginal.factor(theta), noise)
         return each_chain(named, bits.split(second, theta.shape[-1]), theta, unknowns)
 
-    def tune(self, guess: Guess) -> Tree:
-        # A softened sd is about 4 when it has an even share of the variance.
-        ones = np.ones((len(guess.mean), self.size))
-        return (
-            Independence().tune(Guess(4 * ones, ones, None, ones[:, 0] > 0)) if self.names else ()
-        )
+    def adaptation(self) -> Adaptation:
+        return OfVariances(Independence().adaptation(), self.size) if self.names else Adaptation()
 
-    def observe(self, state: Tree) -> Tree:
-        return state.position
+    def cost(self, target: Target) -> Cost:
+        slots = len(target.data["system"].entries.gram)
+        return Cost("nothing", slots, int(np.clip(_MOST_ENTRIES // slots, 2, 8)), first_window=12)
 
-    def adapt(self, state: Tree, tuning: Tree, window: Window) -> tuple[Tree, Tree]:
-        longer = window.replace(iterations=window.iterations * self.size)
-        return Independence().adapt(state, tuning, longer) if self.names else (state, tuning)
-
-    def parts(self) -> list[Sampler]:
-        return []
-
-    def first_window(self, size: int) -> int:
-        return 12
-
-    def width(self, work: int) -> int:
-        return int(np.clip(_MOST_ENTRIES // self.slots, 2, 8))
-
-    def _marginal(self, target: Target) -> Any:
+    def inner_target(self, target: Target) -> Any:
         units, space = sd_units(target.data), target.space.subset(self.names)
         supports = [Softened(s.shape, units[n]) if n in units else s for n, s in space.items()]
         return Marginal.of(space.replace(supports=tuple(supports)), target.data)

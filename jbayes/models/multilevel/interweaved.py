@@ -14,6 +14,7 @@ import numpy as np
 
 from jbayes import random
 from jbayes.model.space import Space
+from jbayes.model.target import Target
 from jbayes.models.multilevel.equations import Entries, Equations, effects_of, random_totals
 from jbayes.models.multilevel.terms import (
     UNSEEN,
@@ -28,6 +29,8 @@ from jbayes.models.multilevel.terms import (
 from jbayes.numerics.elimination import add_to_rows, in_chunks, independent_set, rows_of
 from jbayes.numerics.records import Array, Record, Tree, Values
 from jbayes.samplers.gibbs import Gibbs
+from jbayes.samplers.metropolis import choose, metropolis_test
+from jbayes.samplers.protocol import Cost
 
 _WALK_STEPS = 8
 
@@ -70,8 +73,9 @@ class Sweep(Record):
 class Interweaved(Gibbs):
     __init__ = Gibbs.__init__
 
-    def width(self, work: int) -> int:
-        return 2 if work > 50_000 else 8
+    def cost(self, target: Target) -> Cost:
+        cost = super().cost(target)
+        return cost._replace(chains_a_core=2 if cost.work > 50_000 else 8)
 
 
 def interweaved(space: Space, variances: Sequence[str], terms: Sequence[Term]) -> Interweaved:
@@ -174,7 +178,7 @@ def rescale(key: Array, p: Values, data: Tree) -> Values:
         for c, prior in enumerate(term.priors):
             key, own = random.split(key)
             part, sd = contribution(u[:, [c]], level, Z[:, [c]]), jnp.ravel(p[term.sd])[c]
-            factors.append(stretch(own, part, rest, sigma, lambda f: prior.log_density(f * sd)))  # noqa: B023
+            factors.append(stretch(own, part, rest, sigma, lambda f: prior.log_kernel(f * sd)))  # noqa: B023
             rest -= (factors[-1] - 1) * part
         if factors:
             moved[term.sd] = p[term.sd] * jnp.stack(factors).reshape(term.shape)
@@ -192,8 +196,8 @@ def stretch(
     length = part @ part
     factor = 1 + (part @ residuals + sigma * jnp.sqrt(length) * random.normal(key)) / length
     log_ratio = log_prior(jnp.abs(factor)) - log_prior(1.0)
-    moves = (factor > 0) & (jnp.log(random.uniform(key, stream=1)) < log_ratio)
-    return jnp.where(moves, factor, 1.0)
+    moves, _ = metropolis_test(random.uniform(key, stream=1), log_ratio)
+    return jnp.where(moves & (factor > 0), factor, 1.0)
 
 
 def walk(
@@ -207,12 +211,11 @@ def walk(
 
     def step(here: Tree, noise: Tree) -> tuple[Tree, None]:
         there = at(here[0] + noise[0])
-        moves = noise[1] < there[1] - here[1]
-        return jax.tree.map(lambda new, old: jnp.where(moves, new, old), there, here), None
+        return choose(metropolis_test(noise[1], there[1] - here[1])[0], there, here), None
 
     length = _WALK_STEPS * space.size
     jumps = random.normal(key, (length, space.size)) * spreads * 2.4 / space.size**0.5
-    noise = jumps, jnp.log(random.uniform(key, length, stream=1))
+    noise = jumps, random.uniform(key, length, stream=1)
     return space.constrain(jax.lax.scan(step, at(space.unconstrain(p, None)), noise)[0][0], None)[0]
 
 

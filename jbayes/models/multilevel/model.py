@@ -11,7 +11,9 @@ from jbayes.errors import InputError, known_names, listing
 from jbayes.inference.mapping import flattened, over_draws
 from jbayes.inference.prediction import DIC, MOST_NUMBERS, log_likelihood, part_of
 from jbayes.inputs import ids
+from jbayes.model.centring import Centred
 from jbayes.models.builtin import BuiltIn, numbers, same_values
+from jbayes.models.multilevel import centring
 from jbayes.models.multilevel.assembly import variance_supports
 from jbayes.models.multilevel.blup import Blup
 from jbayes.models.multilevel.equations import Equations
@@ -51,6 +53,12 @@ class Grouped(BuiltIn):
         self._require_unchanged(given, changed)
         self.data = self.data | follows | given | {"y": y}
         self.priors = self.describe(self.data)
+
+    def centred(self) -> Centred:
+        terms = self.data["terms"]
+        derived = [f"{kind}_{term.name}" for term in terms for kind in ("sd", "var")]
+        others = ["var_residual", "var_genomic", "genomic", CANDIDATES]
+        return self._restated(*centring.centred(self.data, [*self.params, *derived, *others]))
 
     def deviance_information(self, draws: Draws) -> DIC:
         """The deviance is given the effects. Its penalty is Spiegelhalter's, as in MCMCglmm.

@@ -16,7 +16,7 @@ from jbayes.models.regression.canonical import Canonical
 from jbayes.numerics import bits
 from jbayes.numerics.records import Array, Tree, Values
 from jbayes.samplers.gibbs import Gibbs
-from jbayes.samplers.protocol import Clock, Info, Sampler
+from jbayes.samplers.protocol import Clock, Cost, Info, Sampler, chains_a_core
 from jbayes.samplers.random_walk import RandomWalk
 
 
@@ -26,14 +26,8 @@ class JointGibbs(Sampler):
     That is several times faster than lifting them by `vmap`, with a key for each chain.
     """
 
-    def prepare(self, target: Target) -> Sampler:
-        return self
-
-    def parts(self) -> list[Sampler]:
-        return []
-
-    def first_window(self, size: int) -> int:
-        return 10
+    def cost(self, target: Target) -> Cost:
+        return Cost("nothing", target.size, chains_a_core(target.size), first_window=10)
 
     def init(self, key: Array, theta: Array, target: Target) -> Values:
         return target.constrain(theta)

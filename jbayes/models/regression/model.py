@@ -11,10 +11,11 @@ import numpy as np
 from jbayes import priors
 from jbayes.errors import InputError, known_names, listing, number_between
 from jbayes.inputs.formulas import Design, missing_responses, require_finite
+from jbayes.model.centring import Centred
 from jbayes.model.model import Model
 from jbayes.model.supports import interval, positive, real
 from jbayes.models.builtin import BuiltIn, design_matrix, numbers, row_labels
-from jbayes.models.regression import arrays, density, gibbs, limits, reduction, wording
+from jbayes.models.regression import arrays, centring, density, gibbs, limits, reduction, wording
 from jbayes.models.regression.posterior import LinearPosterior
 from jbayes.samplers.gradient import DENSE_UP_TO
 from jbayes.samplers.protocol import Sampler
@@ -150,6 +151,12 @@ class Linear(BuiltIn):
         fixed = isinstance(self.prior, priors.G | priors.EmpiricalBayesG)
         slopes = len(self.design.labels) > self.design.has_intercept
         return 1 / float(self.data["canonical"].weight[-1]) if fixed and slopes else None
+
+    def centred(self) -> Centred:
+        data, back = centring.centred(self.data)
+        if "Z" in data:
+            data["Z"] = data["X"] @ data["canonical"].from_z
+        return self._restated(data, back)
 
     def exact(self) -> LinearPosterior:
         if not density.is_plain(self.data):

@@ -10,68 +10,57 @@ import json
 import os
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jbayes.engine.run import Run, Snapshot
+from jbayes.engine.storing import claim
+from jbayes.engine.storing.snapshot import Arrays, Snapshot
 from jbayes.errors import InputError
 from jbayes.numerics.files import replacing
-from jbayes.results.draws import Draws
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Saves are at least this many seconds apart, and further if they would take over 2% of the time.
 INTERVAL = 5.0
 _IDLE_FOR_EACH_SECOND = 50
 # In a long run the interval grows, up to ten minutes, so that files stay few.
 _RUN_FOR_EACH_INTERVAL = 500.0
-_FIELDS = ("values", "stats", "warmup")
-_LOCK = "lock"
 
 
 class Saved(NamedTuple):
+    version: int
     header: dict[str, Any]
+    # In format 1, the arrays are named by their positions, and the series by their fields.
     snapshot: Snapshot
-    draws: Draws
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.header: dict[str, Any] = {}
+    def __init__(self, folder: Path, held: claim.Claim | None = None) -> None:
+        self.folder, self._claim = folder, held
+        # Gives the header, which says what run this is.
+        self.describe: Callable[[], dict[str, Any]] = dict
         self._number = 0
-        # For each field, its files in order, as (file name, records up to that file's end).
-        self._segments: dict[str, list[tuple[str, int]]] = {field: [] for field in _FIELDS}
-        # The iteration at which the saved draws begin; it moves if the run returns to warm-up.
-        self._first_draw = 0
+        # For each series, its files in order, as (file name, draws up to that file's end).
+        self._segments: dict[str, list[tuple[str, int]]] = {}
         self._needed_before: set[str] = set()
         self._due = self._opened = time.monotonic()
 
     @staticmethod
     @contextlib.contextmanager
     def opened(path: str | os.PathLike[str]) -> Iterator["Checkpoint"]:
-        """The operating system lifts the lock when its process dies, however it dies."""
-        import filelock
-
         folder = Path(path).expanduser()
         if folder.exists() and (folder.is_file() or not all(map(_is_ours, folder.iterdir()))):
             raise InputError(
                 f"checkpoint={str(folder)!r} exists and is no checkpoint. Name a new folder."
             )
         folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / _LOCK)
+        held = claim.Claim(folder)
         try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout as error:
-            raise InputError(
-                f"The checkpoint {folder} is in use by a process that is still running."
-            ) from error
-        try:
-            yield Checkpoint(folder)
+            yield Checkpoint(folder, held)
         finally:
-            lock.release()
+            held.release()
 
     def load(self) -> Saved | None:
         """The newest state that is whole, or None if there never was one."""
@@ -85,7 +74,8 @@ class Checkpoint:
                 continue
             self._number = int(states[0].stem.partition("-")[2])
             self._needed_before = {path.name, *self._segment_files()}
-            self.header = saved.header
+            if saved.version < FORMAT_VERSION:
+                self._segments = {}
             return saved
         if states:
             raise InputError(
@@ -93,37 +83,37 @@ class Checkpoint:
             )
         return None
 
-    def save_if_due(self, run: Run) -> None:
-        if time.monotonic() >= self._due:
-            self.save(run)
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
 
-    def save(self, run: Run) -> None:
-        began, draws, snapshot = time.monotonic(), run.draws(), run.snapshot()
+    def save(self, take_snapshot: Callable[[], Snapshot]) -> None:
+        began, snapshot = time.monotonic(), take_snapshot()
         self._number += 1
-        if run.course.warmup != self._first_draw or run.course.draws == 0:
-            self._segments |= {"values": [], "stats": []}
-            self._first_draw = run.course.warmup
-        name, fresh = f"draws-{self._number:09d}.npz", dict[str, np.ndarray]()
-        for field in _FIELDS:
-            arrays, segments = list(getattr(draws, field).values()), self._segments[field]
-            done = segments[-1][1] if segments else 0
-            if arrays and arrays[0].shape[-2] > done:
-                fresh |= {f"{field}_{i}": array[..., done:, :] for i, array in enumerate(arrays)}
-                segments.append((name, arrays[0].shape[-2]))
+        name, fresh = f"draws-{self._number:09d}.npz", Arrays()
+        known, self._segments = self._segments, {}
+        for key, arrays in snapshot.series.items():
+            length = next((array.shape[-2] for array in arrays.values()), 0)
+            segments = [segment for segment in known.get(key, []) if segment[1] <= length]
+            if length > (done := segments[-1][1] if segments else 0):
+                fresh |= {f"{key}: {n}": array[..., done:, :] for n, array in arrays.items()}
+                segments.append((name, length))
+            self._segments[key] = segments
         index = {
             "format_version": FORMAT_VERSION,
-            "header": self.header,
+            "header": self.describe(),
             "facts": snapshot.facts,
             "segments": self._segments,
-            "names": {field: list(getattr(draws, field)) for field in _FIELDS},
+            "names": {key: list(arrays) for key, arrays in snapshot.series.items()},
         }
         state = f"state-{self._number:09d}.npz"
+        if self._claim:
+            self._claim.require_held()
         if fresh:
             self._write(name, fresh)
-        arrays_by_name = {f"array_{i}": array for i, array in enumerate(snapshot.arrays)}
-        self._write(state, {"index": np.array(json.dumps(index)), **arrays_by_name})
+        self._write(state, {"index": np.array(json.dumps(index)), **snapshot.arrays})
         needed = {state, *self._segment_files()}
-        spared = {_LOCK, *needed, *self._needed_before}
+        spared = {claim.FILE, *needed, *self._needed_before}
         for path in self.folder.iterdir():
             if path.name not in spared and _is_ours(path):
                 path.unlink()
@@ -138,20 +128,19 @@ class Checkpoint:
             raise InputError(
                 f"The checkpoint {self.folder} has a newer format than this jbayes. Upgrade it."
             )
-        self._segments, self._first_draw = index["segments"], index["facts"]["course"]["warmup"]
+        version, self._segments = index["format_version"], index["segments"]
         files = {name: _arrays_in(self.folder / name) for name in self._segment_files()}
-        fields: dict[str, Any] = {
-            field: {
-                name: np.concatenate([files[file].pop(f"{field}_{i}") for file, _ in segments], -2)
-                for i, name in enumerate(index["names"][field])
-            }
-            for field, segments in self._segments.items()
-            if segments
+
+        def whole(key: str, position: int, name: str) -> np.ndarray:
+            entry = f"{key}_{position}" if version == 1 else f"{key}: {name}"
+            return np.concatenate([files[file].pop(entry) for file, _ in self._segments[key]], -2)
+
+        series = {
+            key: {name: whole(key, position, name) for position, name in enumerate(names)}
+            for key, names in index["names"].items()
+            if self._segments[key]
         }
-        snapshot = Snapshot(index["facts"], [state[f"array_{i}"] for i in range(len(state))])
-        return Saved(
-            index["header"], snapshot, Draws(fields.pop("values", {}), np.zeros(0), **fields)
-        )
+        return Saved(version, index["header"], Snapshot(index["facts"], state, series))
 
     def _write(self, name: str, arrays: dict[str, Any]) -> None:
         try:
@@ -174,5 +163,5 @@ def _arrays_in(path: Path) -> dict[str, np.ndarray]:
 
 
 def _is_ours(path: Path) -> bool:
-    patterns = (_LOCK, "state-*.npz", "draws-*.npz", ".*.partial", ".nfs*", ".DS_Store")
+    patterns = (claim.FILE, "state-*.npz", "draws-*.npz", ".*.partial", ".nfs*", ".DS_Store")
     return any(map(path.match, patterns))

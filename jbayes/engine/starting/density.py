@@ -1,37 +1,40 @@
 """The log density and its gradient at a handful of points, called from the host, and climbs."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from jbayes.engine.chunk import Kernel
-from jbayes.engine.workers import Workers
+from jbayes.engine.executing.chunk import Kernel
 from jbayes.model.data import cast
+from jbayes.model.target import Target
 from jbayes.numerics.ascent import Climb, climb
 from jbayes.numerics.records import Array
 from jbayes.numerics.threads import in_parallel
 from jbayes.samplers.protocol import Sampler
 
-SCOUTS = 16
+if TYPE_CHECKING:
+    from jbayes.engine.executing.chains import Chains
+
+SEARCHES = 16
 LARGEST_CLIMB = 128
 # A density with an array this large is worth two cores.
 _HEAVY = 2048
 
 
-class Survey:
+class Density:
     """Evaluates points (data set, point, size), 16 at a time, with one compiled program."""
 
-    def __init__(self, workers: Workers, wants_gradient: bool) -> None:
-        target, datasets = workers.kernel.target, workers.layout.datasets
+    def __init__(self, chains: "Chains", target: Target, wants_gradient: bool) -> None:
+        datasets, dtype = chains.layout.batch, chains.programs.job.dtype
         # The sampler is left out, so that all samplers share these programs.
-        workers = workers.with_kernel(Kernel(Sampler(), target, None, (), (), 0))
+        kernel = Kernel(Sampler(), target, None, (), ())
         # Beyond a few dimensions there is no climbing, and so no room for its matrices.
         size = target.size if target.size <= LARGEST_CLIMB else 0
-        self._unused = np.zeros((datasets, size, size, SCOUTS), workers.dtype)
-        heavy = target.density is not None and target.density.program.largest_array() >= _HEAVY
-        self._parts = 2 if heavy and datasets == 1 and target.in_lanes else 1
-        width = SCOUTS // self._parts
+        self._unused = np.zeros((datasets, size, size, SEARCHES), dtype)
+        alone = not chains.programs.job.many and target.in_lanes
+        self._parts = 2 if alone and target.work >= _HEAVY else 1
+        width = SEARCHES // self._parts
         like = (
             np.zeros((datasets, target.size, width)),
             self._unused[..., :width],
@@ -40,11 +43,11 @@ class Survey:
         self.why_no_gradient = "" if wants_gradient and not target.space.discrete else "not wanted"
         if not self.why_no_gradient:
             try:
-                self._program = workers.by_dataset(_climb, None, *like)
+                self._program = chains.over_batch(_climb, kernel, None, *like)
             except (ValueError, TypeError, NotImplementedError) as error:
                 self.why_no_gradient = str(error).strip().partition("\n")[0].partition(". ")[0]
         if self.why_no_gradient:
-            self._program = workers.by_dataset(_value, None, *like)
+            self._program = chains.over_batch(_value, kernel, None, *like)
 
     @property
     def has_gradient(self) -> bool:
@@ -52,12 +55,12 @@ class Survey:
 
     def __call__(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         count = points.shape[1]
-        if count % SCOUTS:
-            points = points[:, np.minimum(np.arange(-(-count // SCOUTS) * SCOUTS), count - 1)]
+        if count % SEARCHES:
+            points = points[:, np.minimum(np.arange(-(-count // SEARCHES) * SEARCHES), count - 1)]
         stay = np.zeros(len(points), np.int32)
         parts = [
-            self._call(points[:, first : first + SCOUTS].mT, self._unused, stay)[1:3]
-            for first in range(0, count, SCOUTS)
+            self._call(points[:, first : first + SEARCHES].mT, self._unused, stay)[1:3]
+            for first in range(0, count, SEARCHES)
         ]
         values, gradients = (np.concatenate(x, -1, dtype=float) for x in zip(*parts, strict=True))
         return values[:, :count], gradients.mT[:, :count]
@@ -97,8 +100,8 @@ class Survey:
                 points[:, index, None],
                 points[:, index + 1, None] - points[:, index, None],
             )
-            step = along / 4 / (SCOUTS - 1)
-            values, gradients = self(start + step * np.arange(SCOUTS)[:, None])
+            step = along / 4 / (SEARCHES - 1)
+            values, gradients = self(start + step * np.arange(SEARCHES)[:, None])
             slopes = np.vecdot(gradients, step)
             # On a smooth stretch, each rise lies between the slopes at its two ends.
             rises, ends = np.diff(values), np.sort([slopes[:, 1:], slopes[:, :-1]], axis=0)

@@ -1,23 +1,24 @@
 """What the user asked for, checked, and the budgets of a run whose length is left open."""
 
+import math
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from jbayes.engine import thresholds as limits
 from jbayes.errors import InputError, number_between, whole_number
+from jbayes.numerics import bits
 from jbayes.results.verdict import MINIMUM_ESS
 
-DEFAULT_TARGET_ESS = 1000
-DEFAULT_MAX_TIME = 1800.0
 MAX_CHAINS = 2**22
 MAX_ITERATIONS = 2**30
 
 
 @dataclass(frozen=True)
-class Plan:
+class Settings:
     """None means that the run decides. Every field can be written as JSON."""
 
     seed: int | list[int]
@@ -28,7 +29,9 @@ class Plan:
     keep_warmup: bool
     target_ess: float | None
     max_time: float | None
-    dtype: str
+    dtype: str | None
+    # The draws a chain that each of many data sets keeps, where `draws` leaves that open.
+    common_length: int | None = None
 
     @staticmethod
     def checked(
@@ -41,8 +44,8 @@ class Plan:
         target_ess: Any,
         max_time: Any,
         dtype: Any,
-    ) -> "Plan":
-        plan = Plan(
+    ) -> "Settings":
+        settings = Settings(
             seed=checked_seed(seed),
             chains=None if chains is None else whole_number("chains", chains),
             warmup=None if warmup is None else whole_number("warmup", warmup, 0),
@@ -51,33 +54,46 @@ class Plan:
             keep_warmup=bool(keep_warmup),
             target_ess=None if target_ess is None else number_between("target_ess", target_ess),
             max_time=None if max_time is None else number_between("max_time", max_time),
-            dtype=_checked_dtype(dtype),
+            dtype=None if dtype is None else _checked_dtype(dtype),
         )
-        if (plan.chains or 0) > MAX_CHAINS:
-            raise InputError(f"chains is at most {MAX_CHAINS:,}, not {plan.chains:,}.")
-        if (plan.warmup or 0) + (plan.draws or 1) * (plan.thin or 1) > MAX_ITERATIONS:
+        if (settings.chains or 0) > MAX_CHAINS:
+            raise InputError(f"chains is at most {MAX_CHAINS:,}, not {settings.chains:,}.")
+        if (settings.warmup or 0) + (settings.draws or 1) * (settings.thin or 1) > MAX_ITERATIONS:
             raise InputError(
                 f"warmup + draws × thin is at most {MAX_ITERATIONS:,}; use more chains."
             )
-        return plan
+        return settings
 
     @property
     def required_ess(self) -> float:
-        return self.target_ess or (MINIMUM_ESS if self.draws else DEFAULT_TARGET_ESS)
+        return self.target_ess or (MINIMUM_ESS if self.draws else limits.TARGET_ESS)
 
     @property
     def seconds(self) -> float:
-        return self.max_time or (np.inf if self.draws else DEFAULT_MAX_TIME)
+        return self.max_time or (np.inf if self.draws else limits.MAX_SECONDS)
 
     @property
-    def evaluations(self) -> float:
+    def most_evaluations(self) -> float:
         """The density evaluations a chain that an open-ended run may use."""
-        return 300_000 + 500 * self.required_ess / (self.chains or 1)
+        return limits.BASE_EVALUATIONS + limits.EVALUATIONS_AN_EFFECTIVE_DRAW * self._ess_a_chain
 
     @property
     def most_draws(self) -> int:
         """The draws a chain that an open-ended run may keep."""
-        return int(max(2000, 100 * self.required_ess / (self.chains or 1)))
+        return int(max(limits.BASE_DRAWS, limits.DRAWS_AN_EFFECTIVE_DRAW * self._ess_a_chain))
+
+    @property
+    def _ess_a_chain(self) -> float:
+        return self.required_ess / (self.chains or 1)
+
+    def for_run(self, chains: int, dtype: str, many: bool) -> "Settings":
+        """With what the engine has chosen."""
+        chosen = replace(self, chains=chains, dtype=dtype)
+        if not many or self.draws:
+            return chosen
+        # A multiple of 8 can be thinned by 2, 4 or 8.
+        eighth = math.ceil(limits.DRAWS_KEPT_AN_EFFECTIVE_DRAW * chosen._ess_a_chain / 8)
+        return replace(chosen, common_length=max(8 * eighth, limits.FEWEST_DRAWS))
 
 
 def checked_seed(seed: Any) -> int | list[int]:
@@ -95,6 +111,10 @@ def checked_seed(seed: Any) -> int | list[int]:
     return int(seed)
 
 
+def dataset_keys(seed: int | list[int], datasets: int) -> np.ndarray:
+    return bits.derive(key_data(seed), np.arange(datasets))
+
+
 def key_data(seed: int | list[int]) -> np.ndarray:
     """The words of `jax.random.key(seed)`."""
     return np.array(divmod(seed, 2**32) if isinstance(seed, int) else seed, np.uint32)
@@ -102,7 +122,7 @@ def key_data(seed: int | list[int]) -> np.ndarray:
 
 def _checked_dtype(dtype: Any) -> str:
     try:
-        name = np.dtype(np.float64 if dtype is None else dtype).name
+        name = np.dtype(dtype).name
     except TypeError:
         name = ""
     if name not in ("float32", "float64"):

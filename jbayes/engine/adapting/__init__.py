@@ -1,0 +1,1 @@
+"""What is learnt from each window of warm-up."""

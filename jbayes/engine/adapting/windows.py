@@ -1,0 +1,113 @@
+"""Learning from a window of warm-up: which chains to trust, which to restart, and the new tuning.
+
+All of it runs in a `Workspace`.
+"""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jbayes.engine import thresholds as limits
+from jbayes.engine.executing.chunk import Watch
+from jbayes.engine.executing.layout import Layout
+from jbayes.engine.starting.modes import hopeless_gap
+from jbayes.numerics.arrays import namespace, with_rows
+from jbayes.numerics.records import Array, Tree
+from jbayes.samplers.protocol import Adaptation, Window
+
+RESTART_REASONS = (
+    "were not finite or could not move",
+    "sat where the posterior has negligible mass",
+)
+
+
+class Health(NamedTuple):
+    """Boolean arrays (data set, chain)."""
+
+    usable: Array
+    broken: Array
+    hopeless: Array
+
+
+def learn(
+    adaptation: Adaptation,
+    states: list[Tree],
+    tuning: Tree,
+    rows: Array,
+    watch: Watch,
+    groups: Array,
+    window: Window,
+    *,
+    layout: Layout,
+    size: int,
+) -> tuple[list[Tree], Tree, Array]:
+    """Each tile's state and the tuning, changed in `rows`; and the restarts for each reason."""
+    found = health(watch, size, window)
+    state = jax.tree.map(lambda *tiles: layout.join(*tiles)[rows], *states)
+    window = window.replace(observed=watch.observed, usable=found.usable)
+    state, own = adaptation.update(state, jax.tree.map(lambda x: x[rows], tuning), window)
+    xp = namespace(found.usable)
+    restarts = xp.zeros((len(rows), len(RESTART_REASONS)), int)
+    if window.stage == "learn" and (xp is not np or (found.broken | found.hopeless).any()):
+        source = donors(found, groups)
+        state = jax.tree.map(lambda x: _of_chains(x, source), state)
+        moved = source != xp.arange(len(groups))
+        restarts = xp.stack([(moved & lost).sum(1) for lost in found[1:]], axis=1)
+    states = [
+        jax.tree.map(lambda old, new, t=tile: with_rows(old, rows, layout.cut(new, t)), old, state)
+        for tile, old in enumerate(states)
+    ]
+    return states, jax.tree.map(lambda old, new: with_rows(old, rows, new), tuning, own), restarts
+
+
+def shorten_steps(adaptation: Adaptation, tuning: Tree, chosen: Array) -> Tree:
+    factor = namespace(chosen).where(chosen, limits.STEP_SIZE_CUT, 1.0)
+    return adaptation.scale_step_size(tuning, factor)
+
+
+def health(watch: Watch, size: int, window: Window) -> Health:
+    xp, values = namespace(watch.parameters), watch.parameters
+    broken = ~xp.isfinite(values[:, -1]).all(axis=1)
+    moves = (values[:, 1:] != values[:, :-1]).any(axis=2).sum(axis=1)
+    # A chain is immobile only if the others moved between nearly all of many records.
+    usual = xp.sort(moves, axis=1)[:, (moves.shape[1] - 1) // 2, None] / max(
+        values.shape[1] - 1, 12
+    )
+    broken |= (moves == 0) & (usual > 0.9) & (window.iterations >= limits.IMMOBILE_AFTER)
+    if watch.height is None:
+        return Health(~broken, broken, xp.zeros_like(broken))
+    broken |= ~xp.isfinite(watch.height[:, -1])
+    half = watch.height.shape[1] // 2
+    late = xp.where(broken, -xp.inf, watch.height[:, half:].mean(axis=1))
+    ranked, last = xp.sort(late, axis=1), late.shape[1] - 1
+    median, upper = (ranked[:, -(-last * quarters // 4), None] for quarters in (2, 3))
+    usable = ~broken & ~(late < median - 8 * (upper - median) - 5 - size**0.5)
+    # A chain that is still climbing may be on its way to another mode, so it is left alone.
+    rise, gap = late - watch.height[:, : max(half, 1)].mean(axis=1), median - late
+    hopeless = ~broken & (gap > hopeless_gap(size)) & (rise < 0.02 * gap)
+    return Health(usable, broken, hopeless & (window.index >= limits.WINDOWS_BEFORE_RESTART))
+
+
+def donors(health: Health, groups: Array) -> Array:
+    """The chain whose state each is to have: for a lost one, a sound one of its group if any is."""
+    xp, (datasets, chains) = namespace(health.usable), health.usable.shape
+    lost, own = health.broken | health.hopeless, xp.arange(chains)
+    sound = health.usable & ~lost
+    labels = xp.where(sound, groups, chains)
+    order = xp.argsort(labels, axis=1, stable=True)
+    # Offsets make one sorted list of all data sets, which one search serves.
+    row = xp.arange(datasets)[:, None]
+    ranked = (xp.take_along_axis(labels, order, 1) + row * (chains + 1)).ravel()
+    first, stop = (
+        xp.searchsorted(ranked, groups + row * (chains + 1), side=side) - row * chains
+        for side in ("left", "right")
+    )
+    anyone = sound.sum(1, keepdims=True)
+    place = xp.where(stop > first, first + own % (stop - first).clip(1), own % anyone.clip(1))
+    return xp.where(lost & (anyone > 0), xp.take_along_axis(order, place, 1), own)
+
+
+def _of_chains(array: Array, source: Array) -> Array:
+    index = source.reshape(len(source), *[1] * (array.ndim - 2), -1)
+    return namespace(array).take_along_axis(array, index, -1)

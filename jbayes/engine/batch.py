@@ -1,0 +1,290 @@
+"""One batch of data sets on its way through the schedule, a compiled chunk at a time."""
+
+import dataclasses
+import functools
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from jbayes.engine import schedule
+from jbayes.engine import thresholds as limits
+from jbayes.engine.adapting import mixing, windows
+from jbayes.engine.executing.chains import Chains
+from jbayes.engine.executing.chunk import Order
+from jbayes.engine.executing.programs import Programs
+from jbayes.engine.findings import Findings
+from jbayes.engine.schedule import Branches, DrawEvidence, RunState, WindowEvidence
+from jbayes.engine.settings import Settings
+from jbayes.engine.single_precision import unresolved
+from jbayes.engine.starting.given import Init
+from jbayes.engine.starting.points import find_starts
+from jbayes.engine.storing import memory
+from jbayes.engine.storing.recorder import Recorder
+from jbayes.engine.storing.uncentring import uncentred
+from jbayes.results.draws import Draws
+from jbayes.results.verdict import Assessment, Verdict, ess_of
+from jbayes.samplers.protocol import Window
+
+# How often a run comes back to show progress, notice Ctrl-C and write checkpoints.
+CHUNK_SECONDS = 0.3
+
+
+@dataclass
+class Cohort:
+    """Data sets of a batch that are at the same point of the schedule."""
+
+    state: RunState
+    recorder: Recorder
+    # Once it is done, if it has been judged.
+    draws: Draws | None = None
+    verdicts: list[Verdict] | None = None
+
+
+class Batch:
+    """`cohorts` is None until the chains have started. The first that is not done runs next."""
+
+    def __init__(
+        self,
+        chains: Chains,
+        count: int,
+        settings: Settings,
+        init: Init | None,
+        failed: dict[int, str],
+    ) -> None:
+        """The first `count` rows are data sets, and `failed` says why some cannot be fitted."""
+        self.chains, self.count, self.settings, self._init = chains, count, settings, init
+        self.job, self.layout, self._refused = chains.programs.job, chains.layout, failed
+        self.findings = Findings.blank(self.layout, self.job.kernel.target.space, failed)
+        self.cohorts: list[Cohort] | None = None
+        # For one iteration of one vectorised group of data sets.
+        self._seconds = CHUNK_SECONDS / self.job.cost.first_window / chains.groups(count)
+
+    @property
+    def unfinished(self) -> int:
+        if self.cohorts is None:
+            return self.count
+        return sum(len(c.recorder.rows) for c in self.cohorts if c.state.stage != "done")
+
+    @property
+    def current(self) -> Cohort:
+        return next(cohort for cohort in self.cohorts or () if cohort.state.stage != "done")
+
+    def step(self, began: float) -> None:
+        """Start, or run one chunk and make any decision that is then due."""
+        if self.cohorts is None:
+            self._start()
+            return
+        cohort = self.current
+        if cohort.state.stage == "draw" and not cohort.state.draws and self._refuses(cohort):
+            return
+        if cohort.state.iteration < cohort.state.stop:
+            self._run_chunk(cohort)
+        if cohort.state.iteration == cohort.state.stop:
+            self.chains.wait()
+            self._end_window(cohort) if cohort.state.in_warmup else self._end_draws(cohort)
+        if self.cohorts is not None and self.unfinished:
+            self._mind_the_time(self.current, time.monotonic() - began)
+
+    def draws_of(self, cohort: Cohort) -> Draws:
+        state, recorder, model = cohort.state, cohort.recorder, self.job.model
+        self.chains.wait()
+        draws = Draws(
+            groups=self.findings.groups,
+            continuous=tuple(n for n in model.space.names if n not in model.space.discrete),
+            running=recorder.summaries(),
+            counts=recorder.host_counts(),
+            iterations=state.iteration - state.warmup,
+            dims=model.dims,
+            coords=model.coords,
+            tail_index=model.tail_index,
+            device=self.job.devices[0],
+            dtype=self.job.dtype.name,
+            **recorder.recorded(state),  # type: ignore[arg-type]
+        )
+        ways = [self.job.back[row] for row in self.chains.rows[recorder.rows] if self.job.back]
+        return uncentred(draws, ways) if ways else draws
+
+    def result_of(self, cohort: Cohort) -> tuple[Draws, list[Verdict]]:
+        draws, rows = cohort.draws or self.draws_of(cohort), cohort.recorder.rows
+        verdicts = cohort.verdicts or self._assess(draws).verdicts(np.arange(len(rows)))
+        return draws, self.findings.added_to(verdicts, rows, cohort.state, self.settings)
+
+    def change(self, cohort: Cohort, branches: Branches) -> list[Cohort]:
+        """Replace a cohort by its parts. Those nearest their end go first."""
+        assert self.cohorts is not None
+        self.chains.wait()
+        parts = [Cohort(state, cohort.recorder.part(chosen)) for state, chosen in branches.items()]
+        for part in parts:
+            part.recorder.change_phase(cohort.state, part.state)
+        others = [other for other in self.cohorts if other is not cohort]
+        self.cohorts = sorted([*others, *parts], key=lambda each: each.state.stop)
+        return parts
+
+    def move_on(self, cohort: Cohort, state: RunState) -> None:
+        self.change(cohort, {state: np.ones(len(cohort.recorder.rows), bool)})
+
+    def _start(self) -> None:
+        chains, programs = self.chains, self.chains.programs
+        starts = find_starts(chains, programs.kernel.target, self._init)
+        chains.start(starts.theta, programs.initial_tuning(starts.guess))
+        rows = np.array([row for row in range(self.count) if row not in self._refused], int)
+        if self._left_lanes(rows):
+            return
+        failed = {row: why for row, why in starts.failed.items() if row < self.count}
+        self.findings = dataclasses.replace(
+            Findings.blank(self.layout, self.job.kernel.target.space, failed | self._refused),
+            groups=starts.groups,
+            recalled=starts.recalled,
+            multimodal=starts.multimodal,
+        )
+        self.cohorts = []
+        if len(rows := rows[~np.isin(rows, list(failed))]):
+            first = max(self.job.cost.first_window, 32 // self.layout.chains)
+            cohort = Cohort(RunState(first), Recorder(chains, rows, self.settings.keep_warmup))
+            self.move_on(cohort, schedule.begin(self.settings, first))
+
+    def _left_lanes(self, rows: np.ndarray) -> bool:
+        """If lanes have changed the density, begin again with the plain one."""
+        if not self.chains.lanes_disagree(rows):
+            return False
+        self.chains = self.chains.with_programs(Programs(self.job, self.layout, in_lanes=False))
+        self.cohorts = None
+        return True
+
+    def _refuses(self, cohort: Cohort) -> bool:
+        """Take out the data sets that float32 cannot resolve, and say whether there were any."""
+        rows = cohort.recorder.rows
+        if self.job.dtype != np.float32 or not (why := unresolved(self.chains, rows, cohort.state)):
+            return False
+        assert self.cohorts is not None
+        self.findings.failed |= why
+        if (left := ~np.isin(rows, list(why))).any():
+            cohort.recorder = cohort.recorder.part(left)
+        else:
+            self.cohorts = [other for other in self.cohorts if other is not cohort]
+        return True
+
+    def _run_chunk(self, cohort: Cohort) -> None:
+        state, recorder, chains = cohort.state, cohort.recorder, self.chains
+        stride, left = recorder.next_records(state)
+        records, lead = min(left // stride, self._records_in_time(cohort, stride)), left % stride
+        order = Order(
+            state.iteration, records, stride, lead, state.origin, state.gain, recorder.accumulated
+        )
+        began, before = time.perf_counter(), chains.finished
+        chains.advance(
+            recorder.rows, order, functools.partial(recorder.take, state), state.in_warmup
+        )
+        if chains.finished > before:
+            self._seconds = (time.perf_counter() - began) / (chains.finished - before)
+        cohort.state = dataclasses.replace(
+            state, iteration=state.iteration + lead + records * stride
+        )
+        recorder.after_chunk(cohort.state, records)
+
+    def _records_in_time(self, cohort: Cohort, stride: int) -> int:
+        groups = self.chains.groups(len(cohort.recorder.rows))
+        records = max(int(CHUNK_SECONDS / self._seconds / groups / stride), 1)
+        # On an accelerator, each number of records is another small program to slice them with.
+        return records if self.chains.workspace.device is None else 1 << records.bit_length() - 1
+
+    def _end_window(self, cohort: Cohort) -> None:
+        state, recorder, space = cohort.state, cohort.recorder, self.chains.workspace
+        rows, watch, target = recorder.rows, recorder.watch, self.job.kernel.target
+        assert watch is not None
+        rates = recorder.rates(state.stop - state.origin)
+        diverged, mixed, ess = (
+            np.zeros(len(rows), bool),
+            np.zeros(len(rows), bool),
+            np.ones(len(rows)),
+        )
+        if state.stage == "check":
+            self._shorten_steps(rows[diverged := mixing.steps_too_long(rates, len(rows))])
+        else:
+            self._learn(cohort)
+        if schedule.wants_mixing(state):
+            mixed, ess = mixing.mixing(watch, len(rows), target.size, space)
+        records, many_chains = watch.parameters.shape[1], self.layout.chains >= limits.MANY_CHAINS
+        if many_chains and state.stage in ("learn", "last"):
+            recorder.midway = space.part(watch.parameters, (slice(None), np.array([records // 2])))
+        elif many_chains and state.stage == "check" and recorder.midway is not None:
+            end = space.part(watch.parameters, (slice(None), np.array([records - 1])))
+            midway, end = (np.asarray(x)[: len(rows), 0] for x in (recorder.midway, end))
+            self.findings.unsettled[rows] = mixing.unsettled(midway, end, target.space)
+        evidence = WindowEvidence(_evaluations(rates), diverged, mixed, ess, records)
+        self.change(cohort, schedule.after_window(state, self.settings, evidence))
+
+    def _learn(self, cohort: Cohort) -> None:
+        state, recorder, chains = cohort.state, cohort.recorder, self.chains
+        numbers = np.array([state.stop - state.origin, state.iteration, state.windows], np.int32)
+        states, tuning, restarts = chains.workspace.run(
+            windows.learn,
+            self.job.kernel.sampler.adaptation(),
+            chains.states(),
+            chains.tuning,
+            recorder.slots,
+            recorder.watch,
+            self.findings.groups.astype(np.int32),
+            Window((), (), *numbers, state.stage),  # type: ignore[call-arg]
+            layout=self.layout,
+            size=self.job.kernel.target.size,
+        )
+        chains.set_states(states)
+        chains.set_tuning(tuning)
+        self.findings.restarts[recorder.rows] += np.asarray(restarts)[: len(recorder.rows)]
+
+    def _end_draws(self, cohort: Cohort) -> None:
+        state, rows = cohort.state, cohort.recorder.rows
+        if self._left_lanes(rows) or self._refuses(cohort):
+            return
+        draws = self.draws_of(cohort)
+        weakest = None if self.settings.draws else state.weakest
+        if weakest is not None and (
+            more := schedule.topped_up(state, self.settings, ess_of(draws, weakest))
+        ):
+            self.move_on(cohort, more)
+            return
+        found = self._assess(draws)
+        rates = {
+            name: total.mean(axis=1) / draws.iterations for name, total in draws.counts.items()
+        }
+        failed = found.failed | self.findings.failed_checks(rows, found.ess)
+        room = memory.room_for(draws)
+        evidence = DrawEvidence(_evaluations(rates), failed, found.ess, found.weakest, room)
+        branches = schedule.after_draws(state, self.settings, evidence)
+        verdicts = {
+            new: found.verdicts(np.flatnonzero(chosen))
+            for new, chosen in branches.items()
+            if new.stage == "done"
+        }
+        for part in self.change(cohort, branches):
+            if part.state.stage == "check":
+                self._shorten_steps(part.recorder.rows)
+            elif part.state.stage == "done":
+                part.verdicts = verdicts[part.state]
+                part.draws = draws if len(branches) == 1 else self.draws_of(part)
+
+    def _assess(self, draws: Draws) -> Assessment:
+        return Assessment(draws, self.settings.required_ess, self.settings.draws is None)
+
+    def _shorten_steps(self, rows: np.ndarray) -> None:
+        if len(rows):
+            chains, chosen = self.chains, np.isin(np.arange(self.layout.batch), rows)
+            adaptation = self.job.kernel.sampler.adaptation()
+            chains.set_tuning(
+                chains.workspace.run(windows.shorten_steps, adaptation, chains.tuning, chosen)
+            )
+
+    def _mind_the_time(self, cohort: Cohort, seconds: float) -> None:
+        state = schedule.out_of_time(cohort.state, self.settings, seconds)
+        if state is cohort.state:
+            return
+        if cohort.state.in_warmup:
+            self.chains.reset_own_steps()
+        self.move_on(cohort, state)
+
+
+def _evaluations(rates: dict[str, np.ndarray]) -> float:
+    """For one chain and iteration, in the median data set."""
+    return float(np.median(rates["evaluations"])) if "evaluations" in rates else 1.0

@@ -1,0 +1,1 @@
+"""Compiled programs, and the chains that they move on each device."""

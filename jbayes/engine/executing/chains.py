@@ -1,0 +1,222 @@
+"""The chains of one batch of data sets. Their state stays on its device from call to call."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jbayes.engine.executing.chunk import Carry, Fixed, Kernel, Order, Output
+from jbayes.engine.executing.layout import padded
+from jbayes.engine.executing.programs import Programs, Resident, as_arrays
+from jbayes.model.data import cast
+from jbayes.numerics import bits
+from jbayes.numerics.arrays import Workspace
+from jbayes.numerics.programs import Compiled, precision, to_host
+from jbayes.numerics.records import Tree
+from jbayes.numerics.threads import in_parallel
+from jbayes.samplers.step_size import without_own_steps
+
+
+class Piece(NamedTuple):
+    """Whose records an `Output` begins with."""
+
+    # Positions among the rows that were ordered.
+    datasets: slice
+    chains: slice
+    # The iterations that had been run at each record.
+    iterations: np.ndarray
+
+
+# Takes a call's output, and returns the part of its work that must wait for the device.
+Sink = Callable[[Piece, Output], Callable[[], None]]
+
+
+class Chains:
+    """`carries`, one for each tile, and `tuning` have the batch's rows on their first axis."""
+
+    carries: list[Carry]
+    tuning: Tree
+
+    def __init__(self, programs: Programs, rows: np.ndarray, keys: np.ndarray) -> None:
+        """`rows` are the job's data sets that make up the batch, and `keys` has one for each."""
+        self.programs, self.layout, self._dtype = programs, programs.layout, programs.job.dtype
+        self.rows, self.keys = (padded(x, 0, self.layout.batch) for x in (rows, keys))
+        # Each tile of a data set has its own keys: one to start with and one to go on with.
+        purposes = np.arange(2 * self.layout.tiles).reshape(-1, 2, 1)
+        self._tile_keys = bits.derive(bits.derive(self.keys, 1), purposes)
+        self._waiting: dict[int, tuple[Callable[[], None], int]] = {}
+        # By tile: iterations that are known to have ended, summed over groups of data sets.
+        self._finished = np.zeros(self.layout.tiles)
+        self.devices: list[Any] = []
+        self.workspace = Workspace.beside(programs.job.devices[0], self._dtype)
+
+    def move_to(self, devices: list[Any], resident: Resident) -> None:
+        """From now on, run there. The state follows at its next use."""
+        self.devices, self._resident = devices, resident
+        self.workspace = Workspace.beside(devices[0], self._dtype)
+        self._data = [leaf[self.rows] for leaf in self.programs.job.own_data]
+        self._own, self._fixed = Resident(self._dtype), dict[int, tuple[Kernel, Fixed]]()
+
+    def with_programs(self, programs: Programs) -> "Chains":
+        """Chains for the same data sets, in the same place, that have yet to start."""
+        other = Chains(programs, self.rows, self.keys)
+        if self.devices:
+            other.move_to(self.devices, self._resident)
+        return other
+
+    def leave_devices(self) -> None:
+        if self.devices and hasattr(self, "carries"):
+            self.carries, self.tuning = self.on_host()
+        for name in ("_resident", "_own", "_data", "_fixed"):
+            vars(self).pop(name, None)
+        self.devices = []
+
+    def on_host(self) -> tuple[list[Carry], Tree]:
+        """A copy of the state and the tuning."""
+        self.wait()
+        return jax.tree.map(np.array, (self.carries, self.tuning))
+
+    def over_batch(
+        self, function: Callable[..., Tree], kernel: Kernel, shared: Tree, *like: Tree
+    ) -> Callable[..., Tree]:
+        """`function(kernel, shared, *own)` for each row, from and to NumPy arrays."""
+        device = self.devices[0]
+        program = self.programs.over_batch(
+            function, kernel, device, shared, *cast(like, self._dtype)
+        )
+        return lambda *own: to_host(self._call(program, kernel, device, shared, own))
+
+    def start(self, theta: np.ndarray, tuning: Tree) -> None:
+        def start_tile(tile: int) -> Carry:
+            device, own = (
+                self._device(tile),
+                (self._tile_keys[tile, 0], self.layout.cut(theta, tile)),
+            )
+            return self._call(self.programs.start(device), self.programs.kernel, device, None, own)
+
+        self.carries = self._each_tile(start_tile)
+        self.set_tuning(tuning)
+
+    def set_tuning(self, tuning: Tree) -> None:
+        self.tuning, self._fixed = cast(tuning, self._dtype), {}
+
+    def states(self) -> list[Tree]:
+        return [carry.state for carry in self.carries]
+
+    def first_states(self, count: int) -> Tree:
+        """A copy on the host of the first `count` chains' state."""
+        self.wait()
+        tiles, first = self.states()[: -(-count // self.layout.width)], (..., slice(count))
+        tiles = jax.tree.map(lambda x: np.array(self.workspace.part(x, first)), tiles)
+        return jax.tree.map(lambda *each: np.concatenate(each, axis=-1)[first], *tiles)
+
+    def set_states(self, states: list[Tree]) -> None:
+        self.carries = [c._replace(state=s) for c, s in zip(self.carries, states, strict=True)]
+
+    def reset_own_steps(self) -> None:
+        # NumPy's results may be views of arrays that the next call overwrites.
+        self.set_states(self.workspace.own(self.workspace.run(without_own_steps, self.states())))
+
+    def advance(self, rows: np.ndarray, order: Order, sink: Sink, watching: bool) -> None:
+        """Carry out an order of any length. On an accelerator its last call may still be running."""
+        layout, output = self.layout, self.programs.output
+        buffers = jax.tree.leaves((output.records, output.watch if watching else None))
+        capacity = min((buffer.shape[1] for buffer in buffers), default=min(order.records, 4096))
+
+        def advance_tile(tile: int) -> None:
+            program, (kernel, fixed) = (
+                self.programs.advance(self._device(tile)),
+                self._read_by(tile),
+            )
+            carry = self._put(self.carries[tile], tile)
+            for first in range(0, len(rows), layout.per_call):
+                own = rows[first : first + layout.per_call]
+                chosen = np.full(layout.per_call, layout.batch, np.int32)
+                chosen[: len(own)] = own
+                for done in range(0, order.records, capacity):
+                    part = _part_of(order, done, min(capacity, order.records - done))
+                    carry, output = program(
+                        kernel, as_arrays(part, self._dtype), chosen, fixed, carry
+                    )
+                    self.carries[tile] = carry
+                    ends = part.lead + part.stride * np.arange(1, part.records + 1)
+                    where = slice(first, first + len(own)), layout.chains_of(tile)
+                    later = sink(Piece(*where, part.iteration + ends), output)
+                    self._finish(tile)
+                    self._waiting[tile] = later, ends[-1] * self.groups(len(own))
+                    if self.workspace.device is None:
+                        self._finish(tile)
+
+        self._each_tile(advance_tile)
+
+    def lanes_disagree(self, rows: np.ndarray) -> bool:
+        """Whether lanes and the plain density differ where any chain of these rows now is."""
+
+        def differs(tile: int) -> bool:
+            device, state = self._device(tile), (self.carries[tile].state,)
+            program = self.programs.check_lanes(device)
+            found = self._call(program, self.programs.kernel, device, None, state)
+            return bool(np.asarray(found)[rows].any())
+
+        return self.programs.needs_lane_check and any(self._each_tile(differs))
+
+    def wait(self) -> None:
+        """Until every call has ended and its records are on the host."""
+        for tile in list(self._waiting):
+            self._finish(tile)
+
+    def groups(self, rows: int) -> int:
+        """The vectorised groups that so many rows make, to which time is proportional."""
+        return -(-rows // self.layout.together)
+
+    @property
+    def finished(self) -> float:
+        return float(self._finished.mean())
+
+    def copy(self) -> "Chains":
+        """Chains that can be moved without changing these."""
+        other = copy.copy(self)
+        other.carries, other._waiting = self.on_host()[0], {}
+        return other
+
+    def _finish(self, tile: int) -> None:
+        if tile in self._waiting:
+            later, iterations = self._waiting.pop(tile)
+            later()
+            self._finished[tile] += iterations
+
+    def _each_tile(self, function: Callable[[int], Any]) -> list[Any]:
+        return in_parallel(function, range(self.layout.tiles), self.programs.job.workers)
+
+    def _device(self, tile: int) -> Any:
+        return self.devices[tile % len(self.devices)]
+
+    def _put(self, tree: Tree, tile: int) -> Tree:
+        if self.workspace.device is None and len(self.devices) == 1:
+            # A call takes NumPy arrays faster than `device_put` does.
+            return tree
+        with precision(self._dtype):
+            return jax.device_put(tree, self._device(tile))
+
+    def _read_by(self, tile: int) -> tuple[Kernel, Fixed]:
+        if tile not in self._fixed:
+            device = self._device(tile)
+            fixed = self._put((self._tile_keys[tile, 1], self.tuning), tile)
+            kernel = self._resident.on(device, self.programs.kernel)
+            self._fixed[tile] = kernel, Fixed(self._own.on(device, self._data), *fixed)
+        return self._fixed[tile]
+
+    def _call(
+        self, program: Compiled, kernel: Kernel, device: Any, shared: Tree, own: Tree
+    ) -> Tree:
+        held = self._resident.on(device, kernel), self._own.on(device, self._data)
+        return program(*held, shared, cast(own, self._dtype))
+
+
+def _part_of(order: Order, done: int, records: int) -> Order:
+    part = order._replace(records=records, accumulated=order.accumulated + done)
+    if not done:
+        return part
+    return part._replace(iteration=order.iteration + order.lead + done * order.stride, lead=0)

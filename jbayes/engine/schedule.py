@@ -1,0 +1,323 @@
+"""What a run does next: pure functions from its state and a phase's evidence to the next phase.
+
+A run is a series of phases. Windows of warm-up "learn" all tuning ("last" is the final one of a
+fixed warm-up), "settle" tunes the step size alone, "check" looks for divergences with tuning
+frozen, and "draw" keeps draws. Data sets that share a state form a cohort, and a decision may split
+it. Only `out_of_time` depends on the clock.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jbayes.engine import thresholds as limits
+from jbayes.engine.settings import Settings
+
+# How strongly each chain adjusts its own step size.
+_GAINS = {"learn": 1.0, "last": 1.0, "settle": 0.6}
+# Failed checks that more draws will not cure.
+_INCURABLE = ("finite", "modes", "outside")
+
+Phase = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class RunState:
+    """Where a cohort stands. It is plain JSON."""
+
+    first_window: int
+    stage: str = "learn"
+    # The phase runs from iteration `origin` to `stop`.
+    origin: int = 0
+    stop: int = 0
+    iteration: int = 0
+    windows: int = 0
+    # Phases that are already decided, as (stage, iterations).
+    queue: tuple[Phase, ...] = ()
+    # The iteration at which the kept draws begin, their spacing, and how much that has been widened.
+    warmup: int = 0
+    thin: int = 1
+    further_thinning: int = 1
+    # Density evaluations of a typical chain: in all, and for each iteration of the last phase.
+    evaluations: float = 0.0
+    evaluations_an_iteration: float = 1.0
+    # In iterations, as warm-up measured it.
+    autocorrelation_time: float = 1.0
+    # Windows in a row in which some data sets had mixed; checks in a row that more draws failed.
+    windows_waited: int = 0
+    failed_checks: int = 0
+    step_size_cuts: int = 0
+    returns_to_warmup: int = 0
+    # The scalar with the smallest ESS, when that was all that the last check found wanting.
+    weakest: int | None = None
+    # "budget", "time" or "interrupt", if one of those ended warm-up or the draws.
+    cut_short_by: str = ""
+
+    @property
+    def gain(self) -> float:
+        return _GAINS.get(self.stage, 0.0)
+
+    @property
+    def in_warmup(self) -> bool:
+        return self.stage not in ("draw", "done")
+
+    @property
+    def draws(self) -> int:
+        return 0 if self.in_warmup else (self.iteration - self.warmup) // self.thin
+
+    @property
+    def planned_draws(self) -> int:
+        return (self.stop - self.warmup) // self.thin
+
+
+class WindowEvidence(NamedTuple):
+    """Arrays have an entry for each data set of the cohort."""
+
+    evaluations_an_iteration: float
+    # Whether steps were too long, in a "check".
+    diverged: np.ndarray
+    # Measured on `records` evenly spaced iterations, where `wants_mixing` asks for it.
+    mixed: np.ndarray
+    ess_a_chain: np.ndarray
+    records: int
+
+
+class DrawEvidence(NamedTuple):
+    evaluations_an_iteration: float
+    # For each check of the verdict, the data sets that failed it.
+    failed: Mapping[str, np.ndarray]
+    ess: np.ndarray
+    weakest: np.ndarray
+    # The most draws a chain that fit in memory.
+    room: int
+
+
+# The next state of each part of a cohort, with a mask of its data sets.
+Branches = dict[RunState, np.ndarray]
+
+
+def begin(settings: Settings, first_window: int) -> RunState:
+    queue: tuple[Phase, ...] = (("learn", first_window),)
+    if settings.warmup is not None:
+        queue = _fixed_windows(settings.warmup, first_window)
+    return _next_phase(RunState(first_window, queue=queue), settings)
+
+
+def wants_mixing(state: RunState) -> bool:
+    """Whether the end of this window must decide if warm-up goes on."""
+    enough = state.windows + 1 >= limits.WINDOWS_BEFORE_MIXING_COUNTS
+    return state.stage == "learn" and not state.queue and enough
+
+
+def after_window(state: RunState, settings: Settings, evidence: WindowEvidence) -> Branches:
+    state, everyone = (
+        _charged(state, evidence.evaluations_an_iteration),
+        np.ones_like(evidence.mixed),
+    )
+    if state.stage == "check":
+        again = settings.warmup is None and evidence.diverged.mean() > limits.RECHECK_SHARE
+        if again and state.step_size_cuts < limits.MOST_STEP_SIZE_CUTS:
+            queue = (_check(state, settings),)
+            state = replace(state, queue=queue, step_size_cuts=state.step_size_cuts + 1)
+        return {_next_phase(state, settings): everyone}
+    state = replace(state, windows=state.windows + 1)
+    if state.queue or state.stage != "learn":
+        return {_next_phase(state, settings): everyone}
+
+    ready = evidence.mixed & ~_worth_tuning(_measured(state, evidence, everyone), settings)
+    waited = state.windows_waited + 1 if ready.any() else 0
+    if ready.mean() < limits.READY_SHARE and waited <= limits.WINDOWS_OF_WAITING:
+        ready = ~everyone
+    else:
+        waited = 0
+    if state.evaluations > limits.WARMUP_BUDGET_SHARE * settings.most_evaluations:
+        ready = everyone
+    branches = {}
+    if ready.any():
+        done = _measured(state, evidence, ready)
+        settle = "settle", max(state.first_window, (state.stop - state.origin) // 3)
+        branches[_enter(replace(done, queue=(_check(done, settings),)), *settle)] = ready
+    if not ready.all():
+        rest = replace(_measured(state, evidence, ~ready), windows_waited=waited)
+        branches[_enter(rest, "learn", _window_length(state.first_window, state.windows))] = ~ready
+    return branches
+
+
+def after_draws(state: RunState, settings: Settings, evidence: DrawEvidence) -> Branches:
+    """Each data set ends, draws more, or returns to warm-up."""
+    state, ess = _charged(state, evidence.evaluations_an_iteration), evidence.ess
+
+    def any_of(kinds: list[str]) -> np.ndarray:
+        return np.any([np.zeros(len(ess), bool), *(evidence.failed[k] for k in kinds)], axis=0)
+
+    kinds = list(evidence.failed)
+    incurable = any_of([kind for kind in kinds if kind.startswith(_INCURABLE)])
+    going_on = any_of(kinds) & ~incurable & (settings.draws is None)
+    in_doubt = any_of([kind for kind in kinds if kind != "ess"])
+    # Few effective draws are reason enough for chains to disagree.
+    ample = state.draws * state.further_thinning > limits.AMPLE_DRAWS
+    unexplained = in_doubt & ((ess > settings.required_ess) | ample)
+    diverged = any_of([kind for kind in kinds if kind == "divergences"])
+
+    branches = {} if going_on.all() else {replace(state, stage="done"): ~going_on}
+    findings = np.column_stack([in_doubt, unexplained, diverged])
+    for finding in np.unique(findings[going_on], axis=0):
+        chosen = going_on & (findings == finding).all(axis=1)
+        shortfall = settings.required_ess / max(float(np.median(ess[chosen])), 1)
+        weakest = int(evidence.weakest[0]) if not (settings.common_length or finding[0]) else None
+        own = replace(state, weakest=weakest)
+        own = _after_failure(own, settings, shortfall, evidence.room, *finding.tolist())
+        branches[own] = chosen | branches.get(own, False)
+    return branches
+
+
+def topped_up(state: RunState, settings: Settings, weakest_ess: float) -> RunState | None:
+    """While the weakest scalar is a little short, the others need no second look."""
+    shortfall = settings.required_ess / weakest_ess if weakest_ess > 0 else math.inf
+    if not (1 < shortfall < 1 / 0.6 and state.draws < settings.most_draws // 2):
+        return None
+    state = replace(_charged(state, state.evaluations_an_iteration), weakest=None)
+    return extended(state, _even(state.draws * (_with_margin(shortfall) - 1)))
+
+
+def extended(state: RunState, draws: int) -> RunState:
+    return _enter(state, "draw", draws * state.thin)
+
+
+def out_of_time(state: RunState, settings: Settings, seconds: float) -> RunState:
+    """An open warm-up may take half of the time. A run that is cut short still draws a little."""
+    if state.stage == "draw" and state.draws and seconds >= settings.seconds:
+        return replace(state, stage="done", cut_short_by="time")
+    if state.in_warmup and seconds >= settings.seconds / (2 if settings.warmup is None else 1):
+        late = replace(state, queue=(), cut_short_by="time", autocorrelation_time=1.0)
+        return _next_phase(late, settings)
+    return state
+
+
+def resumed(state: RunState) -> RunState:
+    """Draws that the clock ended go on."""
+    cut_short = state.stage == "done" and state.iteration < state.stop
+    return replace(state, stage="draw", cut_short_by="") if cut_short else state
+
+
+def _after_failure(
+    state: RunState,
+    settings: Settings,
+    shortfall: float,
+    room: int,
+    in_doubt: bool,
+    unexplained: bool,
+    diverged: bool,
+) -> RunState:
+    state = replace(state, failed_checks=state.failed_checks + 1 if unexplained else 0)
+    lasting, affordable = state.failed_checks >= 2, _affordable(state, settings)
+    may_return = (
+        settings.warmup is None
+        and state.evaluations < settings.most_evaluations / 2
+        and state.returns_to_warmup < limits.MOST_RETURNS_TO_WARMUP
+    )
+    if (diverged or lasting) and may_return:
+        # The draws so far become warm-up.
+        length = min(state.iteration - state.warmup, int(affordable / 2)) // 2 + 1
+        phase = _check(state, settings) if diverged else ("learn", length)
+        returns = state.returns_to_warmup + 1
+        return _enter(replace(state, returns_to_warmup=returns, failed_checks=0), *phase)
+
+    growth = min(_with_margin(shortfall), limits.MOST_GROWTH)
+    if in_doubt:
+        growth = min(max(growth, 2), limits.MOST_GROWTH_IN_DOUBT)
+    if diverged and lasting:
+        return replace(state, stage="done", cut_short_by="budget")
+    if settings.common_length:
+        most = 1 + affordable / (state.iteration - state.warmup)
+        most = min(most, limits.MOST_FURTHER_THINNING / state.further_thinning, 8)
+        if most >= 2:
+            factor = 2 ** min(max(math.ceil(math.log2(growth)), 1), int(math.log2(most)))
+            thinning = state.further_thinning * factor
+            state = replace(state, thin=state.thin * factor, further_thinning=thinning)
+            return extended(state, settings.common_length - state.draws)
+    else:
+        most = min(settings.most_draws, room, state.draws + int(affordable / state.thin))
+        if (wanted := min(_even(growth * state.draws), most)) >= 1.05 * state.draws:
+            return extended(state, wanted - state.draws)
+    return replace(state, stage="done", cut_short_by="budget")
+
+
+def _next_phase(state: RunState, settings: Settings) -> RunState:
+    if state.queue:
+        return _enter(replace(state, queue=state.queue[1:]), *state.queue[0])
+    time, half_budget = state.autocorrelation_time, _affordable(state, settings) / 2
+    length = settings.draws or settings.common_length
+    share = limits.COMMON_LENGTH_SPACING if settings.common_length else limits.DRAW_SPACING
+    spacing = min(share * time, half_budget / (length or limits.FEWEST_DRAWS))
+    thin = settings.thin or (1 if settings.draws else max(1, int(spacing)))
+    if not length:
+        # The first look comes early, since warm-up's estimate of the time is rough.
+        expected = settings.required_ess * time / (settings.chains or 1) / 8
+        length = min(_even(min(expected, half_budget) / thin), settings.most_draws // 4)
+        length = max(length, limits.FEWEST_DRAWS)
+    return extended(replace(state, warmup=state.iteration, thin=thin, further_thinning=1), length)
+
+
+def _fixed_windows(iterations: int, first: int) -> tuple[Phase, ...]:
+    checks = [iterations // 25] * 3 if iterations >= 100 else [iterations // 10]
+    settle = iterations // 8 if iterations >= 3 * first else 0
+    left, windows = iterations - sum(checks) - settle, list[Phase]()
+    while left > (1 + limits.WINDOW_GROWTH) * (size := _window_length(first, len(windows))):
+        windows.append(("learn", size))
+        left -= size
+    windows += [("last", left), ("settle", settle), *(("check", check) for check in checks)]
+    return tuple(window for window in windows if window[1])
+
+
+def _window_length(first: int, index: int) -> int:
+    return round(first * limits.WINDOW_GROWTH**index)
+
+
+def _measured(state: RunState, evidence: WindowEvidence, chosen: np.ndarray) -> RunState:
+    """With the autocorrelation time of the median of the chosen data sets."""
+    length = state.stop - state.origin
+    ess = float(np.median(evidence.ess_a_chain[chosen]).clip(1, length))
+    # Records that look independent show only that the time is no longer than their spacing.
+    independent = ess > evidence.records / 2 and state.windows > 1
+    longest = state.autocorrelation_time if independent else length
+    return replace(state, autocorrelation_time=min(length / ess, longest))
+
+
+def _worth_tuning(state: RunState, settings: Settings) -> np.bool_:
+    drawing = settings.required_ess * state.autocorrelation_time / (settings.chains or 1)
+    if settings.draws:
+        drawing = settings.draws * (settings.thin or 1)
+    longer = state.iteration + 2 * (state.stop - state.origin)
+    return np.bool_(longer < limits.CHEAP_WARMUP_SHARE * drawing)
+
+
+def _check(state: RunState, settings: Settings) -> Phase:
+    forgetting = round(min(state.autocorrelation_time, _affordable(state, settings) / 20))
+    return "check", max(4, forgetting, min(limits.CHECK_TRANSITIONS // (settings.chains or 1), 16))
+
+
+def _charged(state: RunState, each: float) -> RunState:
+    total = state.evaluations + each * (state.stop - state.origin)
+    return replace(state, evaluations=total, evaluations_an_iteration=each)
+
+
+def _affordable(state: RunState, settings: Settings) -> float:
+    """The iterations that the rest of the budget pays for."""
+    return max(settings.most_evaluations - state.evaluations, 0) / state.evaluations_an_iteration
+
+
+def _with_margin(shortfall: float) -> float:
+    """An ESS from few draws is a rough guide, and a second check costs more than a margin."""
+    return shortfall * (1.2 if shortfall > 1.5 else 1.07)
+
+
+def _even(number: float) -> int:
+    return 2 * math.ceil(number / 2)
+
+
+def _enter(state: RunState, stage: str, iterations: int) -> RunState:
+    return replace(state, stage=stage, origin=state.iteration, stop=state.iteration + iterations)

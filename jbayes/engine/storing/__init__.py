@@ -1,0 +1,1 @@
+"""Draws in memory, and runs on disk."""

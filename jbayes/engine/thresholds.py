@@ -1,0 +1,62 @@
+"""The numbers that decide how a run goes, each with its reason. Those of the verdict are beside it."""
+
+# --- What a run aims at, and its budgets
+
+# The Monte Carlo error of a mean is then about 3% of the posterior sd.
+TARGET_ESS = 1000
+MAX_SECONDS = 1800.0
+# Density evaluations a chain: a fixed allowance, and more for each effective draw that it owes.
+BASE_EVALUATIONS, EVALUATIONS_AN_EFFECTIVE_DRAW = 300_000, 500
+# Kept draws a chain, likewise. Chains that need more were thinned too little to be worth storing.
+BASE_DRAWS, DRAWS_AN_EFFECTIVE_DRAW = 2000, 100
+
+# --- Warm-up
+
+# Each window is this much longer than the last, so that early, poor tuning is soon replaced.
+WINDOW_GROWTH = 1.5
+# The first windows begin far from the posterior, and say little of how the chains mix.
+WINDOWS_BEFORE_MIXING_COUNTS = 2
+# A window shows mixing if each chain forgets its place several times, and chains roughly agree.
+ESS_A_CHAIN, WINDOW_R_HAT = 3.5, 1.5
+# Another window is worth running while it adds less than this share to the draws' cost.
+CHEAP_WARMUP_SHARE = 0.1
+# The share of the evaluations after which no window is added, so that there is room to draw.
+WARMUP_BUDGET_SHARE = 0.2
+# Data sets that have mixed leave the others when they are this share, or after this many windows
+# more. Each split costs about as much as a window.
+READY_SHARE, WINDOWS_OF_WAITING = 0.8, 2
+# A chain that has not moved in a window this long, while the others did, is restarted.
+IMMOBILE_AFTER = 30
+# Until this window, a chain that is far below the others may still be climbing.
+WINDOWS_BEFORE_RESTART = 4
+
+# --- Checking the step size with all tuning frozen
+
+# Enough transitions, over all chains, to see divergences at the rate that the verdict allows.
+CHECK_TRANSITIONS = 1024
+# The share of trajectories with a large energy error at which divergences are likely to follow.
+UNSTABLE_SHARE = 0.01
+# Five cuts make the step size a quarter; a posterior that needs more has a funnel.
+STEP_SIZE_CUT, MOST_STEP_SIZE_CUTS = 0.75, 5
+# Among many data sets, the check is repeated only if this share of them failed it.
+RECHECK_SHARE = 0.25
+# Fewer chains than this reach no useful ESS unless each is long enough to be judged alone.
+MANY_CHAINS, LONG_CHAIN_ESS = 64, 6
+
+# --- Drawing
+
+# The checks for drift and separation need eighths of a chain.
+FEWEST_DRAWS = 64
+# Draws closer than this share of the autocorrelation time cost space and add nothing.
+DRAW_SPACING = 0.25
+# Many data sets keep this many draws for each effective one; one that needs more is thinned.
+# At 2, the noise in an ESS estimate does not fail draws that are nearly independent.
+DRAWS_KEPT_AN_EFFECTIVE_DRAW = 2
+# Their spacing starts at this share of the autocorrelation time, which about gives that ratio.
+COMMON_LENGTH_SPACING, MOST_FURTHER_THINNING = 0.6, 64
+# The most by which one check lengthens a run. Where more than ESS failed, the estimate is poor.
+MOST_GROWTH, MOST_GROWTH_IN_DOUBT = 16, 3
+# With this many draws a chain, disagreement is no longer explained by a small ESS.
+AMPLE_DRAWS = 500
+# Returns to warm-up after divergences or lasting disagreement.
+MOST_RETURNS_TO_WARMUP = 3

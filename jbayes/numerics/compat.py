@@ -1,0 +1,136 @@
+"""All that depends on JAX's version or its internals. Nothing here runs at import.
+
+Where an internal has gone, the caller takes a slower path that needs none.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+# XLA's default command buffers leave out loops, so the host reads every condition from the card.
+GPU_LOOP_OPTIONS: dict[str, Any] = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE"
+}
+CPU_OPTIONS = {
+    # XLA otherwise leaves half of an AVX-512 register unused.
+    "xla_cpu_prefer_vector_width": 512,
+    # Each core has chains of its own, so sharing out one operation only adds waiting.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_multi_thread_eigen": False,
+}
+
+
+def enable_x64(enabled: bool) -> Any:
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(enabled)  # JAX 0.7
+
+
+def sharding_on(device: Any) -> Any:
+    newer = getattr(jax.sharding, "make_single_device_sharding", None)  # JAX 0.12
+    return (newer or jax.sharding.SingleDeviceSharding)(device)
+
+
+def backends_have_started() -> bool:
+    try:
+        from jax._src.xla_bridge import backends_are_initialized
+    except ImportError:
+        return True
+    return bool(backends_are_initialized())
+
+
+def compile_tuned(lowered: Any, device: Any) -> Any:
+    """Compile with the options that suit the device, or without if XLA no longer knows them."""
+    options: dict[str, Any] = CPU_OPTIONS if device.platform == "cpu" else {}
+    if device.platform == "gpu" and keeps_loops_on_device(device):
+        options = GPU_LOOP_OPTIONS
+    try:
+        return lowered.compile(options or None)
+    except jax.errors.JaxRuntimeError as error:
+        if "option" not in str(error):
+            raise
+        return lowered.compile()
+
+
+@functools.cache
+def keeps_loops_on_device(device: Any) -> bool:
+    """Whether this card and driver run a loop inside a command buffer, and get the right answer."""
+
+    def powers(matrix: Any, count: Any) -> Any:
+        return jax.lax.fori_loop(0, count, lambda _, x: x @ matrix + x.sum(0), matrix)
+
+    def agree() -> bool:
+        ones = jax.device_put(np.ones((8, 8), np.float32), device)
+        program = jax.jit(powers, compiler_options=GPU_LOOP_OPTIONS)
+        return bool((np.asarray(program(ones, np.int32(2))) == 256).all())
+
+    return succeeds(agree)
+
+
+def succeeds(trial: Callable[[], bool]) -> bool:
+    """Try a feature of a device. A thread of its own keeps it out of any trace that is under way."""
+    with ThreadPoolExecutor(1) as thread:
+        tried = thread.submit(trial)
+        return tried.exception() is None and tried.result()
+
+
+def triton_options() -> dict[str, Any]:
+    """Arguments of `pallas_call` that choose Triton, which is not the default in every version."""
+    from jax.experimental.pallas import triton
+
+    return {"compiler_params": triton.CompilerParams(num_warps=1)}
+
+
+def evaluate_equation(equation: Any, variables: Sequence[Any], *values: Any) -> list[Any]:
+    """One equation of a jaxpr, given the values of its distinct input variables."""
+    from jax.extend import core
+
+    source = jax.api_util.debug_info("equation", lambda: None, (), {})
+    source = source._replace(arg_names=None, result_paths=None)
+    outputs = [core.Var(v.aval) for v in equation.outvars]
+    alone = [equation.replace(outvars=outputs)]
+    return evaluate_jaxpr(
+        core.Jaxpr([], variables, outputs, alone, equation.effects, source), [], *values
+    )
+
+
+def evaluate_jaxpr(jaxpr: Any, constants: Sequence[Any], *values: Any) -> list[Any]:
+    return jax.core.eval_jaxpr(jaxpr, constants, *values)
+
+
+def is_literal(atom: Any) -> bool:
+    return hasattr(atom, "val")
+
+
+def called_jaxpr(equation: Any) -> Any:
+    """The body of a call to a jitted function or one with a derivative rule; otherwise None."""
+    field = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+    name = equation.primitive.name
+    return equation.params[field[name]] if name in field else None
+
+
+def inner_jaxprs(equation: Any) -> list[Any]:
+    """The bodies of a call, a loop or a branch."""
+    values = [x for p in equation.params.values() for x in (p if type(p) is tuple else (p,))]
+    return [getattr(x, "jaxpr", x) for x in values if hasattr(x, "eqns")]
+
+
+def with_inner_jaxprs(equation: Any, change: Callable[[Any], Any]) -> Any:
+    """The equation with `change` applied to each body; itself, if that changes none."""
+
+    def changed(value: Any) -> Any:
+        if type(value) is tuple:
+            new = tuple(map(changed, value))
+            return value if all(a is b for a, b in zip(new, value, strict=True)) else new
+        if not hasattr(value, "eqns"):
+            return value
+        body = getattr(value, "jaxpr", value)
+        if (new := change(body)) is body:
+            return value
+        return new if body is value else value.replace(jaxpr=new)
+
+    params = {name: changed(value) for name, value in equation.params.items()}
+    same = all(params[name] is value for name, value in equation.params.items())
+    return equation if same else equation.replace(params=params)

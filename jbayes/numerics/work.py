@@ -1,0 +1,39 @@
+"""How large the arrays of a traced function are, which sets how many chains suit a device."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from jbayes.numerics import compat
+from jbayes.numerics.records import Tree
+from jbayes.numerics.tracing import Program, traced_in
+
+
+def largest_array(functions: Tree) -> int:
+    """The entries of the largest array that depends on more than the data, in any of `functions`.
+
+    The data are each function's last argument.
+    """
+    return max([1, *(_of_program(function.program) for function in traced_in(functions))])
+
+
+@functools.lru_cache(maxsize=256)
+def _of_program(program: Program) -> int:
+    first = program.arguments.num_leaves - program.arguments.children()[-1].num_leaves
+    return _largest(program.jaxpr, program.jaxpr.invars[:first])
+
+
+def _largest(jaxpr: Any, inputs: Sequence[Any]) -> int:
+    varying, largest = set(inputs), 1
+    for equation in jaxpr.eqns:
+        varies = [not compat.is_literal(v) and v in varying for v in equation.invars]
+        if any(varies):
+            varying.update(equation.outvars)
+            sizes = [getattr(v.aval, "size", 1) for v in equation.outvars]
+            for inner in compat.inner_jaxprs(equation):
+                # A call's inputs are its body's. In a loop or a branch, any of them may vary.
+                same = compat.called_jaxpr(equation) is not None
+                own = [v for i, v in enumerate(inner.invars) if not same or varies[i]]
+                sizes.append(_largest(inner, own))
+            largest = max([largest, *sizes])
+    return largest
