@@ -106,7 +106,7 @@ class Job:
         unstored = tuple(name for name in shapes if name not in stored)
         kernel = Kernel(prepared, target, derived, stored, unstored, digest)
         kept = {name: (shapes | hidden)[name] for name in stored}
-        where = devices, dtype, choice, worker_count(devices), many
+        where = devices, dtype, choice, worker_count(devices, many), many
         return Job(models, kernel, shared, own, kept, *where, sampler, originals, back)
 
     @functools.cached_property

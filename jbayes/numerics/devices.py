@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jbayes.errors import InputError, listing
-from jbayes.numerics.threads import cores
+from jbayes.numerics.threads import cores, most_threads
 
 CPU_PLATFORMS = ("cpu",)
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -62,9 +62,13 @@ def able_to(dtype: Any, device: Any = None) -> Any:
     return device if np.dtype(dtype) <= np.dtype(default_dtype(device)) else host_device()
 
 
-def worker_count(devices: list[Any]) -> int:
+def worker_count(devices: list[Any], many: bool) -> int:
     """Threads share one CPU device, which needs one compilation and no flags."""
-    return max(cores(), len(devices)) if on_cpu(devices[0]) else len(devices)
+    return (
+        max(most_threads() if many else cores(), len(devices))
+        if on_cpu(devices[0])
+        else len(devices)
+    )
 
 
 def describe_devices(devices: list[Any]) -> str:
