@@ -80,6 +80,8 @@ def _divide(above: Any, below: Any) -> Any:
 
 def _may_jump(equation: Any) -> bool:
     name = equation.primitive.name
+    if not any(jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in equation.invars):
+        return False
     if name == "convert_element_type":
         return equation.outvars[0].aval.dtype.kind != "f"
     if bodies := compat.inner_jaxprs(equation):
