@@ -52,6 +52,13 @@ def test_a_fit_and_its_checkpoint(folder):
         assert (abs(table["mean"] - [3, 0]) < 4 * table["mcse"]).all()
 
 
+def test_format_2(tmp_path):
+    folder = shutil.copytree(STORED.parent / "2", tmp_path / "copy")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*could not be checked")
+        test_a_fit_and_its_checkpoint(folder)
+
+
 def near(fit, means):
     table = fit.summary()
     return (abs(table["mean"] - means) < 4.5 * table["mcse"]).all()

@@ -19,7 +19,7 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.studies import batch, building
-from jbayes.studies.design import Design
+from jbayes.studies.design import StudyDesign
 
 ORDER = ["n", "method", "replicate", "parameter"]
 
@@ -315,7 +315,7 @@ def test_threads_may_share_a_simulator_that_uses_numpyro():
             time.sleep(0.002)
         return sites["y"]["value"], {}
 
-    design = Design(simulate, {}, {}, 1, {})
+    design = StudyDesign(simulate, {}, {}, 1, {})
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda _: design.datasets({}, range(10)), range(4)))
     assert found == [design.datasets({}, range(10))] * 4
@@ -328,7 +328,7 @@ def test_replicates_with_the_same_python_are_not_traced(monkeypatch):
     jobs, job_of = [], building.job_of
     monkeypatch.setattr(building, "job_of", lambda *args: jobs.append(args) or job_of(*args))
     methods = {"own": shrunk(1), "numpyro": lambda d, n: jb.from_numpyro(in_numpyro, (d["y"],))}
-    design = Design(simulate, methods, {}, 1, {})
+    design = StudyDesign(simulate, methods, {}, 1, {})
     for method in methods:
         building.build(design, {"n": 4}, method, design.datasets({"n": 4}, range(5)))
     assert len(jobs) == len(methods)
@@ -346,6 +346,6 @@ def test_built_in_models_of_new_covariates_are_fitted_together(family):
         "mixed": lambda d: jb.models.mixed("y ~ x + (x | group)", d),
         "t errors": lambda d: jb.models.linear("y ~ x", d, errors="t", nu=4),
     }[family]
-    design = Design(simulate, {"m": method}, {}, 1, {})
+    design = StudyDesign(simulate, {"m": method}, {}, 1, {})
     built = building.build(design, {}, "m", design.datasets({}, range(5)))[0]
     assert all(isinstance(model, jb.Model) for model in built)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-class Marginal(Protocol):
+class MarginalLaw(Protocol):
     """The law of each entry of a quantity. A moment that does not exist is NaN."""
 
     @property
@@ -41,7 +41,7 @@ class Exact:
     def __init__(self, model: Model) -> None:
         self.model = model
 
-    def marginals(self) -> Mapping[str, Marginal]:
+    def marginals(self) -> Mapping[str, MarginalLaw]:
         """The law of each quantity: a scalar, or a vector labelled by the model's coords."""
         raise NotImplementedError
 
@@ -49,7 +49,7 @@ class Exact:
         """Independent joint draws, as arrays of shape (count, ...)."""
         raise NotImplementedError
 
-    def predictive(self, new: Any) -> Marginal:
+    def predictive(self, new: Any) -> MarginalLaw:
         """The law of the response in new rows."""
         raise InputError("This posterior has no exact predictions. Use sample(n).predict(new).")
 
@@ -108,7 +108,7 @@ def independent_fit(
     return Fit.of_independent(values, model, source, problems).warned()
 
 
-def estimates(law: Marginal, prob: float | None = None) -> dict[str, np.ndarray]:
+def estimates(law: MarginalLaw, prob: float | None = None) -> dict[str, np.ndarray]:
     """The first five columns of a summary, with a central interval that holds `prob`."""
     levels = dict(QUANTILES)
     if prob is not None:
@@ -118,7 +118,7 @@ def estimates(law: Marginal, prob: float | None = None) -> dict[str, np.ndarray]
     return {name: np.atleast_1d(np.asarray(column, float)) for name, column in columns.items()}
 
 
-def table_of(law: Marginal, index: Any = None, prob: float = 0.95) -> "pd.DataFrame":
+def table_of(law: MarginalLaw, index: Any = None, prob: float = 0.95) -> "pd.DataFrame":
     import pandas as pd
 
     return pd.DataFrame(estimates(law, prob), index=index)

@@ -32,7 +32,7 @@ _ESTABLISHED = 3.0
 _FEW = 6
 
 
-class Normal(Record):
+class NormalPrior(Record):
     """beta = mean + root × standard normals, with a triangular root."""
 
     mean: Array
@@ -47,7 +47,7 @@ class Normal(Record):
         return self.mean + self.root @ random.normal(key, self.mean.shape)
 
 
-class Student(Normal):
+class Student(NormalPrior):
     """The same with one multivariate Student t in place of the normals."""
 
     df: Array = _DEGREES
@@ -67,7 +67,7 @@ class Student(Normal):
 class Orthogonalised(Support):
     """Real numbers that samplers move along orthogonal columns, whatever the user's units."""
 
-    axes: Normal
+    axes: NormalPrior
 
     def constrain(self, free: Array) -> tuple[Array, Array]:
         log_jacobian = jnp.log(jnp.abs(jnp.diagonal(self.axes.root))).sum()
@@ -91,9 +91,9 @@ class Predictor(NamedTuple):
     # The argument as it was given.
     beta_prior: Any
     X: np.ndarray
-    axes: Normal
+    axes: NormalPrior
     # None if it is flat.
-    prior: Normal | None
+    prior: NormalPrior | None
     description: dict[str, str]
 
     @classmethod
@@ -110,9 +110,9 @@ class Predictor(NamedTuple):
         orthonormal, triangle = np.linalg.qr(X / np.sqrt(len(X)))
         root = np.linalg.inv(triangle)
         mean = root @ orthonormal.sum(0) * response.level / np.sqrt(len(X))
-        prior: Normal | None
+        prior: NormalPrior | None
         if _is_automatic(beta_prior):
-            law, name, scale = Normal, "Normal", _SPREAD
+            law, name, scale = NormalPrior, "Normal", _SPREAD
             if beta_prior is None:
                 law, name = Student, f"Student t with {_DEGREES:g} df"
                 white, offset = orthonormal * np.sqrt(len(X)), X @ mean + response.offset
@@ -122,9 +122,9 @@ class Predictor(NamedTuple):
             text = {"beta": f"{name}, with {centre} and scale matrix {scale:g}² n (X'X)⁻¹"}
         else:
             given = coefficients.normal_prior(beta_prior, labels)
-            prior = given and Normal(given[0], np.diag(given[1]), np.diag(1 / given[1]))
+            prior = given and NormalPrior(given[0], np.diag(given[1]), np.diag(1 / given[1]))
             text = coefficients.describe(given, labels)
-        return cls(labels, beta_prior, X, Normal(mean, root, triangle), as_arrays(prior), text)
+        return cls(labels, beta_prior, X, NormalPrior(mean, root, triangle), as_arrays(prior), text)
 
     def again(self, X: np.ndarray, response: Response, given: Mapping[str, Any]) -> Self:
         """For other rows or responses. `given` are the entries of data that the user passed."""
@@ -138,7 +138,7 @@ class Predictor(NamedTuple):
         text = self.description if same_values(prior, self.prior) else {"beta": "as given in data"}
         return self._replace(X=X, prior=prior, description=text)
 
-    def orthogonalised(self) -> tuple[np.ndarray, Normal | None, Support]:
+    def orthogonalised(self) -> tuple[np.ndarray, NormalPrior | None, Support]:
         """A basis with orthonormal X @ basis, and the prior and support of coefficients on it."""
         basis, inverse, identity = self.axes.root, self.axes.inverse, np.eye(len(self.labels))
         prior = self.prior and self.prior.replace(
@@ -146,7 +146,7 @@ class Predictor(NamedTuple):
             root=inverse @ self.prior.root,
             inverse=self.prior.inverse @ basis,
         )
-        axes = Normal(inverse @ self.axes.mean, identity, identity)
+        axes = NormalPrior(inverse @ self.axes.mean, identity, identity)
         return basis, prior, Orthogonalised((len(basis),), axes)
 
     @property
@@ -182,5 +182,5 @@ def _scale(effects: np.ndarray, information: np.ndarray) -> float:
     return _SPREAD * 2.0 ** math.ceil(math.log2(max(_ROOM * established / _SPREAD, 1)))
 
 
-def log_prior(beta: Array, prior: Normal | None) -> Array:
+def log_prior(beta: Array, prior: NormalPrior | None) -> Array:
     return 0.0 if prior is None else prior.log_density(beta)

@@ -12,7 +12,7 @@ from jbayes.numerics.programs import precision
 from jbayes.numerics.threads import release_freed_memory
 from jbayes.results import tables
 from jbayes.studies.building import build
-from jbayes.studies.design import Design, Task
+from jbayes.studies.design import StudyDesign, Task
 from jbayes.studies.fitting import Results, by_sampling
 from jbayes.studies.records import record_of, sketch_of
 
@@ -25,7 +25,7 @@ SETTINGS = ("chains", "warmup", "draws", "thin", "target_ess", "keep", "device",
 _RELEASE_EVERY = 1000
 
 
-class Batch(NamedTuple):
+class FittedBatch(NamedTuple):
     table: "pd.DataFrame"
     # The names of its true values.
     names: set[str]
@@ -33,7 +33,7 @@ class Batch(NamedTuple):
     record: dict[str, Any]
 
 
-def fit_batch(design: Design, task: Task) -> Batch:
+def fit_batch(design: StudyDesign, task: Task) -> FittedBatch:
     if task.replicates.start % _RELEASE_EVERY < len(task.replicates):
         release_freed_memory()
     with precision(np.float64):
@@ -44,10 +44,10 @@ def fit_batch(design: Design, task: Task) -> Batch:
         results = results_of(design, task, built, sampler)
         record = record_of(design, simulated, built, sampler, results.fits) if simulated else {}
         table = table_of(design, task, datasets, results)
-    return Batch(table, {name for _, truth in datasets for name in truth}, record)
+    return FittedBatch(table, {name for _, truth in datasets for name in truth}, record)
 
 
-def results_of(design: Design, task: Task, built: list[Any], sampler: Any) -> Results:
+def results_of(design: StudyDesign, task: Task, built: list[Any], sampler: Any) -> Results:
     if all(isinstance(item, InputError) for item in built):
         # A whole batch that fails is a mistake in the study; a lone replicate may be bad luck.
         if len(built) >= 10:
@@ -61,7 +61,9 @@ def results_of(design: Design, task: Task, built: list[Any], sampler: Any) -> Re
     return by_sampling(design, task, built, sampler)
 
 
-def table_of(design: Design, task: Task, datasets: list[Any], results: Results) -> "pd.DataFrame":
+def table_of(
+    design: StudyDesign, task: Task, datasets: list[Any], results: Results
+) -> "pd.DataFrame":
     import pandas as pd
 
     count, width = len(datasets), len(results.labels[0])

@@ -14,7 +14,7 @@ from jbayes.model.space import Dependent, Space
 from jbayes.models.exact import Exact
 from jbayes.numerics import reach
 from jbayes.numerics.tracing import fingerprint, traced_in
-from jbayes.studies.design import Condition, Design
+from jbayes.studies.design import Condition, StudyDesign
 from jbayes.studies.fitting import job_of
 
 # A larger array is known by its identity, which is quicker than by its entries.
@@ -22,7 +22,7 @@ _LARGEST_COMPARED = 2**16
 
 
 def build(
-    design: Design, condition: Condition, method: str, datasets: list[Any]
+    design: StudyDesign, condition: Condition, method: str, datasets: list[Any]
 ) -> tuple[list[Any], Any]:
     """For each data set a model, its exact posterior or the error that refused it; and the sampler."""
     built: list[Any] = []
@@ -53,7 +53,7 @@ def build(
 class _Code:
     """The first replicate's code, with which the whole batch is fitted."""
 
-    def __init__(self, design: Design, method: str, model: Model, sampler: Any) -> None:
+    def __init__(self, design: StudyDesign, method: str, model: Model, sampler: Any) -> None:
         self._design, self._method, self._data, self.sampler = design, method, model.data, sampler
         self._large: list[np.ndarray] = []
         self._program = self._program_of(model, sampler)

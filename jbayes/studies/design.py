@@ -35,7 +35,7 @@ _SIMULATED_AT_ONCE = 50
 
 
 @dataclass(frozen=True)
-class Design:
+class StudyDesign:
     """All that a worker needs to fit any batch of a study."""
 
     simulate: Callable[..., Any]

@@ -19,7 +19,7 @@ from jbayes.inference.sample import sample
 from jbayes.model.model import Model
 from jbayes.numerics.devices import default_dtype, find_devices, on_cpu
 from jbayes.results.diagnostics import Columns
-from jbayes.studies.design import Design, Task
+from jbayes.studies.design import StudyDesign, Task
 
 # A batch is tiled for this many workers on every machine, so that the machine changes no draw.
 _WORKERS = {"cpu": 2, "accelerator": 1}
@@ -36,7 +36,7 @@ class Results(NamedTuple):
     fits: Any
 
 
-def plan_of(design: Design) -> Settings:
+def plan_of(design: StudyDesign) -> Settings:
     defaults = {name: p.default for name, p in inspect.signature(sample).parameters.items()}
     fields = inspect.signature(Settings.checked).parameters
     # The clock must decide nothing, or a slow worker would change results.
@@ -45,7 +45,7 @@ def plan_of(design: Design) -> Settings:
     return Settings.checked(**{name: chosen[name] for name in fields})
 
 
-def by_sampling(design: Design, task: Task, built: list[Any], sampler: Any) -> Results:
+def by_sampling(design: StudyDesign, task: Task, built: list[Any], sampler: Any) -> Results:
     models, refused = stand_in(built)
     keys, settings = design.keys(task.condition, task.replicates, task.method), plan_of(design)
     job = job_of(design, models, sampler)
@@ -63,7 +63,7 @@ def by_sampling(design: Design, task: Task, built: list[Any], sampler: Any) -> R
     )
 
 
-def job_of(design: Design, models: list[Model], sampler: Any) -> Job:
+def job_of(design: StudyDesign, models: list[Model], sampler: Any) -> Job:
     if len({shape_of(model) for model in models}) > 1:
         raise InputError(
             "The replicates of one condition must have data of one shape. Make the size a "

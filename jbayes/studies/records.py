@@ -13,7 +13,7 @@ from jbayes.inference.many import stand_in
 from jbayes.model.model import Model
 from jbayes.numerics import reach
 from jbayes.numerics.sketches import Sketch
-from jbayes.studies.design import Design
+from jbayes.studies.design import StudyDesign
 from jbayes.studies.fitting import job_of
 
 PYTHON = sys.implementation.cache_tag
@@ -21,7 +21,7 @@ _LARGEST_JOINED = 4096
 
 
 def record_of(
-    design: Design, simulated: Sketch, built: list[Any], sampler: Any, fits: Any = None
+    design: StudyDesign, simulated: Sketch, built: list[Any], sampler: Any, fits: Any = None
 ) -> dict[str, Any]:
     """JSON. An exact posterior needs none of its own, as the table tells it."""
     record: dict[str, Any] = {"simulated": simulated.to_json(), "python": PYTHON}
@@ -40,7 +40,7 @@ def options_of(built: list[Any]) -> Sketch:
     return sketch_of([first, *((model.dims, model.coords) for model in models if model.coords)])
 
 
-def code_of_statistics(design: Design) -> dict[str, Sketch | None]:
+def code_of_statistics(design: StudyDesign) -> dict[str, Sketch | None]:
     """Each one's Python code and all that it reads; None where that is too much to list."""
     return {
         name: sketch_of([function]) if reach.is_whole(reach.contents(function)) else None

@@ -24,7 +24,7 @@ from jbayes.studies import agreement
 from jbayes.studies.archive import Archive
 from jbayes.studies.batch import results_of, table_of, true_values
 from jbayes.studies.building import build
-from jbayes.studies.design import Condition, Design, Task, digest
+from jbayes.studies.design import Condition, StudyDesign, Task, digest
 from jbayes.studies.fitting import job_of
 from jbayes.studies.records import PYTHON, options_of, record_of, sketch_of
 
@@ -49,7 +49,7 @@ class Stored(NamedTuple):
 
 def stored_batches(
     archive: Archive,
-    design: Design,
+    design: StudyDesign,
     grid: list[Condition],
     count: int,
     codes: dict[str, Sketch | None],
@@ -79,7 +79,7 @@ def stored_batches(
                 yield Stored(task, what, table, record, doubtful, at_end, hashes)
 
 
-def check(design: Design, stored: Stored) -> dict[str, Any] | None:
+def check(design: StudyDesign, stored: Stored) -> dict[str, Any] | None:
     """Refuse unless the design gives this batch. Returns its record, if that needs writing anew."""
     with precision(np.float64):
         return _check(
@@ -87,7 +87,7 @@ def check(design: Design, stored: Stored) -> dict[str, Any] | None:
         )
 
 
-def _check(design: Design, stored: Stored, datasets: list[Any]) -> dict[str, Any] | None:
+def _check(design: StudyDesign, stored: Stored, datasets: list[Any]) -> dict[str, Any] | None:
     task, record = stored.task, stored.record
     _require(stored, "true values", _has_truths(stored, datasets))
     simulated = sketch_of(datasets)
@@ -113,7 +113,7 @@ def _check(design: Design, stored: Stored, datasets: list[Any]) -> dict[str, Any
 
 
 def _refit(
-    design: Design, stored: Stored, datasets: list[Any], built: list[Any], sampler: Any
+    design: StudyDesign, stored: Stored, datasets: list[Any], built: list[Any], sampler: Any
 ) -> None:
     design = dataclasses.replace(
         design, statistics={n: design.statistics[n] for n in stored.doubtful}
@@ -140,7 +140,7 @@ def _has_truths(stored: Stored, datasets: list[Any]) -> bool:
     return agreement.are_close(stored.table["truth"], truths.ravel())
 
 
-def _check_hashes(design: Design, stored: Stored, built: list[Any], sampler: Any) -> None:
+def _check_hashes(design: StudyDesign, stored: Stored, built: list[Any], sampler: Any) -> None:
     """Format 1's hashes of the first model see some edits that are too small for a refit."""
     model = next(item for item in built if isinstance(item, Model))
     hashes, subject = (

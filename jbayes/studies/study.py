@@ -15,7 +15,7 @@ from jbayes.numerics.programs import precision
 from jbayes.studies import batch as batches
 from jbayes.studies import resuming
 from jbayes.studies.archive import Archive
-from jbayes.studies.design import RESERVED, Design, Task, conditions
+from jbayes.studies.design import RESERVED, StudyDesign, Task, conditions
 from jbayes.studies.fitting import plan_of
 from jbayes.studies.records import code_of_statistics
 from jbayes.studies.result import Study
@@ -71,7 +71,7 @@ def study(
     stored = (archive and archive.manifest()) or {}
     seed = checked_seed(stored.get("seed") if seed is None else seed)
     size = whole_number("batch", stored.get("batch", DEFAULT_BATCH) if batch is None else batch)
-    design = Design(simulate, dict(methods), statistics, seed, settings, archive is not None)
+    design = StudyDesign(simulate, dict(methods), statistics, seed, settings, archive is not None)
     cells = [Task(condition, method, range(0)) for condition in grid for method in methods]
     # Before a statistic has run, and changed anything that it holds.
     codes = code_of_statistics(design) if archive else {}
@@ -149,7 +149,7 @@ def load_study(path: str | os.PathLike[str]) -> Study:
 
 
 def _run(
-    work: Callable[[Design, Any], Any], design: Design, tasks: Iterable[Any], client: Any
+    work: Callable[[StudyDesign, Any], Any], design: StudyDesign, tasks: Iterable[Any], client: Any
 ) -> Iterator[tuple[Any, Any]]:
     """Each task with its result, as they come."""
     if client is None:

@@ -12,7 +12,7 @@ from jbayes.numerics import reach
 from jbayes.numerics.tracing import fingerprint
 from jbayes.results.draws import row_labels
 from jbayes.studies.building import build
-from jbayes.studies.design import Condition, Design
+from jbayes.studies.design import Condition, StudyDesign
 
 # A later stretch is looked at only while something is in doubt.
 _STRETCHES = (range(10), range(10, 100), range(100, 1000))
@@ -21,7 +21,7 @@ _STRETCHES = (range(10), range(10, 100), range(100, 1000))
 class Trial:
     """Every method on the first replicates of every condition."""
 
-    def __init__(self, design: Design, grid: list[Condition], count: int) -> None:
+    def __init__(self, design: StudyDesign, grid: list[Condition], count: int) -> None:
         self._design, self._grid, self._count = design, grid, count
         self._names, self._labels = set[str](), set[str]()
         names: set[str] = set()

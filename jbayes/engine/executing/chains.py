@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jbayes.engine.executing.chunk import Carry, Fixed, Kernel, Order, Output
+from jbayes.engine.executing.chunk import Carry, Kernel, Order, Output, ReadOnly
 from jbayes.engine.executing.layout import padded
 from jbayes.engine.executing.programs import Programs, Resident, as_arrays
 from jbayes.model.data import cast
@@ -57,7 +57,7 @@ class Chains:
         self.devices, self._resident = devices, resident
         self.workspace = Workspace.beside(devices[0], self._dtype)
         self._data = [leaf[self.rows] for leaf in self.programs.job.own_data]
-        self._own, self._fixed = Resident(self._dtype), dict[int, tuple[Kernel, Fixed]]()
+        self._own, self._fixed = Resident(self._dtype), dict[int, tuple[Kernel, ReadOnly]]()
 
     def with_programs(self, programs: Programs) -> "Chains":
         """Chains for the same data sets, in the same place, that have yet to start."""
@@ -200,12 +200,12 @@ class Chains:
         with precision(self._dtype):
             return jax.device_put(tree, self._device(tile))
 
-    def _read_by(self, tile: int) -> tuple[Kernel, Fixed]:
+    def _read_by(self, tile: int) -> tuple[Kernel, ReadOnly]:
         if tile not in self._fixed:
             device = self._device(tile)
             fixed = self._put((self._tile_keys[tile, 1], self.tuning), tile)
             kernel = self._resident.on(device, self.programs.kernel)
-            self._fixed[tile] = kernel, Fixed(self._own.on(device, self._data), *fixed)
+            self._fixed[tile] = kernel, ReadOnly(self._own.on(device, self._data), *fixed)
         return self._fixed[tile]
 
     def _call(

@@ -70,7 +70,7 @@ class Order(NamedTuple):
     accumulated: Array
 
 
-class Fixed(NamedTuple):
+class ReadOnly(NamedTuple):
     """What a call only reads, for each data set of the batch."""
 
     data: list[Array]
@@ -115,7 +115,7 @@ def start(kernel: Kernel, _: None, key_data: Array, theta: Array) -> Carry:
 
 
 def advance(
-    kernel: Kernel, order: Order, rows: Array, fixed: Fixed, carry: Carry, *, layout: "Layout"
+    kernel: Kernel, order: Order, rows: Array, fixed: ReadOnly, carry: Carry, *, layout: "Layout"
 ) -> tuple[Carry, Output]:
     """Carry out an order for some rows of a batch. Rows past its end are padding, and come last."""
     mover, size = _Mover(kernel, order, layout), layout.together
@@ -175,7 +175,7 @@ class _Mover:
         self._look = lifted(self._look_one, 0, 0, 0, None)
         self._keys = lifted(_keys_of_steps, 0, None)
 
-    def blank_output(self, fixed: Fixed, state: Tree) -> Output:
+    def blank_output(self, fixed: ReadOnly, state: Tree) -> Output:
         layout, iteration = self._layout, self._order.iteration
         counts = jax.eval_shape(self._step, fixed, state, fixed.key, self._clock(iteration))[1]
         _, records, watch = jax.eval_shape(self._look, fixed, state, counts, iteration)
@@ -190,7 +190,9 @@ class _Mover:
         budget = layout.buffer_bytes
         return Output(totals, buffers(records, budget), buffers(watch, budget // 2))
 
-    def run(self, fixed: Fixed, carry: Carry, output: Output, row: Array) -> tuple[Carry, Output]:
+    def run(
+        self, fixed: ReadOnly, carry: Carry, output: Output, row: Array
+    ) -> tuple[Carry, Output]:
         order, block = self._order, self._layout.block
         shape = (self._layout.together,) * (self._layout.together > 1) + (self._layout.width,)
         counts = {name: jnp.zeros(shape) for name in output.counts.names}
@@ -221,7 +223,7 @@ class _Mover:
             totals = _write(totals, counts[name], row, jnp.int32(index))
         return carry, Output(output.counts.replace(totals=totals), *buffers)
 
-    def _until_record(self, fixed: Fixed, state: Tree, counts: Tree, number: Array) -> Any:
+    def _until_record(self, fixed: ReadOnly, state: Tree, counts: Tree, number: Array) -> Any:
         def iterate(iteration: Array, pair: Any) -> Any:
             key = self._keys(fixed.key, iteration)
             state, info = self._step(fixed, pair[0], key, self._clock(iteration))
@@ -232,7 +234,7 @@ class _Mover:
         first = jnp.where(number == 0, order.iteration, stop - order.stride)
         return *jax.lax.fori_loop(first, stop, iterate, (state, counts)), stop
 
-    def _block(self, fixed: Fixed, state: Tree, counts: Tree, number: Array) -> Any:
+    def _block(self, fixed: ReadOnly, state: Tree, counts: Tree, number: Array) -> Any:
         """A fixed number of iterations, of which those outside the order change nothing."""
         order, block, unroll = self._order, self._layout.block, self._layout.unroll
         iterations = self._first_of_blocks() + number * block + jnp.arange(block, dtype=jnp.int32)
@@ -278,7 +280,7 @@ class _Mover:
         count = self._order.accumulated + record + 1
         return {name: own.add(values[name], count) for name, own in moments.items()}
 
-    def _step_one(self, fixed: Fixed, state: Tree, key_data: Array, clock: Clock) -> Any:
+    def _step_one(self, fixed: ReadOnly, state: Tree, key_data: Array, clock: Clock) -> Any:
         kernel, key = self._kernel.given(fixed.data), bits.as_key(key_data)
         new, info = kernel.sampler.step(key, state, kernel.target, fixed.tuning, clock)
         if (height := rough_log_density_of(new)) is not None:
@@ -287,7 +289,7 @@ class _Mover:
         counts = {name: jnp.broadcast_to(jnp.asarray(x, float), width) for name, x in info.items()}
         return jax.tree.map(lambda x, old: x.astype(old.dtype), new, state), counts
 
-    def _look_one(self, fixed: Fixed, state: Tree, counts: Values, stop: Array) -> Any:
+    def _look_one(self, fixed: ReadOnly, state: Tree, counts: Values, stop: Array) -> Any:
         kernel = self._kernel.given(fixed.data)
         key = bits.fold_in(bits.as_key(fixed.key), 2 * stop.astype(jnp.uint32) + 1)
         values = quantities(kernel, key, state)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jbayes.engine.executing import chunk
-from jbayes.engine.executing.chunk import Carry, Fixed, Kernel, Order
+from jbayes.engine.executing.chunk import Carry, Kernel, Order, ReadOnly
 from jbayes.engine.executing.density_checks import lanes_disagree
 from jbayes.model.data import cast
 from jbayes.numerics.programs import Compiled, bytes_of, compiled, precision, shapes_of
@@ -76,7 +76,7 @@ class Programs:
     def advance(self, device: Any) -> Compiled:
         if device not in self._advance:
             order = as_arrays(Order(0, 0, 0, 0, 0, 0.0, 0), self.job.dtype)
-            fixed = Fixed(self.own_data, self._keys, self.tuning)
+            fixed = ReadOnly(self.own_data, self._keys, self.tuning)
             self._advance[device] = compiled(
                 chunk.advance,
                 (self.kernel, order, np.zeros(self.layout.per_call, np.int32), fixed, self.carry),

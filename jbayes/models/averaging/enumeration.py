@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jbayes.models.averaging.space import LEAST_PIVOT, Findings, ModelSpace, over_df
+from jbayes.models.averaging.space import LEAST_PIVOT, ModelSpace, SearchResult, over_df
 from jbayes.numerics.threads import in_parallel
 
 # A subtree's largest level should fit in a core's cache, and the tree above it in 2 GB.
@@ -51,7 +51,7 @@ def trunk_depth(widths: Sequence[int]) -> int | None:
     return None
 
 
-def enumerate_models(space: ModelSpace, best: int) -> Findings:
+def enumerate_models(space: ModelSpace, best: int) -> SearchResult:
     tree = _Tree(space)
     parts = in_parallel(lambda node: tree.subtree(node, best), range(2**tree.depth))
     peaks = np.array([part.peak for part in parts])
@@ -78,7 +78,7 @@ def enumerate_models(space: ModelSpace, best: int) -> Findings:
     remarks = [f"All {2 ** len(space.widths):,} models were enumerated."]
     if excluded:
         remarks.append(f"{excluded:,} have collinear columns or too few rows, and get no weight.")
-    return Findings(
+    return SearchResult(
         inclusion=np.minimum(np.r_[upper, shares @ [part.inclusion for part in parts]], 1),
         sizes=shares @ [part.sizes for part in parts],
         mean=-sums.first[:-1, 0],

@@ -11,8 +11,8 @@ from jbayes.inference.fit import Fit
 from jbayes.inputs.formulas import Design
 from jbayes.model.model import Model
 from jbayes.model.supports import real
-from jbayes.models.averaging.scores import Estimated, Mixed
-from jbayes.models.averaging.space import Findings, ModelSpace
+from jbayes.models.averaging.scores import Estimated, IntegratedG
+from jbayes.models.averaging.space import ModelSpace, SearchResult
 from jbayes.models.exact import generator_of, independent_fit, row_labels, table_of
 from jbayes.numerics.mixtures import InBlocks
 
@@ -55,7 +55,7 @@ class Average:
         terms: list[str],
         space: ModelSpace,
         scale: Scale,
-        found: Findings,
+        found: SearchResult,
         model_prior: str,
     ) -> None:
         self._design, self._terms, self._space = design, terms, space
@@ -142,7 +142,7 @@ class Average:
 
     def __repr__(self) -> str:
         score, table = self._space.score, self.summary()
-        g = f"g ~ {score.mixing}" if isinstance(score, Mixed) else f"g = {score.g:g}"
+        g = f"g ~ {score.mixing}" if isinstance(score, IntegratedG) else f"g = {score.g:g}"
         if isinstance(score, Estimated):
             g = "g estimated for each model"
         lines = [

@@ -52,7 +52,7 @@ class Estimated(Fixed):
         return xp.maximum(f_ratio - 1, 0.0)
 
 
-class Mixed(Record):
+class IntegratedG(Record):
     """Integrals over g, tabulated once for each width and interpolated by cubics."""
 
     df: Array
@@ -61,7 +61,7 @@ class Mixed(Record):
     tables: tuple[Array, Array, Array]
 
     @staticmethod
-    def tabulate(df: float, mixing: Mixing, widest: int, least_unexplained: float) -> "Mixed":
+    def tabulate(df: float, mixing: Mixing, widest: int, least_unexplained: float) -> "IntegratedG":
         intervals = int(np.log1p(-df * math.log(least_unexplained) / 4) / _SPACING) + 2
         depth = np.expm1(np.arange(-1, intervals + 2) * _SPACING) * 4 / df
         values = np.zeros((3, widest + 1, len(depth)))
@@ -75,7 +75,7 @@ class Mixed(Record):
         values[0, 0] = -df / 2 * depth
         windows = np.lib.stride_tricks.sliding_window_view(values, 4, axis=-1)
         first, second, third = np.ascontiguousarray(np.moveaxis(windows @ _CUBIC.T, -1, 1))
-        return Mixed(df, mixing, (first, second, third))
+        return IntegratedG(df, mixing, (first, second, third))
 
     def log_factor(self, width: Array, unexplained: Array, xp: Any = np) -> Array:
         depth = -xp.log(unexplained)
@@ -101,13 +101,13 @@ class Mixed(Record):
         return [a + x * (b + x * (c + x * d)) for a, b, c, d in cubics]
 
 
-Score = Fixed | Mixed
+Score = Fixed | IntegratedG
 
 
 def score_of(prior: priors.Zellner, rows: int, df: int, widest: int, least: float) -> Score:
     """`least` is a lower bound on 1 − R² over all models."""
     if mixing := Mixing.of(prior, rows):
-        return Mixed.tabulate(float(df), mixing, widest, max(least, LEAST_UNEXPLAINED))
+        return IntegratedG.tabulate(float(df), mixing, widest, max(least, LEAST_UNEXPLAINED))
     if isinstance(prior, priors.G):
         return Fixed(float(df), float(prior.g or rows))
     return Estimated(float(df), 0.0)

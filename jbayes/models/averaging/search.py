@@ -11,7 +11,7 @@ from jbayes.errors import ConvergenceWarning
 from jbayes.inference.sample import sample
 from jbayes.model.model import Model
 from jbayes.model.supports import integer
-from jbayes.models.averaging.space import Findings, ModelSpace, over_df
+from jbayes.models.averaging.space import ModelSpace, SearchResult, over_df
 from jbayes.models.averaging.walk import ModelWalk
 
 _WARMUP, _FIRST_DRAWS = 6, 16
@@ -26,7 +26,7 @@ def search_models(
     tolerance: float,
     max_time: float,
     **settings: Any,
-) -> Findings:
+) -> SearchResult:
     """Runs until every inclusion probability has a Monte Carlo error below `tolerance`."""
     began, names = time.perf_counter(), ("included", "inclusion")
     model = Model(
@@ -65,7 +65,7 @@ def search_models(
     )
 
 
-def _from_visits(space: ModelSpace, visits: np.ndarray, best: int) -> Findings:
+def _from_visits(space: ModelSpace, visits: np.ndarray, best: int) -> SearchResult:
     packed = np.ascontiguousarray(np.packbits(visits, axis=1))
     keys = packed.view(f"V{packed.shape[1]}").ravel()
     _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
@@ -86,7 +86,7 @@ def _from_visits(space: ModelSpace, visits: np.ndarray, best: int) -> Findings:
     order = np.argsort(-logs)
     # Models met once or twice were met by luck, so their frequency overstates their mass.
     anchors = order[: np.clip((counts > 5).sum(), 1, _ANCHORS)]
-    return Findings(
+    return SearchResult(
         inclusion=shares @ models,
         sizes=np.bincount(models.sum(1), shares, models.shape[1] + 1),
         mean=mean,

@@ -70,7 +70,7 @@ class Solved(NamedTuple):
     unexplained: np.ndarray
 
 
-class Findings(NamedTuple):
+class SearchResult(NamedTuple):
     """What a search of the space gives, on its standardised scale."""
 
     inclusion: np.ndarray

@@ -16,7 +16,7 @@ from jbayes.models.multilevel.terms import UNSEEN, Rows
 _SOLVES_AT_ONCE = 128
 
 
-class Normal(NamedTuple):
+class NormalEffects(NamedTuple):
     mean: Any
     sd: Any
 
@@ -58,15 +58,15 @@ class Blup(Exact):
         self._solution = self._factor.solve(information)
         self._squares -= self._solution @ information
 
-    def marginals(self) -> dict[str, Normal]:
+    def marginals(self) -> dict[str, NormalEffects]:
         return self._marginals
 
-    def contrast(self, name: str, first: int, second: int) -> Normal:
+    def contrast(self, name: str, first: int, second: int) -> NormalEffects:
         """The law of one entry of a quantity less another."""
         matrix = self._maps[name][0]
         return self._law(matrix[[first]] - matrix[[second]], 0.0, 0.0)
 
-    def predictive(self, new: Any) -> Normal:
+    def predictive(self, new: Any) -> NormalEffects:
         data = self.model.data if new is None else self.model.data_for(new)
         return self._law(*self._response(data["rows"]))
 
@@ -98,7 +98,7 @@ class Blup(Exact):
         }
 
     @functools.cached_property
-    def _marginals(self) -> dict[str, Normal]:
+    def _marginals(self) -> dict[str, NormalEffects]:
         return {name: self._law(*parts) for name, parts in self._maps.items()}
 
     @functools.cached_property
@@ -136,13 +136,13 @@ class Blup(Exact):
         identity = sparse.eye_array(self._equations.size, format="csr")
         return sparse.csr_array(matrix) @ identity[self._parts[part]]
 
-    def _law(self, matrix: Any, offset: Any, own: Any) -> Normal:
+    def _law(self, matrix: Any, offset: Any, own: Any) -> NormalEffects:
         variances = []
         for start in range(0, matrix.shape[0], _SOLVES_AT_ONCE):
             columns = self._turned(matrix[start : start + _SOLVES_AT_ONCE].toarray().T, back=True)
             variances.append((columns * self._factor.solve(columns)).sum(0))
         mean = offset + matrix @ self._turned(self._solution.copy())
-        return Normal(mean, np.sqrt(own + np.concatenate(variances)))
+        return NormalEffects(mean, np.sqrt(own + np.concatenate(variances)))
 
     def _transposed(self, matrix: Any, weights: np.ndarray) -> np.ndarray:
         return self._turned(matrix.T @ weights.T, back=True)

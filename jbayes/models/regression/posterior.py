@@ -8,7 +8,7 @@ import numpy as np
 
 from jbayes.errors import InputError, listing
 from jbayes.model.labels import in_label_order
-from jbayes.models.exact import Exact, Marginal, row_labels, table_of
+from jbayes.models.exact import Exact, MarginalLaw, row_labels, table_of
 from jbayes.models.regression.canonical import LOG_2PI, Canonical
 from jbayes.models.regression.reduction import columns_of
 from jbayes.numerics.mixtures import InBlocks, LogGrid, RootInverseGammaMixture, StudentMixture
@@ -73,7 +73,7 @@ class LinearPosterior(Exact):
             raise InputError("Only a prior with one g has one shrinkage factor.")
         return float(self._weights @ (1 / self._precision[:, -1]))
 
-    def marginals(self) -> Mapping[str, Marginal]:
+    def marginals(self) -> Mapping[str, MarginalLaw]:
         form, data = self._form, self.model.data
         laws: dict[str, Any] = {"beta": self._law(np.eye(len(form.gain)))}
         if form.scaled:
@@ -84,7 +84,7 @@ class LinearPosterior(Exact):
             laws["y_missing"] = self._law(data["X_missing"], noise=1)
         return laws
 
-    def predictive(self, new: Any) -> Marginal:
+    def predictive(self, new: Any) -> MarginalLaw:
         return self._law(self._rows(new), noise=1)
 
     def predict(self, new: Any = None, prob: float = 0.95) -> "pd.DataFrame":
@@ -133,7 +133,7 @@ class LinearPosterior(Exact):
         mean, precision, squares = form.given(strength)
         return mean, precision, form.rate + squares / 2
 
-    def _law(self, X: np.ndarray, offset: Any = 0.0, noise: int = 0) -> Marginal:
+    def _law(self, X: np.ndarray, offset: Any = 0.0, noise: int = 0) -> MarginalLaw:
         if len(X) <= _FEW_ROWS:
             return self._block(X, offset, noise)
         offset = np.broadcast_to(offset, len(X))
