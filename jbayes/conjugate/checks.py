@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes.errors import InputError, as_floats, is_count
+from jbayes.numerics import compat
 from jbayes.numerics.records import Array
 
 _RULES: dict[str, Callable[[Any], Any]] = {
@@ -23,7 +24,7 @@ COUNT = "a count (0, 1, 2, ...)"
 
 
 def traced(*values: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+    return any(compat.is_tracer(leaf) for leaf in jax.tree.leaves(values))
 
 
 def checked(name: str, value: Any, rule: str = "finite", like: Any = None) -> Array:

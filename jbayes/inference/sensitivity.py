@@ -12,7 +12,7 @@ import numpy as np
 from jbayes.errors import InputError, known_names, listing
 from jbayes.inference.edges import refuse_a_bound, refuse_a_jump
 from jbayes.inference.fit import Fit
-from jbayes.inference.mapping import DrawMap, Estimate, flattened, of_draw
+from jbayes.inference.mapping import DrawMap, Estimate, flattened, following, of_draw
 from jbayes.inference.prediction import MOST_NUMBERS, part_of
 from jbayes.model.model import Model
 from jbayes.numerics.records import Array, Tree, Values
@@ -109,7 +109,8 @@ def sensitivity(fit: Fit, wrt: str | Sequence[str], of: Any = None) -> Estimate:
     for name in names:
         refuse_a_bound(name, functools.partial(density_at, name), alpha[name])
         refuse_a_jump(name, functools.partial(along, name), min(count, _LINES))
-    mapped = DrawMap("log_density", terms, few, both)
+    with following(draws):
+        mapped = DrawMap("log_density", terms, few, both)
     draws = draws.thinned(math.ceil(mapped.size * draws.chains * draws.length / MOST_NUMBERS))
     found, scores = mapped(flattened(draws))
     if not np.isfinite(scores).all():

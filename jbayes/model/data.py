@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jbayes.errors import InputError, listing
+from jbayes.numerics import compat
 from jbayes.numerics.records import Tree
 
 _LARGEST_COPY = 2**27
@@ -36,7 +37,7 @@ def cast(tree: Tree, dtype: Any) -> Tree:
     """Floats in `dtype`. With float32, integers are 32 bits wide too, as JAX will have them."""
 
     def convert(leaf: Any) -> Any:
-        if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf.dtype, np.dtype):
+        if compat.is_tracer(leaf) or not isinstance(leaf.dtype, np.dtype):
             return leaf
         if leaf.dtype.kind == "f" and leaf.dtype != dtype:
             return np.asarray(leaf, dtype)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.experimental import checkify
 
 from jbayes.model.lookups import Guard, Origin, Report, has_lookup
+from jbayes.numerics import compat
 from jbayes.numerics.programs import compiled, to_host
 from jbayes.numerics.records import Array, Tree
 from jbayes.numerics.tracing import Program, Traced
@@ -132,4 +133,4 @@ def _evaluate(jaxpr: Any, function: Traced, key: Array, data: list[Array]) -> li
         else:
             uniform = jax.random.uniform(jax.random.fold_in(key, number), shape, float, 0.1, 0.9)
             values.append((uniform if dtype.kind == "f" else uniform > 0.5).astype(dtype))
-    return jax.core.eval_jaxpr(jaxpr, function.captured, *values, *data)
+    return compat.evaluate_jaxpr(jaxpr, function.captured, *values, *data)

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jbayes.errors import InputError
 from jbayes.model.probes import Readings
+from jbayes.numerics import compat
 from jbayes.numerics.programs import precision
 from jbayes.numerics.records import Tree
 from jbayes.numerics.tracing import Traced, fingerprint
@@ -52,7 +52,7 @@ class Kept:
         self.require_intact()
         return self.traced(*fitted)
 
-    @jax.core.eval_context()  # A caller may be tracing.
+    @compat.outside_any_trace()  # A caller may be tracing.
     def require_intact(self) -> None:
         """Refuse if something has changed that the trace refers to but could not copy."""
         arrays = self.traced.program.outside.arrays
@@ -64,7 +64,7 @@ class Kept:
                 f"under jax.jit, which a fit cannot keep. {_REMEDY}"
             )
 
-    @jax.core.eval_context()
+    @compat.outside_any_trace()
     def require_unchanged(self) -> None:
         """Refuse unless the Python function still does what the trace does."""
         self.require_intact()

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
-from jax.extend import core
 
+from jbayes.numerics import compat
 from jbayes.numerics.records import Array
 
 _FAULT = "entry {} of an axis of length {}"
@@ -77,7 +77,7 @@ class Guard:
         alike: dict[tuple[Rule, Any], list[Any]] = {}
 
         def origin(v: Any) -> Origin:
-            return Origin.CODE if isinstance(v, core.Literal) else origins.get(v, Origin.CODE)
+            return Origin.CODE if compat.is_literal(v) else origins.get(v, Origin.CODE)
 
         def guarded(index: Any, rule: Rule) -> Any:
             self.count += 1
@@ -200,7 +200,7 @@ def _wrap(equation: Any, makers: dict[Any, Any], inside: str) -> tuple[Any, int]
         return None
 
     def with_constant(v: Any, operation: str) -> tuple[Any, Any]:
-        maker = None if isinstance(v, core.Literal) else makers.get(v)
+        maker = None if compat.is_literal(v) else makers.get(v)
         if maker is None or maker.primitive.name != operation:
             return None, None
         return maker.invars[0], getattr(maker.invars[-1], "val", None)
@@ -208,7 +208,7 @@ def _wrap(equation: Any, makers: dict[Any, Any], inside: str) -> tuple[Any, int]
     test, index, shifted = (equation.invars[i] for i in ((0, 2, 1) if in_take else (0, 1, 2)))
     (tested, zero), (base, length) = with_constant(test, "lt"), with_constant(shifted, "add")
     # For a NumPy index, newer JAX makes the comparison while it traces.
-    foregone = not any(isinstance(v, core.Literal) or v in makers for v in (test, index))
+    foregone = not any(compat.is_literal(v) or v in makers for v in (test, index))
     if not (foregone or (tested is index and zero == 0)) or not length:
         return None
     same = base is index or with_constant(base, "convert_element_type")[0] is index

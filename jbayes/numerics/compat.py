@@ -1,4 +1,4 @@
-"""All that depends on JAX's version or its internals. Nothing here runs at import.
+"""All that depends on JAX's version or its internals. Nothing here starts a backend at import.
 
 Where an internal has gone, the caller takes a slower path that needs none.
 """
@@ -10,7 +10,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
+JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
 # XLA's default command buffers leave out loops, so the host reads every condition from the card.
 GPU_LOOP_OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE"
@@ -83,21 +85,35 @@ def triton_options() -> dict[str, Any]:
     return {"compiler_params": triton.CompilerParams(num_warps=1)}
 
 
-def evaluate_equation(equation: Any, variables: Sequence[Any], *values: Any) -> list[Any]:
-    """One equation of a jaxpr, given the values of its distinct input variables."""
-    from jax.extend import core
-
+def jaxpr_of(equation: Any, variables: Sequence[Any] | None = None) -> Any:
+    """One equation alone. It takes `variables`, or else a value for each of its inputs."""
+    if variables is None:
+        variables = [core.Var(v.aval) for v in equation.invars]
+        equation = equation.replace(invars=variables)
     source = jax.api_util.debug_info("equation", lambda: None, (), {})
     source = source._replace(arg_names=None, result_paths=None)
     outputs = [core.Var(v.aval) for v in equation.outvars]
     alone = [equation.replace(outvars=outputs)]
-    return evaluate_jaxpr(
-        core.Jaxpr([], variables, outputs, alone, equation.effects, source), [], *values
-    )
+    return core.Jaxpr([], variables, outputs, alone, equation.effects, source)
+
+
+def inputs_needed(jaxpr: Any, wanted: Sequence[bool]) -> list[bool]:
+    from jax.interpreters.partial_eval import dce_jaxpr
+
+    return dce_jaxpr(jaxpr, wanted)[1]
 
 
 def evaluate_jaxpr(jaxpr: Any, constants: Sequence[Any], *values: Any) -> list[Any]:
     return jax.core.eval_jaxpr(jaxpr, constants, *values)
+
+
+def is_tracer(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def outside_any_trace() -> Any:
+    """A context, or a decorator, in which JAX computes at once though a caller is tracing."""
+    return jax.core.eval_context()
 
 
 def is_literal(atom: Any) -> bool:

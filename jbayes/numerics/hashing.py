@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
-from jbayes.numerics.staleness import JAX, JAXPRS, is_fixed, source_of
+from jbayes.numerics import compat
+from jbayes.numerics.staleness import JAX, is_fixed, source_of
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 # Bookkeeping of `jit` that is slow to print and does not change the result.
@@ -37,7 +37,7 @@ class Hash:
 
         def add(variables: Any) -> None:
             for v in variables:
-                if isinstance(v, core.Literal):
+                if compat.is_literal(v):
                     self.add(np.asarray(v.val, v.aval.dtype))
                 else:
                     number = numbers.setdefault(v, len(numbers))
@@ -51,11 +51,11 @@ class Hash:
                     self.add(value)
             add([*equation.invars, *equation.outvars])
             if self._order and _has_users_rule(equation):
-                self._add_inner(_derivative(equation, jaxpr), self._order - 1)
+                self._add_inner(_derivative(equation), self._order - 1)
         add(jaxpr.outvars)
 
     def add(self, value: Any) -> None:
-        if isinstance(value, JAXPRS):
+        if isinstance(value, compat.JAXPRS):
             self._add_inner(value, self._order)
         elif type(value) in (tuple, list):
             self.sha.update(b"(")
@@ -106,24 +106,17 @@ def _has_users_rule(equation: Any) -> bool:
     )
 
 
-def _derivative(equation: Any, around: Any) -> Any:
+def _derivative(equation: Any) -> Any:
     """The jaxpr of an equation's custom derivative; None if the rule cannot be traced."""
-    inputs = [core.Var(v.aval) for v in equation.invars]
-    alone = core.Jaxpr(
-        [],
-        inputs,
-        equation.outvars,
-        [equation.replace(invars=inputs)],
-        equation.effects,
-        around.debug_info.with_unknown_names(),
-    )
+    alone = compat.jaxpr_of(equation)
+    inputs = alone.invars
     first = equation.params["num_consts"]
     floats = [i for i, v in enumerate(inputs) if jnp.issubdtype(v.aval.dtype, jnp.inexact)]
     moving = [i for i in floats if i >= first]
 
     def derivative(*values: Any) -> Any:
         def call(moved: dict[int, Any]) -> list[Any]:
-            results = jax.core.eval_jaxpr(alone, [], *(dict(enumerate(values)) | moved).values())
+            results = compat.evaluate_jaxpr(alone, [], *(dict(enumerate(values)) | moved).values())
             return [x for x in results if jnp.issubdtype(x.dtype, jnp.inexact)]
 
         point = {i: values[i] for i in moving}

@@ -152,7 +152,7 @@ def _through_vmap(equation: Any, inputs: Sequence[Array]) -> list[Array]:
     }
     axes = [-1 if full[v].shape[-1] > 1 else None for v in variables]
     args = [full[v] if axis else full[v][..., 0] for v, axis in zip(variables, axes, strict=True)]
-    run = functools.partial(compat.evaluate_equation, equation, variables)
+    run = functools.partial(compat.evaluate_jaxpr, compat.jaxpr_of(equation, variables), [])
     return jax.vmap(run, axes, -1)(*args) if any(axes) else [_shared(x) for x in run(*args)]
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jbayes.numerics import compat
+
 # Their functions are taken by name, since nobody edits them between two calls.
 _LIBRARIES = sys.stdlib_module_names | {
     *("jbayes", "jax", "jaxlib", "numpyro", "optax", "numpy", "scipy", "pandas", "formulaic"),
@@ -103,7 +105,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, types.CodeType):
         return _hash_of(value)
     if isinstance(value, np.ndarray | np.generic | jax.Array):
-        if isinstance(value, jax.core.Tracer):
+        if compat.is_tracer(value):
             return "a tracer"
         if isinstance(value, jax.Array) and not isinstance(value.dtype, np.dtype):
             value = jax.random.key_data(value)

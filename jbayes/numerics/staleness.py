@@ -11,11 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.extend import core
 
-from jbayes.numerics import reach
+from jbayes.numerics import compat, reach
 
-JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
 # Their code reads no setting of a user's.
 JAX = f"{Path(jax.__file__).parent.as_posix()}/_src/"
 _JBAYES = f"{Path(__file__).parents[1].as_posix()}/"
@@ -38,7 +36,7 @@ _verdicts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 def inner_jaxprs(equation: Any) -> Iterator[Any]:
     for value in equation.params.values():
         for inner in value if type(value) is tuple else (value,):
-            if isinstance(inner, JAXPRS):
+            if isinstance(inner, compat.JAXPRS):
                 yield inner
 
 

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend import core
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from jbayes.model import checks
 from jbayes.model.numpyro_bridge.arguments import flat, nested
+from jbayes.numerics import compat
 from jbayes.numerics.programs import compiled, to_host
 from jbayes.numerics.records import Array, Tree, Values
 from jbayes.numerics.tracing import Traced, key_shape
@@ -55,29 +54,27 @@ def inputs_of(function: Callable[[Array, Values, Tree], Tree], values: Values, d
         # Within a trace, this tells apart two arrays that happen to be equal.
         found[v] = frozenset([constant(array), Input("copy", (np.size(array), place))])
     for equation in jaxpr.eqns:
-        for result, operands in zip(equation.outvars, _operands(jaxpr, equation), strict=True):
+        for result, operands in zip(equation.outvars, _operands(equation), strict=True):
             found[result] = frozenset().union(*(found[v] for v in operands))
     results = [
-        frozenset([constant(np.asarray(v.val))]) if isinstance(v, core.Literal) else found[v]
+        frozenset([constant(np.asarray(v.val))]) if compat.is_literal(v) else found[v]
         for v in jaxpr.outvars
     ]
     return jax.tree.structure(traced.program.results).unflatten(results)
 
 
-def _operands(jaxpr: Any, equation: Any) -> list[list[Any]]:
+def _operands(equation: Any) -> list[list[Any]]:
     """Those that each result needs. For a loop or a call, JAX finds them."""
-    operands = list(dict.fromkeys(v for v in equation.invars if not isinstance(v, core.Literal)))
+    operands = list(dict.fromkeys(v for v in equation.invars if not compat.is_literal(v)))
     if len(equation.outvars) == 1:
         return [operands]
-    alone = core.Jaxpr(
-        [],
-        operands,
-        equation.outvars,
-        [equation],
-        debug_info=jaxpr.debug_info._replace(arg_names=None, result_paths=None),
-    )
+    alone = compat.jaxpr_of(equation, operands)
     return [
-        [v for v, used in zip(operands, dce_jaxpr(alone, wanted.tolist())[1], strict=True) if used]
+        [
+            v
+            for v, used in zip(operands, compat.inputs_needed(alone, wanted.tolist()), strict=True)
+            if used
+        ]
         for wanted in np.eye(len(equation.outvars), dtype=bool)
     ]
 

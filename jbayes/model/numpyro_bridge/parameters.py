@@ -14,6 +14,7 @@ from jbayes.model.numpyro_bridge import dependence, sites
 from jbayes.model.numpyro_bridge.sites import Body, Site
 from jbayes.model.space import Dependent
 from jbayes.model.supports import Support
+from jbayes.numerics import compat
 from jbayes.numerics.records import Array, Tree, Values
 from jbayes.numerics.tracing import Traced, trace
 
@@ -44,7 +45,7 @@ def declared(model: Body, name: str, site: Site) -> Support:
             "values in one order and returns them in the other. Reverse the inputs instead."
         )
     support = _of(site)
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(support)):
+    if not any(compat.is_tracer(leaf) for leaf in jax.tree.leaves(support)):
         return support
     like = jax.tree.map(lambda leaf: np.zeros(np.shape(leaf)), support)
     return Dependent(support.shape, like, functools.partial(_resolved, model, name))

@@ -16,6 +16,7 @@ from numpyro.distributions import constraints
 from jbayes.errors import InputError, listing
 from jbayes.model import supports
 from jbayes.model.sited import numpyro_turn
+from jbayes.numerics import compat
 from jbayes.numerics.records import Array, Tree, Values
 
 Site = dict[str, Any]
@@ -229,7 +230,7 @@ def is_possible(law: Any, value: Array) -> Array:
         return True
     # validate_args=False is how one asks for fractional counts, or a value on a fixed bound.
     waived = distributions.Distribution._validate_args and not law._validate_args
-    moves = any(isinstance(bound, jax.core.Tracer) for bound in jax.tree.leaves(support))
+    moves = any(compat.is_tracer(bound) for bound in jax.tree.leaves(support))
     return True if waived and (support.is_discrete or not moves) else support(jnp.asarray(value))
 
 
