@@ -194,3 +194,18 @@ def test_the_command_line_takes_each_declaration(tmp_path, capsys):
     assert main(command) == 0
     slope = pd.read_csv(tmp_path / "out.csv", index_col=0)["mean"]["beta[x]"]
     np.testing.assert_allclose(slope, np.polyfit(TRIAL.x, TRIAL.y, 1)[0])
+
+
+@pytest.mark.parametrize("label", ["All sites", "UK", ""])
+def test_a_first_row_of_totals_under_any_label(tmp_path, label):
+    with pytest.raises(jb.InputError, match="line 2 looks like a total"):
+        read(tmp_path, TEXT.replace("\n", f"\n{label},{SUMS}\n", 1))
+
+
+@pytest.mark.parametrize("mark", ['"', "''", "”", "Ditto", "do."])
+def test_a_ditto_mark_is_no_level(mark):
+    table = TRIAL.assign(site=["north", mark, mark, "south", mark, mark] * 2)
+    for build, formula in (jb.models.linear, "y ~ site"), (jb.models.mixed, "y ~ (1 | site)"):
+        with pytest.raises(jb.InputError, match="ditto mark"):
+            build(formula, table)
+    assert jb.models.linear("y ~ C(site)", table).size == 4

@@ -254,3 +254,18 @@ def test_a_format_2_study_takes_more_replicates(tmp_path, name):
     script, stored = SAMPLED if name == "study" else CLOSED_FORM, jb.load_study(folder).table
     table = run(script, folder).table
     assert len(table) == 2 * len(stored) and table[: len(stored)].equals(stored)
+
+
+def test_conditions_that_the_grid_leaves_out_are_checked_too(tmp_path):
+    def study(n, sd):
+        def simulate(rng, n):
+            return rng.normal(0, sd, n), {"sigma": sd}
+
+        methods = {"exact": lambda data, n: jb.models.linear("y ~ 1", {"y": data})}
+        return jb.study(simulate, methods, {"n": [n]}, 5, path=tmp_path, seed=1)
+
+    study(10, 1.0)
+    with pytest.raises(jb.InputError, match=r"'n': 10.*difference"):
+        study(20, 2.0)
+    study(20, 1.0)
+    assert set(jb.load_study(tmp_path).table["n"]) == {10, 20}

@@ -127,7 +127,7 @@ def test_a_built_in_model_takes_last_digits_but_no_other_prior(tmp_path, family)
             return jb.models.mixed("y ~ year + (1 | group)", table, beta_prior=prior)
         return jb.models.glm("count ~ year", table, "poisson", beta_prior=prior)
 
-    stored = identity.identity_of_model(build(table), "float64", None)
+    stored = identity.identity_of_model(build(table), None)
     rounded = table.assign(year=table["year"] * (1 + 4e-16 * (table.index % 3 - 1)))
     identity.require_same_model(stored, build(rounded), "The run", None)
     with pytest.raises(jb.InputError, match="data"):
@@ -174,3 +174,14 @@ def test_format_1_code_without_densities_is_judged_by_its_hash(tmp_path):
     edited = jb.Model(lambda p, c: -((p["x"] + c) ** 2 + p["y"] ** 2) / 2, params, 3.0)
     with pytest.raises(jb.InputError, match="model's code"):
         jb.load(shutil.copy(STORED / "fit.nc", tmp_path), edited)
+
+
+def test_a_float32_fit_sees_an_edit_below_its_own_digits(tmp_path):
+    def build(shift):
+        y = 1e6 + np.random.default_rng(0).normal(0, 0.05, 20) + shift
+        return jb.models.linear("y ~ x", {"x": np.arange(20.0), "y": y})
+
+    jb.sample(build(0), dtype="float32", **SHORT).save(tmp_path / "fit.nc")
+    assert jb.load(tmp_path / "fit.nc", build(0)).extend(4).draws["sigma"].shape == (4, 24)
+    with pytest.raises(jb.InputError, match="difference in the data"):
+        jb.load(tmp_path / "fit.nc", build(0.03))

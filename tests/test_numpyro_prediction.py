@@ -76,6 +76,11 @@ def test_a_forecast_goes_on_from_the_history(fn):
     assert_normal(fit.predict({"future": 3, "y": [0, 0, -8]}).draws["ahead"], [-4, -2, -1], sd)
 
 
+def test_a_history_that_is_padded_with_nan_is_a_problem():
+    with pytest.warns(jb.ConvergenceWarning, match="predictions of y are NaN"):
+        assert not at(under_condition, HISTORY, b=0.5).predict({"y": [1, np.nan, np.nan]}).converged
+
+
 @slow
 def test_a_series_is_replicated_or_predicted_a_step_ahead():
     fit, sd = at(under_condition, HISTORY, b=0.5), np.sqrt([1, 1.25, 1.3125])

@@ -20,7 +20,7 @@ from jbayes.numerics.records import Array, Tree, Values
 _POINTS, _SPACING = 16, 16
 # The sd of the log density's error. It bounds the error of a posterior mean, in posterior sds.
 _LOG_DENSITY_ERROR = 0.05
-_REMEDY = 'Centre and scale the data and the parameters, or use dtype="float64".'
+_REMEDY = 'Centre and scale the data and the parameters, pass an init near the mode, or use dtype="float64".'
 
 
 def unresolved(chains: Chains, rows: np.ndarray, state: RunState) -> dict[int, str]:

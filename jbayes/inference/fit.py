@@ -18,6 +18,7 @@ from jbayes.model.labels import check_labels, labels_of
 from jbayes.model.model import Model
 from jbayes.model.space import check_name
 from jbayes.results import netcdf, plots, tables, verdict
+from jbayes.results.advice import SENTENCES
 from jbayes.results.draws import Draws, for_users, from_users
 from jbayes.results.verdict import Verdict
 from jbayes.samplers.protocol import Sampler
@@ -301,7 +302,7 @@ class Fit:
         if self._outcome.job is None:
             raise InputError(
                 "Only a run of jb.sample can be extended, and a loaded one needs its code back: "
-                "jb.load(path, model=model, sampler=sampler)."
+                "jb.load(path, model=model, sampler=sampler). For one of many, use fits.extend."
             )
         (part,) = outcomes.extend(self._outcome, draws, progress)
         return Fit(part.outcome, self.model).warned()
@@ -361,6 +362,8 @@ class Fit:
             check_name("The result", name)
         draws = Draws(values, self._draws.groups)
         own = verdict.judge(draws)[0] if judged else Verdict()
+        if not judged and (undefined := [n for n, x in values.items() if np.isnan(x).any()]):
+            own.failures["undefined"] = SENTENCES["undefined"].format(names=listing(undefined))
         own.failures |= self.raw_verdict.failures
         about = {"source": f"{draws.chains:,} × {draws.length:,} {source}"}
         return Fit(Outcome(draws, [own], about)).warned()

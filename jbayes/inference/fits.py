@@ -43,10 +43,11 @@ class Fits:
     def raw(self) -> Draws:
         """The stored draws alone, in the library's own layout."""
         first = self._outcome(0).draws
+        ours = {name: first.shapes[name] for name in first.values}
         for places, outcome in self._parts:
-            theirs = outcome.draws.shapes
-            if differ := [n for n in theirs | first.shapes if theirs.get(n) != first.shapes.get(n)]:
-                one, other = (x.get(differ[0], "none") for x in (first.shapes, theirs))
+            theirs = {name: outcome.draws.shapes[name] for name in outcome.draws.values}
+            if differ := [n for n in theirs | ours if theirs.get(n) != ours.get(n)]:
+                one, other = (x.get(differ[0], "none") for x in (ours, theirs))
                 raise InputError(
                     f"The draws do not make one array: {differ[0]} has the shape {one} in data set 0 "
                     f"and {other} in data set {places[0]}. Use fits[i].draws."
@@ -105,6 +106,8 @@ class Fits:
         return len(self._models)
 
     def __getitem__(self, index: int) -> Fit:
+        if isinstance(index, slice):
+            raise InputError("Fits are taken one at a time. For several, use list(fits)[i:j].")
         whole, model, place = self._outcome(index), self._models[index], self._where[index, 1]
         tuning = {name: value[place : place + 1] for name, value in whole.tuning.items()}
         draws = dataclasses.replace(whole.draws.dataset(place), coords=model.coords)

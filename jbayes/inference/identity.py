@@ -49,19 +49,21 @@ def require_same(stored: dict[str, Any], job: Any, what: str, draws: Draws | Non
 
     `draws` are the stored ones, by which a format 1 file is judged.
     """
-    Subject.of_job(job).require_same(stored, what, draws)
+    subject = Subject.of_job if "format" in stored["fingerprints"] else Subject.as_run
+    subject(job).require_same(stored, what, draws)
 
 
-def identity_of_model(model: Model, dtype: Any, draws: Draws | None) -> dict[str, Any]:
+def identity_of_model(model: Model, draws: Draws | None) -> dict[str, Any]:
     """`identity` for draws that have no job."""
-    return Subject.of_model(model, dtype).identity(draws)
+    return Subject.of_model(model, np.float64).identity(draws)
 
 
 def require_same_model(
     stored: dict[str, Any], model: Model, what: str, draws: Draws | None
 ) -> None:
     """`require_same` for the model alone."""
-    Subject.of_model(model, stored.get("dtype", "float64")).require_same(stored, what, draws)
+    dtype = "float64" if "format" in stored["fingerprints"] else stored.get("dtype", "float64")
+    Subject.of_model(model, dtype).require_same(stored, what, draws)
 
 
 def versions() -> str:
@@ -84,6 +86,12 @@ class Subject:
 
     @staticmethod
     def of_job(job: Any) -> "Subject":
+        """In float64, since an edit can matter though it is below the digits of float32."""
+        return Subject.as_run(job if job.dtype == np.float64 else job.uncentred.in_float64)
+
+    @staticmethod
+    def as_run(job: Any) -> "Subject":
+        """In the run's own precision, as format 1 hashed it."""
         job = job.uncentred
         k = job.kernel
         return Subject(job.model, k.target, k.derived, job.data, job.dtype, k.sampler, k.digest)

@@ -22,6 +22,7 @@ from jbayes.engine.storing import snapshot as snapshots
 from jbayes.engine.storing.checkpoint import Checkpoint
 from jbayes.engine.storing.snapshot import Snapshot
 from jbayes.errors import InputError, whole_number
+from jbayes.model.data import non_finite_entries
 from jbayes.numerics.devices import describe_devices
 from jbayes.results.advice import SENTENCES
 from jbayes.results.draws import Draws
@@ -130,7 +131,11 @@ def _results(batch: Batch) -> Iterator[tuple[Any, ...]]:
         reasons = (
             batch.findings.failed.get(row, SENTENCES["not reached"]) for row in rows.tolist()
         )
-        verdicts = [Verdict({"start": reason}) for reason in reasons]
+        models = (batch.job.models[row] for row in batch.chains.rows[rows])
+        verdicts = [
+            Verdict({"start": reason + non_finite_entries(model.data)})
+            for reason, model in zip(reasons, models, strict=True)
+        ]
         yield rows, _no_draws(batch, len(rows)), verdicts, _about(batch, RunState(0)), {}
 
 

@@ -30,7 +30,7 @@ def save(path: str | os.PathLike[str], outcome: Outcome, model: Model | None) ->
     if outcome.job:
         about = about | identity(outcome.job, outcome.draws)
     elif model is not None and "fingerprints" not in about:
-        about = about | identity_of_model(model, about.get("dtype", "float64"), outcome.draws)
+        about = about | identity_of_model(model, outcome.draws)
     run = outcome.continuation.snapshot() if outcome.continuation else None
     facts = {
         "about": about,

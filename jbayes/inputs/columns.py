@@ -10,6 +10,7 @@ from jbayes.errors import InputError, listing
 
 # What a person would call a number, though Python does not: 1,5 or 12% or $3 or <0.1 or 1 200.
 _NUMBER_LIKE = r"\W*\d[\d.,'’\s]*(?:[eE][-+]?\d+)?\W*"
+_DITTO_MARKS = frozenset(['"', '""', "''", "”", "“", "„", "〃", "ditto", "do."])
 
 
 class LineNumber(str):
@@ -40,9 +41,14 @@ def folded(label: str) -> str:
 
 
 def require_one_spelling(name: str, levels: Iterable[str]) -> None:
-    """Refuse levels of a column that differ only in what `folded` leaves out."""
+    """Refuse levels of a column that differ only in what `folded` leaves out, and ditto marks."""
     first: dict[str, str] = {}
     for level in levels:
+        if level.casefold() in _DITTO_MARKS:
+            raise InputError(
+                f"The column {name} has the ditto mark {level!r}. Write out the value that it "
+                f"stands for or, if it is a level itself, write C({name})."
+            )
         if (other := first.setdefault(folded(level), level)) != level:
             raise InputError(
                 f"The column {name} has the levels {other!r}, {level!r}. "

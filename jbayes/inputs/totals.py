@@ -27,9 +27,8 @@ def refuse_summaries(table: Any) -> None:
     if (found := _first_summary(_Cells(table.iloc[:, :_COLUMNS]))) is None:
         return
     line, end = table.index[found], table.index[-1]
-    rest = f"set the option last_line to {table.index[found - 1]} to stop before it, or " * (
-        found > 0
-    )
+    stop = f"set the option last_line to {table.index[found - 1]} if no record follows it, or "
+    rest = stop * (found > 0)
     raise InputError(
         f"line {line} looks like a total or another summary, not a record. Remove it, or {rest}"
         f"set {'it' if rest else 'the option last_line'} to {end} if every line is a record."
@@ -63,15 +62,13 @@ class _Cells:
 
 def _first_summary(cells: _Cells) -> int | None:
     rows = len(cells.table)
+    if rows > 1 and _adds_up(cells, 0, _Moments(cells.numbers[:, 1:], rows - 1).before(rows - 1)):
+        return 0
     tail = range(max(rows - _TAIL, 1), rows)
     moments = _Moments(cells.numbers, tail.start)
     for row in tail:
         if _is_labelled(cells, row) or _adds_up(cells, row, moments.before(row)):
             return row
-    if rows > 1 and _says(_PLAIN, cells.label(0)[0]):
-        rest = _Moments(cells.numbers[:, 1:], rows - 1).before(rows - 1)
-        if _adds_up(cells, 0, rest):
-            return 0
     # Subtotals are told by the first.
     for column in cells.texts[:2]:
         words = [
@@ -147,7 +144,7 @@ def _adds_up(cells: _Cells, row: int, moments: np.ndarray, worded: bool = False)
     unlabelled = any(text.isna().sum() == 1 and text.isna().iloc[row] for text in cells.texts)
     worded = worded or _says(f"{_PLAIN}|{_DOUBTFUL}", label)
     # In a column of groups, it and the rows after it belong to none.
-    grouped = bool(label) and 2 * column[:row].nunique() <= row
+    grouped = bool(label and row) and 2 * column[:row].nunique() <= row
     hinted = worded or unlabelled or (grouped and not column[row:].isin(column[:row]).any())
     if sums.any() and 2 * (sums | means).sum() >= len(values):
         alone = (sums | means).all() and nonzero[sums].max() > 5

@@ -1,6 +1,10 @@
 """For each check behind a verdict, what to tell the user when it fails."""
 
 SENTENCES = {
+    "undefined": (
+        "Some predictions of {names} are NaN. Look for NaN in the new data. For a forecast, leave "
+        "the future observations out; a NaN that pads them is taken as observed."
+    ),
     "finite": (
         "Some draws of {names} are NaN or infinite. Look for an improper posterior, or for a "
         "conditional or derived quantity that is undefined there."

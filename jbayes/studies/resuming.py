@@ -54,14 +54,15 @@ def stored_batches(
     count: int,
     codes: dict[str, Sketch | None],
 ) -> Iterator[Stored]:
-    """Those below `count`, with those of methods that are now left out, which share the data."""
+    """Those below `count`, with those of methods and conditions that are now left out."""
     import pandas as pd
 
-    methods = defaultdict(list)
+    methods, every = defaultdict(list), {digest([condition]): condition for condition in grid}
     for cell in archive.cells():
-        methods[digest([cell.condition])].append(cell.method)
-    for condition in grid:
-        for method in dict.fromkeys([*design.methods, *methods[digest([condition])]]):
+        methods[key := digest([cell.condition])].append(cell.method)
+        every.setdefault(key, {name: cell.condition[name] for name in grid[0]})
+    for key, condition in every.items():
+        for method in dict.fromkeys([*design.methods, *methods[key]]):
             what = f"The method {method!r} at {condition} in {archive.folder}"
             parts = archive.parts(Task(condition, method, range(0)))
             needed = [replicates for replicates in parts if replicates.start < count]
@@ -145,7 +146,7 @@ def _check_hashes(design: StudyDesign, stored: Stored, built: list[Any], sampler
     model = next(item for item in built if isinstance(item, Model))
     hashes, subject = (
         stored.hashes["fingerprints"],
-        identity.Subject.of_job(job_of(design, [model], sampler)),
+        identity.Subject.as_run(job_of(design, [model], sampler)),
     )
     _require(
         stored, "sampler", "model's code" in hashes and hashes["sampler"] == str(subject.sampler)
