@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from cases import normal_model, poisson_gibbs, poisson_model
 from conftest import errors_of_moments, ignoring_convergence
+from scipy.special import gamma
 
 import jbayes as jb
 from jbayes.engine.adapting import windows
@@ -74,7 +75,8 @@ def test_data_sets_are_shared_out_among_devices_and_stop_one_by_one():
     datasets = [{"mean": float(mean), "power": power} for mean, power in enumerate(powers)]
     fits = jb.sample_many(model, datasets, jb.RandomWalk(), device=jax.devices(), seed=1)
     table, iterations = fits.summary(), [fit.info["thin"] for fit in fits]
-    assert (abs(table["mean"] - np.arange(7)) < 4 * table["mcse"]).all()
+    variances = gamma(3 / np.array(powers)) / gamma(1 / np.array(powers))
+    assert (abs(table["mean"] - np.arange(7)) < 4 * np.sqrt(variances / table["ess_bulk"])).all()
     assert iterations[2] > max(iterations[:2])
 
 
