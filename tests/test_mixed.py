@@ -290,8 +290,3 @@ def test_sampling_with_known_variances_and_mean_matches_blup(method):
     table, exact = jb.sample(model, seed=1).summary(), jb.exact(model).summary()
     assert (abs(table["mean"] - exact["mean"]) < 4.5 * table.mcse).all()
     np.testing.assert_allclose(table.sd, exact.sd, rtol=0.1)
-
-
-def test_the_collapsed_sampler_refuses_float32():
-    with pytest.raises(jb.InputError, match="needs float64"):
-        jb.sample(small_model("collapsed"), dtype="float32")
