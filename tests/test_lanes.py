@@ -101,7 +101,11 @@ TIMES = np.arange(1.0, 200.0)
     ("function", "points"),
     [
         (lambda xp, k: xp.floor(TIMES / xp.round(k)).sum(), np.arange(40.0, 104.0)),
-        (lambda xp, x: xp.floor(xp.log(TIMES * x) / xp.log(x)).sum(), np.arange(2.0, 14.0)),
+        (
+            # The logarithm is JAX's on both sides, since NumPy's may differ in the last bit.
+            lambda xp, x: xp.floor(xp.asarray(jnp.log(TIMES * x)) / xp.asarray(jnp.log(x))).sum(),
+            np.arange(2.0, 14.0),
+        ),
         (
             lambda xp, x: xp.sqrt(1 - (TIMES * x / (TIMES * x).max()) ** 2).sum(),
             np.linspace(1, 9, 64),
