@@ -11,8 +11,9 @@ from jbayes.inputs import columns, plink
 from jbayes.inputs import ids as id_text
 from jbayes.inputs.pedigrees import ID_COLUMNS
 from jbayes.inputs.placeholders import plain_name
-from jbayes.inputs.relatives import LARGEST_MATRIX
 
+# Its eigendecomposition then takes some minutes and 6 GB.
+LARGEST_MATRIX = 12_000
 # bed-reader's code for a missing genotype.
 MISSING = -127
 # At a byte each.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jbayes.errors import InputError, listing
-from jbayes.inputs import columns, ids, placeholders
+from jbayes.inputs import columns, ids, parent_groups, placeholders
 from jbayes.inputs.placeholders import is_unknown, plain_name
 
 MOST_GENERATIONS = 500
@@ -27,14 +27,19 @@ class Pedigree:
             three in this order. A column `mgs` in place of the dam is the maternal grandsire.
             Unknown parents are 0, blank or NA. Parents need no row of their own.
         selfing: Allow an individual to be both a sire and a dam, as plants may be.
+        groups: The labels among the parents that are genetic groups, and no animals.
 
     Attributes:
         ids: Every animal's id, as text.
         parents: For each animal, the positions of its sire and dam in `ids`; −1 if unknown.
     """
 
-    def __init__(self, table: Any, *, selfing: bool = False) -> None:
+    def __init__(self, table: Any, *, selfing: bool = False, groups: Any = None) -> None:
         rows, grandsires = _rows(table)
+        rows, self.groups = parent_groups.taken_out(rows, groups)
+        if grandsires and self.groups:
+            raise InputError("Genetic groups need a pedigree of sires and dams, not of grandsires.")
+        placeholders.check_spelling(rows)
         # The share of an animal's genes that each of the two columns stands for.
         self.shares = np.array([0.5, 0.25 if grandsires else 0.5])
         names, listed, parents = _numbered(rows)
@@ -63,7 +68,7 @@ class Pedigree:
         free = (offspring >= 0) & (self.parents[offspring, 1] < 0) & (self.shares[1] == 0.5)
         parents[offspring[free], 1] = len(self) + np.flatnonzero(free)
         larger = object.__new__(Pedigree)
-        larger.shares = self.shares
+        larger.shares, larger.groups = self.shares, self.groups
         larger._arrange(names, parents, _generations(names, parents))
         return larger
 
@@ -185,7 +190,6 @@ def _rows(table: Any) -> tuple[np.ndarray, bool]:
             "0, a blank and NA stand for an unknown parent, so no animal may have them."
         )
     rows[unknown] = ""
-    placeholders.check_spelling(rows)
     return rows, chosen[2] is not None and names[chosen[2]] in _GRANDSIRE_COLUMNS
 
 

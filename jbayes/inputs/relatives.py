@@ -6,12 +6,10 @@ import numpy as np
 
 from jbayes.errors import InputError, listing
 from jbayes.inputs import columns, ids
+from jbayes.inputs.genotypes import LARGEST_MATRIX
 from jbayes.inputs.pedigrees import SIRE_COLUMNS, Pedigree
 from jbayes.inputs.placeholders import plain_name
 from jbayes.model.labels import has_default_labels
-
-# Its eigendecomposition then takes some minutes and 6 GB.
-LARGEST_MATRIX = 12_000
 
 
 class Animal:

@@ -52,26 +52,32 @@ def parent_column(
     import pandas as pd
 
     labels, named = table[name], side_named(name)
-    if named is None and not any(is_unknown(i) or _may_be_code(i) for i in set(labels)):
+    keys = {ids.key(i) for each in animals.values() if each.groups for i in each.groups.names}
+    groups = frozenset(label for label in set(labels) if keys and ids.key(label) in keys)
+    if (
+        named is None
+        and not groups
+        and not any(is_unknown(i) or _may_be_code(i) for i in set(labels))
+    ):
         return None
-    column = None if named is None else ParentColumn(name, named, None)
+    column = None if named is None else ParentColumn(name, named, None, groups)
     for animal, pedigree in animals.items():
         own = ids.positions(f"The column {animal}", table[animal], pedigree.ids, "the pedigree")
-        keys = pd.Index(map(ids.key, pedigree.ids))
+        listed = pd.Index(map(ids.key, pedigree.ids))
         codes, distinct = pd.factorize(labels)
-        given = keys.get_indexer(pd.Index(map(ids.key, distinct)))[codes]
+        given = listed.get_indexer(pd.Index(map(ids.key, distinct)))[codes]
         for side in (SIRE, DAM):
             parents = pedigree.parents[own, side]
             known = parents >= 0
             if 2 * (given == parents)[known].sum() > known.sum():
                 strays = set(labels[~known & (given < 0)]) - set(labels[known])
-                return ParentColumn(name, side, animal, frozenset(filter(_may_be_code, strays)))
+                return ParentColumn(name, side, animal, groups.union(filter(_may_be_code, strays)))
         if column is not None:
             zeros = column.unknown(labels)
             # The pedigree knows these parents, so the column has codes of its own, from 0.
             if zeros.any() and (pedigree.parents[own[zeros], column.side] >= 0).all():
                 return None
-            column = ParentColumn(name, column.side, animal)
+            column = ParentColumn(name, column.side, animal, groups)
     return column
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jbayes.errors import InputError
 from jbayes.inputs.pedigrees import Pedigree
+from jbayes.inputs.single_step import Genotyped, inverse_of_root
 from jbayes.numerics.records import Array, Record, static
 
 # Relative to the largest eigenvalue: what rounding can explain, and what stands in for 0.
@@ -69,6 +70,60 @@ class Descent(Unrelated):
 
     def _inherited(self, u: Array) -> Array:
         return sum(self.shares[:, side, None] * u[self.parents[:, side]] for side in (0, 1))
+
+
+class SingleStep(Unrelated):
+    """K = H: as the `pedigree` says, but for the `genotyped`, whose covariance is G.
+
+    With A = LL′ and B the genotyped rows of L, its root is L (I + B′ `to_genomic` B). The density
+    of the effects is the pedigree's, times exp(−u′ `excess` u / 2) over the genotyped.
+    """
+
+    pedigree: Descent
+    genotyped: Array
+    excess: Array
+    to_genomic: Array
+    # I + B′ `from_genomic` B is the inverse of that second factor.
+    from_genomic: Array
+    # Of G, less that of A₂₂.
+    log_det: Array
+    # A loop of a fixed length has a gradient and a transpose.
+    depth: int = static()
+
+    @classmethod
+    def of(cls, pedigree: Pedigree, known: Genotyped) -> Self:
+        whitener = inverse_of_root(known.pedigree_root)
+        turn = whitener @ known.root
+        return cls(
+            len(pedigree),
+            Descent.of(pedigree),
+            known.places(pedigree).astype(np.int32),
+            known.excess,
+            whitener.T @ (turn @ whitener - whitener),
+            whitener.T @ (inverse_of_root(known.root) - whitener),
+            2 * np.log(turn.diagonal()).sum(),
+            int(pedigree.generation[-1]),
+        )
+
+    def whiten(self, u: Array) -> Array:
+        return self.pedigree.whiten(u) + self._passed_up(self.from_genomic @ u[self.genotyped])
+
+    def color(self, z: Array) -> Array:
+        genotyped = self.pedigree.color(z)[self.genotyped]
+        return self.pedigree.color(z + self._passed_up(self.to_genomic @ genotyped))
+
+    def log_determinant(self) -> Array:
+        return self.pedigree.log_determinant() + self.log_det
+
+    def _passed_up(self, x: Array) -> Array:
+        """B′x."""
+        pedigree = self.pedigree
+        own = jnp.zeros((self.size, x.shape[1]), x.dtype).at[self.genotyped].set(x)
+
+        def to_parents(_: Array, total: Array) -> Array:
+            return own.at[pedigree.parents].add(pedigree.shares[..., None] * total[:, None])
+
+        return pedigree.deviation * jax.lax.fori_loop(0, self.depth, to_parents, own)
 
 
 class Rotated(Unrelated):

@@ -1,0 +1,43 @@
+"""Products with a relationship matrix by passes over its pedigree (Colleau 2002)."""
+
+import itertools
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+
+class GeneFlow(NamedTuple):
+    """A = T D T′, where T = (I − P)⁻¹. The passes work in place on (animal, column)."""
+
+    # P, which has each animal's shares of its parents.
+    descent: Any
+    generation: np.ndarray
+
+    @classmethod
+    def of(cls, pedigree: Any) -> Self:
+        from scipy import sparse
+
+        child, side = np.nonzero(pedigree.parents >= 0)
+        entries = pedigree.shares[side], (child, pedigree.parents[child, side])
+        return cls(sparse.csr_array(entries, (len(pedigree),) * 2), pedigree.generation)
+
+    def among(self, animals: np.ndarray) -> "GeneFlow":
+        """For some animals in order, who include all their ancestors."""
+        return GeneFlow(self.descent[animals][:, animals], self.generation[animals])
+
+    def down(self, x: np.ndarray) -> np.ndarray:
+        """T x."""
+        for young in self._generations()[1:]:
+            x[young] += self.descent[young] @ x
+        return x
+
+    def up(self, x: np.ndarray) -> np.ndarray:
+        """T′x."""
+        ascent = self.descent.T.tocsr()
+        for old in self._generations()[-2::-1]:
+            x[old] += ascent[old] @ x
+        return x
+
+    def _generations(self) -> list[slice]:
+        edges = [0, *(np.flatnonzero(np.diff(self.generation)) + 1), len(self.generation)]
+        return list(itertools.starmap(slice, itertools.pairwise(edges)))
