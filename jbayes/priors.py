@@ -1,9 +1,9 @@
 """Priors for the built-in models, each of which takes them as `priors={name: prior}`.
 
-`Normal`, `StudentT` and `Flat` are for coefficients and cut-points, and `HalfT`, `InverseGamma` and
-`Gamma` for sds. The others are joint priors of a linear model's coefficients and sigma, which keep
-its closed form; docs/regression.md compares them. In those, `precision` is the (shape, rate) of a
-gamma prior on 1/sigma²; without it, p(sigma) ∝ 1/sigma.
+`Normal`, `StudentT` and `Flat` are for coefficients and cut-points, `HalfT`, `InverseGamma` and
+`Gamma` for sds, and `InverseWishart` for a covariance matrix. The others are joint priors of a linear
+model's coefficients and sigma, which keep its closed form; docs/regression.md compares them. In those,
+`precision` is the (shape, rate) of a gamma prior on 1/sigma²; without it, p(sigma) ∝ 1/sigma.
 
 A `mean`, `sd` or `scale` is one number for all coefficients, a vector, or a dict by label or term.
 """
@@ -15,6 +15,7 @@ from typing import Any
 
 from jbayes.errors import InputError, number_between
 from jbayes.model.scale_priors import Gamma, HalfT, InverseGamma
+from jbayes.model.wishart import InverseWishart
 
 __all__ = [
     "ConjugateNormal",
@@ -27,6 +28,7 @@ __all__ = [
     "HyperGOverN",
     "IndependentNormal",
     "InverseGamma",
+    "InverseWishart",
     "Jeffreys",
     "Normal",
     "PartitionedG",

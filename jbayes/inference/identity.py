@@ -144,8 +144,8 @@ class Subject:
             return "parameters or their bounds", ""
         # What a built-in model derives from its inputs may turn with the processor, as eigenvectors
         # do. Its density then decides.
-        # So it does for 0.2.0, whose built-in models held the same numbers in another layout.
-        relaid = "inputs" in same and made_under.startswith("jbayes 0.2.")
+        # So it does for another release, which may hold the same numbers in another layout.
+        relaid = "inputs" in same and not same_jbayes
         if not (same["data"] or relaid or (same.get("inputs") and same["invariants"])):
             return "data", ""
         if sampled and stored["sampler"] != str(self.sampler):

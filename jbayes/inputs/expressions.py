@@ -31,10 +31,26 @@ _ACROSS = {"np.sum", "np.prod", "np.mean", "np.median", "np.min", "np.max", "np.
 
 def functions() -> dict[str, Any]:
     """What a formula may call."""
-    from formulaic.transforms import TRANSFORMS
+    from formulaic.transforms import TRANSFORMS, stateful_transform
 
     own = {"sqrt": np.sqrt, "sin": np.sin, "cos": np.cos, "log1p": np.log1p, "exp10": _exp10}
-    return TRANSFORMS | own | {"factor": TRANSFORMS["C"]}
+    return TRANSFORMS | own | {"factor": TRANSFORMS["C"], "legendre": stateful_transform(_legendre)}
+
+
+def _legendre(
+    x: Any,
+    degree: int,
+    low: Any = None,
+    high: Any = None,
+    include_intercept: bool = False,
+    _state: Any = None,
+) -> dict[int, Any]:
+    """√(k + ½) Pₖ for k = 1 to `degree`, from −1 at `low` to 1 at `high`: by default the range of x."""
+    x = np.asarray(x, float)
+    low = _state.setdefault("low", np.nanmin(x) if low is None else low)
+    high = _state.setdefault("high", np.nanmax(x) if high is None else high)
+    values = np.polynomial.legendre.legvander(2 * (x - low) / (high - low) - 1, degree)
+    return {k: (k + 0.5) ** 0.5 * values[:, k] for k in range(not include_intercept, degree + 1)}
 
 
 def _exp10(x: Any) -> Any:

@@ -85,8 +85,10 @@ class BuiltIn(Model):
 
     def require_comparable(self, other: Model) -> None:
         super().require_comparable(other)
-        if not isinstance(other, BuiltIn):
-            return
+        if isinstance(other, BuiltIn):
+            self.require_same_flat_terms(other)
+
+    def require_same_flat_terms(self, other: "BuiltIn") -> None:
         for term in self.flat_terms:
             one, another = (m.design.X[:, m.design.labels.index(term)] for m in (self, other))
             if not np.array_equal(one, another):

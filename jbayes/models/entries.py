@@ -9,13 +9,14 @@ from jbayes.models.core.model import CoreModel
 from jbayes.models.core.specification import Options, specified
 from jbayes.models.core.survival import SurvivalModel
 from jbayes.models.families.times import Weibull
+from jbayes.models.traits.model import SeveralTraits
 
 
 def mixed(
-    formula: str,
+    formula: str | Sequence[str],
     data: Any,
     *,
-    family: str = "normal",
+    family: str | Sequence[str] = "normal",
     link: str | None = None,
     trials: str | None = None,
     categories: Sequence[Any] | None = None,
@@ -30,9 +31,10 @@ def mixed(
     entry: str | None = None,
     censored: tuple[Any, Any] | None = None,
     truncated: tuple[Any, Any] | None = None,
-    genetic: Mapping[str, Animal] | None = None,
-    variances: Mapping[str, float] | None = None,
-    priors: Mapping[str, Any] | None = None,
+    genetic: Mapping[Any, Animal] | None = None,
+    variances: Mapping[Any, Any] | None = None,
+    priors: Mapping[Any, Any] | None = None,
+    correlated: Mapping[Any, bool] | None = None,
     beta_prior: Any = None,
     mean: Any = None,
     lkj: float = 1.0,
@@ -48,6 +50,7 @@ def mixed(
     Args:
         formula: In lme4's notation: (1 | g), (x | g), (0 + x | g), (x || g), (1 | a/b), (1 | a:b).
             A second (1 | id) for a genetic column is the permanent-environment effect, `id_pe`.
+            A list of formulas is a model of several traits; see docs/several-traits.md.
         data: A data frame or a dict of columns. A missing response is predicted.
         family: "normal", "t", "binomial", "poisson", "negative_binomial", "ordinal", "weibull" or
             "exponential".
@@ -70,11 +73,14 @@ def mixed(
         censored: (low, high). A response at or beyond a limit is known only to lie beyond it.
             A limit is None, a number, a column's name or one number a row; a blank is no limit.
         truncated: (low, high), likewise. Records outside the limits were never collected.
-        genetic: `jb.Animal(...)` or `jb.Sire(...)`, by the column that holds the ids.
-        variances: Known variances, by the term's name or "residual". If all are known in a normal
-            model, `jb.exact` gives BLUP and PEV.
+        genetic: `jb.Animal(...)` or `jb.Sire(...)`, by the column that holds the ids. A pair of
+            columns, such as ("id", "dam"), has correlated direct and maternal effects.
+        variances: Known variances, by the term's name or "residual"; matrices for slopes, maternal
+            effects or several traits. If all are known in a normal model, `jb.exact` gives BLUPs.
         priors: From `jb.priors`, by name: "beta", a term, "residual", "cutpoints" or "nu". A term
-            with slopes takes a list. docs/priors.md has the defaults.
+            with several coefficients takes a list, or an `InverseWishart`. docs/priors.md has the
+            defaults.
+        correlated: With several traits: False for a term, or "residual", whose correlations are 0.
         beta_prior: The same as `priors["beta"]`. "flat" and (mean, sd) are short for `Flat()` and
             `Normal(mean, sd)`.
         mean: The known value of β: one number for a model with an intercept alone.
@@ -89,6 +95,18 @@ def mixed(
         method: "collapsed", "gibbs" or "hmc". By default it follows from the model.
     """
     options = {name: value for name, value in locals().items() if name not in ("formula", "data")}
+    del options["correlated"]
+    if isinstance(formula, list | tuple) and len(formula) != 1:
+        return SeveralTraits(formula, data, Options.of(**options), correlated)
+    if correlated is not None:
+        raise InputError(
+            "correlated= is for several traits. For independent slopes, write (x || g)."
+        )
+    if isinstance(formula, list | tuple):
+        formula = formula[0]
+        options["family"] = family = (
+            family[0] if isinstance(family, list | tuple) and len(family) == 1 else family
+        )
     model = built(formula, data, options)
     if family == "normal" and not (
         model.data["terms"] or residual_variance or residual_by or upper
@@ -141,6 +159,6 @@ def survival(
     return built(formula, data, options | own | {"family": family})
 
 
-def built(formula: str, data: Any, options: Mapping[str, Any]) -> Any:
+def built(formula: Any, data: Any, options: Mapping[str, Any]) -> Any:
     spec, entries = specified(formula, data, Options.of(**options))
     return (SurvivalModel if isinstance(spec.family, Weibull) else CoreModel)(spec, entries)

@@ -13,6 +13,7 @@ from jbayes.inference.posterior import Posterior
 from jbayes.model.model import Model
 from jbayes.results.diagnostics import QUANTILES
 from jbayes.results.draws import is_effect
+from jbayes.results.draws import row_labels as entry_labels
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,7 +45,7 @@ class Exact(Posterior):
         self.model = model
 
     def marginals(self) -> Mapping[str, MarginalLaw]:
-        """The law of each quantity: a scalar, or a vector labelled by the model's coords."""
+        """The law of each quantity: a scalar, or an array labelled by the model's coords."""
         raise NotImplementedError
 
     def draw(self, generator: np.random.Generator, count: int) -> dict[str, np.ndarray]:
@@ -69,6 +70,9 @@ class Exact(Posterior):
 
     def predict(self, new: Any = None, prob: float = 0.95) -> "pd.DataFrame":
         """The mean, sd, median and central interval of the response in each new row."""
+        if own := getattr(self.model, "exact_predictions", None):
+            law, index = own(self, new)
+            return table_of(law, index, prob)
         return table_of(self.predictive(new), row_labels(new), prob)
 
     def sample(self, n: int = 4000, seed: Any = None) -> Fit:
@@ -97,13 +101,9 @@ class Exact(Posterior):
         chosen = list(marginals if names is None else [names] if isinstance(names, str) else names)
         known_names("names", chosen, marginals)
         labels, parts = list[str](), [estimates(marginals[name]) for name in chosen]
-        for name, part in zip(chosen, parts, strict=True):
-            if np.ndim(marginals[name].mean) == 0:
-                labels.append(name)
-            else:
-                (dim,) = self.model.dims.get(name, [""])
-                entries = self.model.coords.get(dim, range(len(part["mean"])))
-                labels += [f"{name}[{entry}]" for entry in entries]
+        for name in chosen:
+            shape = np.shape(marginals[name].mean)
+            labels += entry_labels(name, shape, self.model.dims, self.model.coords)
         return labels, {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
 
@@ -127,7 +127,7 @@ def estimates(law: MarginalLaw, prob: float | None = None) -> dict[str, np.ndarr
         tail = (1 - number_between("prob", prob, 0, 1)) / 2
         levels = {f"q{100 * level:.10g}": level for level in (tail, 0.5, 1 - tail)}
     columns = {"mean": law.mean, "sd": law.sd} | {n: law.quantile(p) for n, p in levels.items()}
-    return {name: np.atleast_1d(np.asarray(column, float)) for name, column in columns.items()}
+    return {name: np.ravel(np.asarray(column, float)) for name, column in columns.items()}
 
 
 def table_of(law: MarginalLaw, index: Any = None, prob: float = 0.95) -> "pd.DataFrame":

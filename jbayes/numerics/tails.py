@@ -1,13 +1,18 @@
 """Logs of distribution functions and of rising factorials, accurate far into the tails."""
 
+import itertools
 import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jbayes.numerics.records import Array
 
 _LOG_2PI = math.log(2 * math.pi)
+_CORRELATION_NODES = 24
+# No normal variate goes beyond this.
+_BEYOND = 1e3
 
 
 @jax.custom_jvp
@@ -46,3 +51,27 @@ def log_rising(x: Array, count: Array) -> Array:
     for steps in range(4), range(4, 8):
         total -= jnp.log(math.prod(1 + count * (1 / (x + step)) for step in steps))
     return total
+
+
+def log_normal_rectangle(
+    first: tuple[Array, Array], second: tuple[Array, Array], correlation: Array, independent: Array
+) -> Array:
+    """The log probability that two standard normals lie within their (low, high).
+
+    `independent` is its value without correlation. The rest is an integral of the density at the
+    corners over the correlation's arcsine (Drezner and Wesolowsky 1990).
+    """
+    nodes, weights = np.polynomial.legendre.leggauss(_CORRELATION_NODES)
+    # The nodes crowd towards the far end, where the integrand is steep if |correlation| is near 1.
+    shares, weights = 1 - (1 - nodes) ** 2 / 4, weights * (1 - nodes) / 2
+    angle = jnp.arcsin(correlation)[..., None]
+    sines = jnp.sin(angle * shares)
+    scale, ratio = 0.5 / (1 - sines**2), 1.0
+    for (a, h), (b, k) in itertools.product(enumerate(first), enumerate(second)):
+        h, k = (jnp.clip(x, -_BEYOND, _BEYOND)[..., None] for x in (h, k))
+        powers = (2 * h * k * sines - h**2 - k**2) * scale - independent[..., None]
+        ratio += (
+            (-1) ** (a + b) * (jnp.exp(jnp.minimum(powers, 80)) * angle) @ weights / (2 * math.pi)
+        )
+    # Below this the sum has cancelled. Such a record is 10⁹ times less likely than if independent.
+    return independent + jnp.log(jnp.maximum(ratio, 1e-9))

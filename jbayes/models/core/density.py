@@ -11,6 +11,7 @@ from jbayes.model.supports import Support, real
 from jbayes.models.core.records import with_records
 from jbayes.models.predictor.terms import (
     as_declared,
+    by_coefficient,
     complete,
     fixed_term,
     offset_of,
@@ -86,7 +87,7 @@ def log_likelihood(p: Values, data: Tree) -> Array:
     ):
         if len(fresh):
             p[term.u] = term.as_parameter(jnp.pad(term.effects(p), ((0, len(fresh)), (0, 0))))
-            own = (level >= term.structure.size) * ((Z @ term.root(p)) ** 2).sum(1)
+            own = term.prior_variance(p, Z * (by_coefficient(level) >= term.structure.size))
             variance = own if variance is None else variance + own
     family, eta = data["family"], linear_predictor(p, data)
     if variance is None:

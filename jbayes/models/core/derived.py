@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jbayes.models.core import density
 from jbayes.models.core.records import COVARIATES, OUTCOMES, take, with_records
 from jbayes.models.families.times import Weibull
-from jbayes.models.predictor.terms import Term, complete, random_terms
+from jbayes.models.predictor.terms import Term, complete, contribution, random_terms
 from jbayes.numerics.records import Array, Tree, Values
 
 CANDIDATES, GENOMIC = "candidates", "genomic"
@@ -70,8 +70,8 @@ def held_out(family: Tree, p: Values, eta: Array, data: Tree) -> dict[str, Array
         for term, lost, level, Z in zip(
             data["terms"], data["lost"], rows.levels, rows.Z, strict=False
         ):
-            eta -= lost * (Z * term.effects(p)[level]).sum(1)
-            variance += lost * ((Z @ term.root(p)) ** 2).sum(1)
+            eta -= lost * contribution(term.effects(p), level, Z)
+            variance += lost * term.prior_variance(p, Z)
         log_density = family.log_likelihood_over(p, eta, variance, own)
     return dict(zip(HELD_OUT, (forecast, jnp.exp(log_density)), strict=True))
 
@@ -90,6 +90,13 @@ def variance_components(p: Values, data: Tree, genomic: Array) -> dict[str, Arra
     for label, genetic in heritabilities(data).items():
         phenotypic = sum(shares.values()) + family.residual_variance(p, data)
         name, multiple = (GENOMIC, 1) if genetic is None else (genetic.name, genetic.multiple)
+        if genetic is not None and genetic.roles:
+            own = jnp.diagonal(genetic.covariance(p) * genetic.leverage)
+            found |= {
+                f"h2_{role}": own[c] / phenotypic for c, role in enumerate(genetic.roles) if c
+            }
+            found[label] = own[0] / phenotypic
+            continue
         found[label] = multiple * shares[name] / phenotypic
         if multiple == 1 and f"{name}_pe" in shares:
             lasting = shares[name] + shares[f"{name}_pe"]

@@ -49,8 +49,8 @@ class CoreModel(WithPredictions, WithBreedingValues):
         seen, design = ~np.isnan(spec.design.y), spec.design
         data = records.take(entries, seen) | spec.response.constants() | {"known": spec.known}
         spec.family.check(data, spec.response.places(design))
-        self._built = records.terms_of(spec, data, solving.is_gaussian(spec, data))
-        terms, groups = [each.term for each in self._built], spec.groupings
+        self.built = records.terms_of(spec, data, solving.is_gaussian(spec, data))
+        terms, groups = [each.term for each in self.built], spec.groupings
         levels = [g.level for g in groups] + (
             [design.large_factor.codes] if design.large_factor else []
         )
@@ -103,7 +103,7 @@ class CoreModel(WithPredictions, WithBreedingValues):
             return advice.format("0.1.0", 'beta_prior="normal"')
         centred = any(
             term.bases is not None or term.shares is not None or np.isfinite(columns.sizes).any()
-            for term, _, columns, *_ in self._built[: len(spec.groupings)]
+            for term, _, columns, *_ in self.built[: len(spec.groupings)]
         )
         return advice.format("0.1.0", "centre=False") * centred
 
@@ -149,7 +149,7 @@ class CoreModel(WithPredictions, WithBreedingValues):
 
         Given its own effect, a record is fitted too well for importance sampling to leave it out.
         """
-        if self.spec.family.repeats(self.data).max() > 1:
+        if self.data["family"].repeats(self.data).max() > 1:
             raise InputError(
                 "A row of this model stands for several records, and loo would leave them all out "
                 "at once. Use jb.cross_validate, or give each record a row."
@@ -189,7 +189,7 @@ class CoreModel(WithPredictions, WithBreedingValues):
             return None
         if self.method == "plain":
             return self._orthogonalised()
-        names = [f"{kind}_{term.name}" for term in data["terms"] for kind in ("sd", "var")]
+        names = [f"{kind}_{term.name}" for term in data["terms"] for kind in ("sd", "var", "cov")]
         names += ["var_residual", "var_genomic", derived.GENOMIC, derived.CANDIDATES]
         return self._restated(*centring.centred(data, [*self.params, *names]))
 
@@ -201,12 +201,12 @@ class CoreModel(WithPredictions, WithBreedingValues):
             "held_out": (index, weights),
         }
         changes["lost"] = [
-            1.0
-            * (np.bincount(level, changes["weights"])[level[index]] == 0)
-            * (type(term.structure) is Unrelated)
+            1.0 * (np.bincount(level, changes["weights"])[level[index]] == 0)
+            if type(term.structure) is Unrelated
+            else np.zeros(len(index))
             for term, level in zip(random_terms(data), rows_of(data).levels, strict=False)
         ]
-        model._built = records.terms_of(self.spec, data | changes, self._solver is not None)
+        model.built = records.terms_of(self.spec, data | changes, self._solver is not None)
         model.data = model._completed(data | changes, {}, True, may_lack_categories=True)
         model.derived, model.keep = derived.derived, []
         model.dims = {name: dims for name, dims in self.dims.items() if name in self.params}
@@ -219,7 +219,7 @@ class CoreModel(WithPredictions, WithBreedingValues):
         self._take_rows(data.get("X"), data[spec.family.response], spec.hides_intercept)
         self.spec = dataclasses.replace(spec, design=self.design)
         if structural:
-            self._built = records.terms_of(self.spec, data, self._solver is not None)
+            self.built = records.terms_of(self.spec, data, self._solver is not None)
         words, proper = self._beta_words, held.get("cutpoint_prior") is not None
         self.data = self._completed(data, held, structural, proper)
         if "beta_prior" in held and not same_values(held["beta_prior"], old["beta_prior"]):
@@ -237,14 +237,17 @@ class CoreModel(WithPredictions, WithBreedingValues):
         """The records, with all that follows from them. `structural` says that X or weights are new."""
         data = data | priors.summaries(self.spec, data, may_lack_categories)
         data = as_arrays(swapping.holding(data | self._priors(data, structural), held))
+        return self._with_system(data, structural, solving.is_gaussian(self.spec, data))
+
+    def _with_system(self, data: Tree, structural: bool, gaussian: bool) -> Tree:
+        """With what the sampler works on."""
         if structural:
-            gaussian = solving.is_gaussian(self.spec, data)
-            self._solver = solving.Solver(data, self._built) if gaussian else None
+            self._solver = solving.Solver(data, self.built) if gaussian else None
             self.method = self.method or self._method(data)
             if self._solver and self.method != "hmc" and (data["terms"] or "panel" not in data):
                 data["system"] = as_arrays(self._solver.system(self.method))
         if self.method == "hmc":
-            data["whitening"] = as_arrays(coordinates.whitening(data, self._built))
+            data["whitening"] = as_arrays(coordinates.whitening(data, self.built))
         return data
 
     def _constants(self) -> dict[str, Any]:
@@ -252,16 +255,19 @@ class CoreModel(WithPredictions, WithBreedingValues):
         if isinstance(spec.family, Weibull):
             count = len(spec.labels) * (spec.options.mean is None)
             found["slopes"] = np.arange(spec.labels[:1] == ["Intercept"], count)
-        if len(chosen := spec.options.candidates):
-            genetic = [grouping for grouping in spec.groupings if grouping.relatives]
-            if len(genetic) != 1:
-                raise InputError("candidates needs a model with exactly one genetic effect.")
-            places = ids.positions("candidates", list(chosen), genetic[0].ids, "the model")
-            found[derived.CANDIDATES] = np.unique(places)
-        return found
+        return found | self._candidates(spec.options.candidates)
+
+    def _candidates(self, chosen: Any) -> dict[str, Any]:
+        if not len(chosen):
+            return {}
+        genetic = [grouping for grouping in self.groupings if grouping.relatives]
+        if len(genetic) != 1:
+            raise InputError("candidates needs a model with exactly one genetic effect.")
+        places = ids.positions("candidates", list(chosen), genetic[0].ids, "the model")
+        return {derived.CANDIDATES: np.unique(places)}
 
     def _priors(self, data: Tree, structural: bool) -> dict[str, Any]:
-        found, self._beta_words = priors.entries(self.spec, self._built, data)
+        found, self._beta_words = priors.entries(self.spec, self.built, data)
         return found
 
     def _method(self, data: Tree) -> str:
@@ -279,10 +285,10 @@ class CoreModel(WithPredictions, WithBreedingValues):
         return found | density.scale_supports(data) | density.effect_supports(data)
 
     def _labels(self, data: Tree) -> tuple[dict, dict]:
-        dims, coords = wording.labels(self.spec, self._built, data)
+        dims, coords = wording.labels(self.spec, self.built, data)
         if derived.CANDIDATES in data:
             genetic = next(grouping for grouping in self.groupings if grouping.relatives)
-            dims[derived.CANDIDATES] = ["candidate"]
+            dims[derived.CANDIDATES] = ["candidate", *dims[f"u_{genetic.name}"][1:]]
             coords["candidate"] = genetic.ids[data[derived.CANDIDATES]]
         return dims, coords
 
@@ -297,7 +303,7 @@ class CoreModel(WithPredictions, WithBreedingValues):
     def _describe(self) -> None:
         spec, data = self.spec, self.data
         self.title = f"{wording.kind(spec)} for {len(rows_of(data).X):,} records: {spec.formula}"
-        self.priors = wording.priors(spec, self._built, data, self._beta_words)
+        self.priors = wording.priors(spec, self.built, data, self._beta_words)
         self.remarks = wording.remarks(spec, data)
 
     def _orthogonalised(self) -> Centred | None:

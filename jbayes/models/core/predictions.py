@@ -18,7 +18,6 @@ from jbayes.models.core import density, records
 from jbayes.models.core.derived import GENOMIC
 from jbayes.models.core.specification import Specification
 from jbayes.models.marginal_means import WithFormula
-from jbayes.models.predictor.structures import Rotated
 from jbayes.models.predictor.terms import Rows, rows_of
 from jbayes.numerics.records import Array, Tree, Values
 from jbayes.results.draws import Draws
@@ -55,7 +54,7 @@ class WithPredictions(WithFormula):
         """
         given = self._given_terms(groups)
         data = self.data if new is None else self._data_of(new, given, of == "record")
-        chosen = functools.partial(_with_groups, function, tuple(given), groups == "typical")
+        chosen = functools.partial(with_groups, function, tuple(given), groups == "typical")
         return over_draws("predict", chosen, draws, as_arrays(data), key, MOST_NUMBERS)[0]
 
     @property
@@ -129,7 +128,7 @@ class WithPredictions(WithFormula):
         return records.with_records(self.data, entries) | {"new_levels": fresh}
 
 
-def _with_groups(
+def with_groups(
     function: Callable[..., Values],
     given: tuple[str, ...],
     typical: bool,
@@ -144,8 +143,7 @@ def _with_groups(
         if term.name in given or term.is_fixed:
             kept.append((term, *own))
         elif not typical:
-            unit = term.leverage[0, 0] if isinstance(term.structure, Rotated) else 1.0
-            variance += unit * ((own[-1] @ term.root(known)) ** 2).sum(1)
+            variance += term.population_variance(known, own[-1])
     terms, fresh, levels, Z = (tuple(each[part] for each in kept) for part in range(4))
     data = data | {"terms": terms, "new_levels": fresh, "rows": Rows(rows.X, levels, Z)}
     if "panel" in data and GENOMIC not in given:

@@ -22,7 +22,7 @@ from jbayes.models.families.times import Weibull
 from jbayes.models.predictor import coefficients
 from jbayes.models.predictor.coefficients import DEGREES, SPREAD, JointNormal, JointT
 from jbayes.models.predictor.term_priors import Built
-from jbayes.models.predictor.terms import FixedTerm, rows_of
+from jbayes.models.predictor.terms import FixedTerm, by_coefficient, rows_of
 from jbayes.numerics.records import Array, Tree
 
 # The entries that `with_data` holds fixed if they are passed. "terms" has the priors of the sds.
@@ -94,7 +94,7 @@ def response_scale(spec: Specification, data: Tree) -> float:
         rest = data["y"] - data.get("offset", 0) - rows.X @ data["known"]["beta"]
         return float(np.sqrt(np.mean(rest[family.repeats(data) > 0] ** 2)))
     repeats, spreads = family.repeats(data), [family.unit(data)]
-    for level in rows.levels[: len(spec.groupings)]:
+    for level in (x for own in rows.levels[: len(spec.groupings)] for x in by_coefficient(own).T):
         records = np.bincount(level, repeats)
         offsets = np.bincount(level, repeats * data.get("offset", 0))[records > 0]
         crude = family.typical(data, level)[records > 0] - offsets / records[records > 0]

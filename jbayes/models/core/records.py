@@ -1,5 +1,6 @@
 """The entries of a model's data that have a value for each record, and the terms that they imply."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,15 +8,18 @@ import numpy as np
 
 from jbayes.errors import InputError
 from jbayes.inputs.collinearity import require_full_rank
-from jbayes.models.core.specification import Specification, by_name
+from jbayes.inputs.formulas import INTERCEPT
+from jbayes.models.core.specification import Specification
 from jbayes.models.predictor import slopes
+from jbayes.models.predictor.grouping import Grouping
+from jbayes.models.predictor.identification import Component, Loading, require_identified
 from jbayes.models.predictor.structures import Unrelated
 from jbayes.models.predictor.term_priors import Built, term_of
-from jbayes.models.predictor.terms import FixedTerm, Rows, Term
+from jbayes.models.predictor.terms import FixedTerm, Rows, Term, by_coefficient
 from jbayes.numerics.records import Tree
 
 # What is known of a record without its response, and what comes with the response.
-COVARIATES = ("X", "rows", "offset", "trials", "weights", "stratum")
+COVARIATES = ("X", "rows", "offset", "trials", "weights", "stratum", "pattern")
 OUTCOMES = ("y", "time", "event", "width", "censored", "truncated")
 LIMITS = ("censored", "truncated")
 
@@ -66,7 +70,7 @@ def terms_of(spec: Specification, data: Tree, in_equations: bool) -> list[Built]
     counted = observed.copy()
     counted[observed] = repeats > 0
     X = _estimable_columns(spec, counted)
-    variances = by_name("variances", options.variances)
+    variances = spec.covariances
     estimated = len(variances) < len(spec.groupings) + family.has_sigma
     centre = (
         (options.centre if options.centre is None else bool(options.centre)) if estimated else False
@@ -76,17 +80,48 @@ def terms_of(spec: Specification, data: Tree, in_equations: bool) -> list[Built]
     weights, built = data.get("weights", repeats) if in_equations else None, []
     for grouping in spec.groupings:
         is_known = grouping.name in variances
-        if is_known and len(grouping.effect.labels) > 1:
-            raise InputError(f"{grouping.name} has correlated slopes, so no single variance.")
         if not is_known:
             grouping.check_estimable(counted, X, _has_own_residual(spec, data))
         if not is_known and design.large_factor:
             grouping.check_beside(counted, design.large_factor.codes[counted])
-        prior = () if is_known else spec.priors.get(grouping.name)
+        prior, known = spec.priors.get(grouping.name), variances.get(grouping.name)
         built.append(
-            term_of(grouping, observed, repeats, weights, prior, options.lkj, centre, free_mean)
+            term_of(
+                grouping, observed, repeats, weights, prior, options.lkj, centre, free_mean, known
+            )
         )
+    _require_identified(spec, counted, X, _has_own_residual(spec, data))
     return built + ([_large_factor(spec, observed)] if design.large_factor else [])
+
+
+def loadings(grouping: Grouping, rows: np.ndarray, prefix: str = "") -> list[Loading]:
+    """A term's coefficients in some rows."""
+    Z, labels = grouping.effect.Z[rows], grouping.effect.labels
+    levels = np.broadcast_to(by_coefficient(grouping.level[rows]), Z.shape)
+    if not grouping.roles:
+        labels = [grouping.name + f"[{label}]" * (label != INTERCEPT) for label in labels]
+    return [Loading(prefix + name, levels[:, c], Z[:, c]) for c, name in enumerate(labels)]
+
+
+def _require_identified(
+    spec: Specification, counted: np.ndarray, X: np.ndarray, with_residual: bool
+) -> None:
+    """Refuses genetic slopes and maternal effects whose covariances the records cannot give."""
+    unknown = [grouping for grouping in spec.groupings if f"sd_{grouping.name}" not in spec.known]
+    checked = {g.name for g in unknown if g.relatives and len(g.effect.labels) > 1}
+    if not checked:
+        return
+    components = [
+        Component(grouping.name, *pair, grouping.relatives, grouping.name in checked)
+        for grouping in unknown
+        for pair in itertools.combinations_with_replacement(loadings(grouping, counted), 2)
+    ]
+    residual = Loading("the residual", np.arange(len(X)), np.ones(len(X)))
+    components += [Component("residual", residual, residual, None, False)] * with_residual
+    remedy = (
+        "That needs more kinds of relatives or records. Give one in variances=, or drop a term."
+    )
+    require_identified(components, X, None, remedy)
 
 
 def _estimable_columns(spec: Specification, counted: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from jbayes.model.space import Space
 from jbayes.models.core import density
 from jbayes.models.core.specification import Specification
 from jbayes.models.equations.collapsed import Bordered, Collapsed
-from jbayes.models.equations.henderson import Equations, standardised
+from jbayes.models.equations.henderson import Equations
 from jbayes.models.equations.interweaved import Sweep, interweaved
 from jbayes.models.families.continuous import INCOMPLETE, Normal
 from jbayes.models.predictor import coefficients
@@ -55,7 +55,7 @@ class Solver:
     @functools.cached_property
     def equations(self) -> Equations:
         found = self._with(self._data)
-        if "weights" not in self._data:
+        if "weights" not in self._data or "pattern" in self._data:
             return found
         # Data sets that differ in their weights alone then share a plan, and so a program.
         weights = np.random.default_rng(0).uniform(1, 2, len(self._data["y"]))
@@ -83,9 +83,14 @@ class Solver:
         pays = self.plan.cost < max(_CHEAP, _SWEEPS * sweep) and self.factorable
         if pays and (related or self.plan.core - self._fixed <= _LARGEST_CROSSED):
             return "collapsed"
-        return "gibbs" if related and fixed_term(self._data) is None else "hmc"
+        return "gibbs" if related and self._sweepable and fixed_term(self._data) is None else "hmc"
 
     def system(self, method: str) -> Bordered | Sweep:
+        if method == "gibbs" and not self._sweepable:
+            raise InputError(
+                'method="gibbs" takes one trait, no maternal effect and no inverse Wishart. '
+                "Leave method out."
+            )
         if method == "gibbs":
             return Sweep.of(self.equations, rows_of(self._data), self._fixed)
         if not self.factorable:
@@ -95,9 +100,13 @@ class Solver:
             )
         return Bordered.of(self.equations, self.plan, self._fixed)
 
+    @property
+    def _sweepable(self) -> bool:
+        terms = self._data["terms"]
+        return "pattern" not in self._data and not any(t.roles or t.wishart for t in terms)
+
     def _with(self, data: Tree) -> Equations:
-        inverses, rows = [each.inverse for each in self._built], standardised(data)["rows"]
-        return Equations.of(data["terms"], inverses, rows, data["coordinates"].basis)
+        return Equations.of(data, [each.inverse for each in self._built])
 
     def _widely_crossed(self) -> bool:
         """Planning to factorise such equations would take longer than the fit."""

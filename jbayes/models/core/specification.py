@@ -11,10 +11,11 @@ from jbayes.errors import InputError, known_names, listing, number_between
 from jbayes.inputs import columns, outcomes
 from jbayes.inputs.formulas import Design
 from jbayes.inputs.random_effects import grouping_columns, mixed_design
+from jbayes.model.wishart import InverseWishart, covariance_matrix
 from jbayes.models.families.base import Family
 from jbayes.models.families.ordinal import Ordinal
 from jbayes.models.families.response import Response
-from jbayes.models.predictor import coefficients
+from jbayes.models.predictor import coefficients, maternal
 from jbayes.models.predictor.grouping import Grouping, groupings
 
 # A fixed factor with more levels than this is kept as codes.
@@ -85,6 +86,15 @@ class Specification:
         return self.response.family
 
     @property
+    def covariances(self) -> dict[str, np.ndarray]:
+        """The matrices that are known, by term or "residual"."""
+        labels = {grouping.name: grouping.effect.labels for grouping in self.groupings}
+        return {
+            name: covariance_matrix(f"variances[{name!r}]", value, labels.get(name, [name]))
+            for name, value in by_term("variances", self.options.variances).items()
+        }
+
+    @property
     def hides_intercept(self) -> bool:
         """Whether cut-points or a large factor stand for the design's first column."""
         design = self.design
@@ -120,11 +130,14 @@ class Specification:
 
 
 def specified(
-    formula: str, data: Any, options: Options, extra: Sequence[str] = ()
+    formula: str, data: Any, options: Options, extra: Sequence[str] = (), codes: bool = True
 ) -> tuple[Specification, dict[str, np.ndarray]]:
-    """Also returns the response's entries of data, for all rows of the design."""
+    """Also returns the response's entries of data, for all rows of the design.
+
+    `codes` allows a large factor to be kept as codes.
+    """
     response, frame, named = Response.of(options), columns.as_frame(data), grouping_columns(formula)
-    priors = by_name("priors", options.priors)
+    priors = by_term("priors", options.priors)
     for key, argument in ("beta", "beta_prior"), ("residual", "sigma_prior"):
         if key in priors and key not in named and getattr(options, argument) is not None:
             raise InputError(f"priors[{key!r}] and {argument} are the same thing; give one.")
@@ -133,6 +146,8 @@ def specified(
         beta_prior, beta_argument = priors.pop("beta"), "priors['beta']"
     if options.sigma_prior is not None:
         priors["residual"] = options.sigma_prior
+    if isinstance(wishart := priors.get("residual"), InverseWishart):
+        (priors["residual"],) = wishart.of_order("priors['residual']", ["residual"]).margins()
     categories, is_ordinal = None, isinstance(response.family, Ordinal)
     name = columns.clean_name(formula.partition("~")[0].strip().strip("`"))
     if options.family == "binomial":
@@ -140,7 +155,7 @@ def specified(
     if is_ordinal:
         frame, categories = outcomes.scored(frame, name, options.categories)
     exchangeable = (beta_prior is None or coefficients.is_flat(beta_prior)) and options.mean is None
-    as_codes = exchangeable and not is_ordinal and options.method != "gibbs"
+    as_codes = codes and exchangeable and not is_ordinal and options.method != "gibbs"
     design, effects = mixed_design(
         formula,
         frame,
@@ -163,7 +178,7 @@ def specified(
         beta_prior,
         beta_argument,
     )
-    spec.known.update(_known(spec))
+    spec.known.update(known_values(spec))
     return spec, entries
 
 
@@ -173,10 +188,15 @@ def by_name(argument: str, given: Any) -> dict[str, Any]:
     return dict(given or {})
 
 
-def _known(spec: Specification) -> dict[str, Any]:
+def by_term(argument: str, given: Any) -> dict[str, Any]:
+    """Likewise, with a pair of columns standing for their term."""
+    return {maternal.term_name(key): x for key, x in by_name(argument, given).items()}
+
+
+def known_values(spec: Specification) -> dict[str, Any]:
     """Also checks the names that priors were given for."""
     options, family = spec.options, spec.family
-    variances, fixed_residual = by_name("variances", options.variances), options.residual_variance
+    variances, fixed_residual = by_term("variances", options.variances), options.residual_variance
     if "residual" in spec.priors | variances and (fixed_residual or not family.has_sigma):
         kind = "residual_variance=" if fixed_residual else f"the {options.family} family"
         raise InputError(f"With {kind} the model has no sigma, so the residual takes no prior.")
@@ -192,10 +212,8 @@ def _known(spec: Specification) -> dict[str, Any]:
     if both := set(variances) & set(spec.priors):
         raise InputError(f"{listing(both)} is in both variances and priors; choose one.")
     known: dict[str, Any] = {
-        "sigma" if name == "residual" else f"sd_{name}": math.sqrt(
-            number_between(f"variances[{name!r}]", value)
-        )
-        for name, value in variances.items()
+        "sigma" if name == "residual" else f"sd_{name}": np.sqrt(matrix.diagonal()).squeeze()[()]
+        for name, matrix in spec.covariances.items()
     }
     known |= {"sigma": 1.0} if fixed_residual else {}
     known |= {} if options.nu is None else {"nu": number_between("nu", options.nu)}

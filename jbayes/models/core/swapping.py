@@ -56,7 +56,7 @@ def holding(data: Tree, held: Tree) -> Tree:
         found[name] = prior
     if "terms" in held:
         # What the records say of a term stays as it has just been found.
-        kept = ("priors", "lkj", "level", "spread")
+        kept = ("priors", "lkj", "wishart", "level", "spread")
         found["terms"] = tuple(
             own.replace(**{name: x for name, x in vars(given).items() if name in kept})
             for own, given in zip(data["terms"], held["terms"], strict=True)

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from jbayes.inputs.formulas import INTERCEPT
+from jbayes.model.wishart import matrix_words
 from jbayes.models.builtin import row_labels
 from jbayes.models.core import density, derived
 from jbayes.models.core.priors import FlatScale
 from jbayes.models.core.specification import Specification
 from jbayes.models.families.continuous import Normal
+from jbayes.models.predictor.covariances import Covariance
 from jbayes.models.predictor.term_priors import Built
-from jbayes.models.predictor.terms import Term, fixed_term, random_terms, rows_of
+from jbayes.models.predictor.terms import Term, fixed_term, random_terms
 from jbayes.numerics.records import Tree
 
 
@@ -42,6 +44,7 @@ def labels(spec: Specification, built: Sequence[Built], data: Tree) -> tuple[dic
                 coords[pair] = [f"{names[column]} & {names[row]}" for row, column in below]
         if term.width > 2:
             dims |= {term.partial: [f"{term.prefix}{name}_pair"], f"corr_{name}": [f"{name}_pair"]}
+            dims |= {f"cov_{name}": [f"{name}_pair"]} if term.roles else {}
     if "categories" in data:
         names = spec.response.category_labels()
         coords["cutpoint"] = [f"{low}|{high}" for low, high in itertools.pairwise(names)]
@@ -64,6 +67,7 @@ def labels(spec: Specification, built: Sequence[Built], data: Tree) -> tuple[dic
 def priors(spec: Specification, built: Sequence[Built], data: Tree, beta: dict) -> dict[str, str]:
     """`beta` is its prior in words."""
     shown = data["known"].keys() - {"sigma"} if spec.options.residual_variance else data["known"]
+    shown = set(shown) - {term.sd for term in data["terms"] if term.width > 1}
     found = {
         name: f"known, {np.round(value, 10)}"
         for name, value in data["known"].items()
@@ -75,15 +79,29 @@ def priors(spec: Specification, built: Sequence[Built], data: Tree, beta: dict) 
         name = "cutpoints" + " − mean X beta" * bool(prior and prior.at.any())
         found[name] = "flat" if prior is None else f"{prior.law.laws()[0]}, in order"
     for each, term in zip(built, random_terms(data), strict=False):
-        for label, prior in zip(each.columns.labels, term.priors, strict=False):
-            found[term.sd if label == INTERCEPT and term.width == 1 else f"{term.sd}[{label}]"] = (
-                str(prior)
-            )
-        if term.width > 1:
-            found[f"{term.prefix}corr_{term.name}"] = f"LKJ({term.lkj:g})"
+        found |= of_covariance(term, each.columns.labels, data["known"], term.prefix)
     found |= {} if data["sigma_prior"] is None else {"sigma": str(data["sigma_prior"])}
     if "nu_prior" in data:
         found["nu − 1"] = "Gamma(shape {:.6g}, rate {:.6g})".format(*data["nu_prior"])
+    return found
+
+
+def of_covariance(
+    term: Covariance, labels: Sequence[str], known: Tree, prefix: str = ""
+) -> dict[str, str]:
+    """Its priors in words. `labels` are those of its unknown sds."""
+    matrix = f"{prefix}covariance of {term.name}"
+    if term.wishart is not None:
+        return {matrix: str(term.wishart)}
+    if term.width > 1 and term.sd in known:
+        return {matrix: f"known, {matrix_words(term.covariance(known))}"}
+    found = {
+        term.sd if label == INTERCEPT and term.width == 1 else f"{term.sd}[{label}]": str(prior)
+        for label, prior in zip(labels, term.priors, strict=False)
+    }
+    if term.width > 1:
+        law = f"LKJ({term.lkj:g})" if term.has_free_correlations else "held at 0"
+        found[f"{prefix}corr_{term.name}"] = law
     return found
 
 
@@ -116,19 +134,34 @@ def remarks(spec: Specification, data: Tree) -> list[str]:
     for label, term in derived.heritabilities(data).items():
         residual, scale = family.residual_words(data)
         total = " + ".join([*["var_genomic"] * ("panel" in data), *map(_share, terms), residual])
+        if term is not None and term.roles:
+            found.append(
+                f"{label} = var_{term.name}[{term.roles[0]}] / ({total})"
+                + f", on {scale}" * bool(scale)
+                + "".join(f"; h2_{role} is the share of {role}" for role in term.roles[1:])
+            )
+            continue
         share = (
             "var_genomic"
             if term is None
             else f"{term.multiple} × " * (term.multiple > 1) + _share(term)
         )
         found.append(f"{label} = {share} / ({total})" + f", on {scale}" * bool(scale))
-    for grouping, term, level in zip(spec.groupings, terms, rows_of(data).levels, strict=False):
-        alone = sum(other.effect.group == grouping.effect.group for other in spec.groupings) == 1
-        if term.multiple == 1 and term.priors and alone and np.bincount(level).max() > 1:
-            found.append(
-                f"Some levels of {term.name} have several records, and their lasting environment "
-                f"counts as genetic. A second (1 | {term.name}) separates it."
+    genetic = {g.effect.group: g.name for g in spec.groupings if g.relatives}
+    for grouping, term in zip(spec.groupings, terms, strict=True):
+        for each in grouping.roles or [grouping]:
+            alone = all(
+                g is grouping or g.effect.group != each.effect.group for g in spec.groupings
             )
+            repeated = np.bincount(each.level[~np.isnan(spec.design.y)]).max() > 1
+            if term.multiple == 1 and term.priors and alone and repeated:
+                found.append(
+                    f"Some levels of {each.name} have several records, and their lasting "
+                    f"environment counts as genetic. A second (1 | {each.name}) separates it."
+                )
+        other = genetic.get(grouping.effect.group)
+        if other and not grouping.relatives and not grouping.name.endswith("_pe"):
+            found.append(f"{grouping.name} is not genetic; the pedigree applies to {other} alone.")
     return found
 
 
@@ -136,6 +169,13 @@ def _share(term: Term) -> str:
     """A term's part of the phenotypic variance."""
     if term.shares is not None:
         return f"variance of {term.u} among the records"
+    if term.roles:
+        below = zip(*np.tril_indices(term.width, -1), strict=True)
+        pairs = [(2 * term.leverage[a, b], term.roles[b], term.roles[a]) for a, b in below]
+        parts = [f"var_{term.name}[{role}]" for role in term.roles]
+        return " + ".join(
+            parts + [f"{share:.3g} × cov({a}, {b})" for share, a, b in pairs if share]
+        )
     if term.width > 1:
         return f"mean variance from {term.name}"
     unit = float(term.leverage[0, 0])

@@ -10,10 +10,23 @@ from scipy.special import ndtri
 from jbayes.errors import InputError
 from jbayes.models.core import density
 from jbayes.models.core.records import with_records
-from jbayes.models.equations.henderson import Equations, incidence, standardised
+from jbayes.models.equations.henderson import (
+    Equations,
+    design_parts,
+    precisions,
+    residual_precisions,
+    standardised,
+)
 from jbayes.models.exact import Exact
 from jbayes.models.predictor.structures import Rotated
-from jbayes.models.predictor.terms import Rows, fixed_term, offset_of, random_terms, rows_of
+from jbayes.models.predictor.terms import (
+    Rows,
+    by_coefficient,
+    fixed_term,
+    offset_of,
+    random_terms,
+    rows_of,
+)
 from jbayes.numerics.records import Tree
 
 _SOLVES_AT_ONCE = 128
@@ -38,18 +51,17 @@ class Blup(Exact):
 
         super().__init__(model)
         data, self._equations = standardised(model.data), equations
-        self._terms, self._known, self._sigma = data["terms"], data["known"], data["known"]["sigma"]
+        self._terms, self._known = data["terms"], data["known"]
         self._basis, size = data["coordinates"].basis, equations.size
         self._centre = self._known.get("beta", data["coordinates"].centre)
-        widths = [*(term.structure.size for term in self._terms), len(self._basis)]
+        widths = [*(term.structure.size * term.width for term in self._terms), len(self._basis)]
         self._parts = np.split(np.arange(size), np.cumsum(widths)[:-1])
-        precisions = np.array([*(self._known[term.sd] ** -2 for term in random_terms(data)), 0])
-        prior = equations.prior.copy()
-        prior.data = prior.data * precisions[equations.which]
-        matrix = equations.gram / self._sigma**2 + prior
-        rest = (data["y"] - data["rows"].X @ self._centre) / self._sigma
-        information = self._transposed(self._design(data["rows"]), rest[None])[:, 0] / self._sigma
-        self._squares = rest @ rest
+        of_residuals, self._log_scale = residual_precisions(self._known, data)
+        matrix = equations.matrix(precisions(self._known, self._terms), of_residuals)
+        rest = data["y"] - data["rows"].X @ self._centre
+        weighted = _weighted(rest, of_residuals, data)
+        information = self._transposed(self._design(data["rows"]), weighted[None])[:, 0]
+        self._squares = rest @ weighted
         if data["beta_prior"] is not None:
             mean, sd = data["beta_prior"]
             extra, gap = self._select(-1, self._basis / sd[:, None]), (mean - self._centre) / sd
@@ -65,12 +77,15 @@ class Blup(Exact):
         return self._marginals
 
     def contrast(self, name: str, first: int, second: int) -> NormalEffects:
-        """The law of one entry of a quantity less another."""
+        """The law of one entry of a quantity less another. Entries are counted row by row."""
         matrix = self._maps[name][0]
         return self._law(matrix[[first]] - matrix[[second]], 0.0, 0.0)
 
     def predictive(self, new: Any) -> NormalEffects:
-        data = self.model.data if new is None else self.model.data_for(new)
+        return self.response(self.model.data if new is None else self.model.data_for(new))
+
+    def response(self, data: Tree) -> NormalEffects:
+        """The law of each row of `data`."""
         return self._law(*self._response(data))
 
     @property
@@ -80,11 +95,11 @@ class Blup(Exact):
             raise InputError("A flat beta_prior gives no evidence. Pass beta_prior=(mean, sd).")
         total = np.log(self._factor.U.diagonal()).sum() + self._squares
         weights = data.get("weights", np.ones(len(data["y"])))
-        total += np.log(2 * math.pi * self._sigma**2 / weights[weights > 0]).sum()
+        total += np.log(2 * math.pi / weights[weights > 0]).sum() - 2 * self._log_scale
         for term in self._terms:
-            total += 2 * term.structure.size * math.log(self._known[term.sd])
+            total -= term.structure.size * term.precision(self._known)[1]
             if not isinstance(term.structure, Rotated):
-                total += float(term.structure.log_determinant())
+                total += term.width * float(term.structure.log_determinant())
         if len(self._basis):
             total -= 2 * np.linalg.slogdet(self._basis / data["beta_prior"][1][:, None])[1]
         return float(-total / 2)
@@ -95,15 +110,22 @@ class Blup(Exact):
         noise = (factor.L @ (np.sqrt(factor.U.diagonal())[:, None] * noise))[factor.perm_r]
         unknowns = self._turned(self._solution[:, None] + factor.solve(noise))
         return {
-            name: offset
-            + (matrix @ unknowns).T
-            + np.sqrt(own) * generator.standard_normal((count, matrix.shape[0]))
+            name: (
+                offset
+                + (matrix @ unknowns).T
+                + np.sqrt(own) * generator.standard_normal((count, matrix.shape[0]))
+            ).reshape(count, *self.model.params[name].shape)
             for name, (matrix, offset, own) in self._maps.items()
         }
 
     @functools.cached_property
     def _marginals(self) -> dict[str, NormalEffects]:
-        return {name: self._law(*parts) for name, parts in self._maps.items()}
+        return {
+            name: NormalEffects(
+                *(x.reshape(self.model.params[name].shape) for x in self._law(*parts))
+            )
+            for name, parts in self._maps.items()
+        }
 
     @functools.cached_property
     def _maps(self) -> dict[str, tuple[Any, Any, Any]]:
@@ -117,7 +139,7 @@ class Blup(Exact):
         if fixed_term(data) is not None:
             maps["beta"] = self._with_large_factor(data)
         for index, term in enumerate(random_terms(data)):
-            maps[term.u] = self._select(index, sparse.eye_array(term.structure.size)), 0.0, 0.0
+            maps[term.u] = self._select(index, sparse.eye_array(len(self._parts[index]))), 0.0, 0.0
         if density.count_unseen(data):
             maps[density.UNSEEN] = self._response(with_records(data, data["unseen"]))
         return maps
@@ -125,43 +147,28 @@ class Blup(Exact):
     def _with_large_factor(self, data: Tree) -> tuple[Any, Any, Any]:
         from scipy import sparse
 
-        term, others = data["terms"][-1], self._select(-1, self._basis)
-        size, place, origin = term.structure.size, term.place, np.zeros(term.structure.size)
-        cells, mean = (
-            self._select(-2, sparse.eye_array(size)),
-            sparse.csr_array(term.means[None]) @ others,
+        term = data["terms"][-1]
+        size = term.structure.size
+        both = sparse.vstack(
+            [self._select(-2, sparse.eye_array(size)), self._select(-1, self._basis)]
         )
-        if term.has_intercept:
-            parts = [
-                cells[:1] - mean,
-                others[:place],
-                cells[1:] - cells[[0] * (size - 1)],
-                others[place:],
-            ]
-        else:
-            parts = [cells - mean[[0] * size], others]
-        return sparse.vstack(parts, "csr"), np.asarray(term.joined(self._centre, origin)), 0.0
+        return term.joining() @ both, np.asarray(term.joined(self._centre, np.zeros(size))), 0.0
 
     def _response(self, data: Tree) -> tuple[Any, Any, Any]:
-        rows, weights = rows_of(data), data.get("weights", 1.0)
-        own, levels, Z = (
-            np.full(len(rows.X), self._sigma**2 / np.where(weights > 0, weights, 1)),
-            [],
-            [],
-        )
-        for term, level, covariate in zip(self._terms, rows.levels, rows.Z, strict=True):
-            new = level >= term.structure.size
-            own += new * (covariate[:, 0] * self._known.get(term.sd, 0)) ** 2
-            levels.append(level * ~new)
-            Z.append(covariate * ~new[:, None])
+        rows, weights, levels, Z = rows_of(data), data.get("weights", 1.0), [], []
+        own = np.resize(self._known["sigma"] ** 2, len(rows.X)) / np.where(weights > 0, weights, 1)
+        for term, level, covariates in zip(self._terms, rows.levels, rows.Z, strict=True):
+            new = by_coefficient(level >= term.structure.size)
+            own += term.prior_variance(self._known, covariates * new) if new.any() else 0
+            levels.append(level * (level < term.structure.size))
+            Z.append(covariates * ~new)
         design = self._design(Rows(rows.X, tuple(levels), tuple(Z)))
         return design, rows.X @ self._centre + offset_of(data), own
 
     def _design(self, rows: Rows) -> Any:
         from scipy import sparse
 
-        fixed = sparse.csr_array(rows.X[:, : len(self._basis)] @ self._basis)
-        return sparse.hstack([*map(incidence, self._terms, rows.levels, rows.Z), fixed], "csr")
+        return sparse.hstack(design_parts(self.model.data, rows), "csr")
 
     def _select(self, part: int, matrix: Any) -> Any:
         from scipy import sparse
@@ -184,5 +191,15 @@ class Blup(Exact):
         """In place: from unknowns to effects, or the transpose of that."""
         for term, part in zip(self._terms, self._parts, strict=False):
             if isinstance(term.structure, Rotated):
-                x[part] = (term.structure.project if back else term.structure.effects)(x[part])
+                turn = term.structure.project if back else term.structure.effects
+                x[part] = turn(x[part].reshape(term.structure.size, -1)).reshape(x[part].shape)
         return x
+
+
+def _weighted(values: np.ndarray, of_residuals: np.ndarray, data: Tree) -> np.ndarray:
+    """R⁻¹ times a value for each row."""
+    if "pattern" not in data:
+        return values * of_residuals
+    width = data["family"].width
+    matrices = of_residuals.reshape(-1, width, width)[data["pattern"][::width]]
+    return (matrices @ values.reshape(-1, width, 1)).ravel()

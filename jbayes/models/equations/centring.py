@@ -46,7 +46,10 @@ def centred(data: Tree, names: Iterable[str]) -> tuple[dict[str, Any], dict[str,
         "y": (data["y"] - data.get("offset", 0) - X @ origin) / unit,
         "unseen": unseen | turned(unseen),
         "terms": tuple(
-            term.replace(priors=tuple(each.in_units_of(unit) for each in term.priors))
+            term.replace(
+                priors=tuple(each.in_units_of(unit) for each in term.priors),
+                wishart=term.wishart and term.wishart.replace(scale=term.wishart.scale / unit**2),
+            )
             for term in data["terms"]
         ),
         "known": {name: 0 * x if name == "beta" else x / unit for name, x in known.items()},
@@ -55,7 +58,7 @@ def centred(data: Tree, names: Iterable[str]) -> tuple[dict[str, Any], dict[str,
         "misfit": data["misfit"] / unit,
     }
     back = {name: Affine(unit) for name in names if name.startswith(_IN_THE_UNIT)}
-    back |= {name: Affine(unit**2) for name in names if name.startswith("var_")}
+    back |= {name: Affine(unit**2) for name in names if name.startswith(("var_", "cov_"))}
     back[UNSEEN] = Affine(unit, rows_of(unseen).X @ origin + unseen.get("offset", 0))
     if "beta" not in known:
         inverse, back["beta"] = np.linalg.inv(basis), Affine(unit * basis, origin)
@@ -77,7 +80,9 @@ def _require_conditioned(term: Term, data: Tree) -> None:
         if (np.abs(term.bases[0]) * sizes[:, None] / sizes).max() > _WORST_CONDITION:
             cause = f"A slope of {term.name} is on a covariate too far from 0"
     if {term.sd, "sigma"} <= set(known):
-        signal = known[term.sd] ** 2 * term.leverage.sum() * len(data["y"]) / term.structure.size
+        signal = (
+            (term.covariance(known) * term.leverage).sum() * len(data["y"]) / term.structure.size
+        )
         if signal > _WORST_CONDITION * known["sigma"] ** 2:
             cause = f"The variance of {term.name} is too large beside the residual's"
     if cause:

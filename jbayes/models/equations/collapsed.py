@@ -13,7 +13,9 @@ from jbayes.models.equations.henderson import (
     Entries,
     Equations,
     effects_of,
+    precisions,
     random_totals,
+    residual_precisions,
     standardised,
 )
 from jbayes.models.predictor.terms import Softened, as_declared, complete, sd_units
@@ -85,6 +87,8 @@ class Marginal(Record):
             extra = coordinates.prior_rows(data["beta_prior"])
             lower = (extra.T @ extra)[np.tril_indices(extra.shape[1])]
             constant = constant.at[system.corner].set(lower)
+        if system.entries.others is not None:
+            return cls(space, data, system.entries, constant)
         rest = data["y"] - rows.X @ data["known"].get("beta", coordinates.centre)
         fixed = rest @ rows.X[:, : len(coordinates.basis)] @ coordinates.basis
         last = [random_totals(rest, data["terms"], rows), fixed, (rest @ rest)[None]]
@@ -96,22 +100,31 @@ class Marginal(Record):
         return complete(values, self.data), log_jacobian
 
     def factor(self, theta: Array) -> Factor:
-        def slots(one: Array) -> Array:
-            return self.entries.at(self.constrain(one)[0], self.data["terms"]) + self.constant
-
-        return self.data["system"].elimination.factor(each_chain(slots, theta))
+        return self.data["system"].elimination.factor(self._slots_and_rest(theta)[0])
 
     def log_density(self, theta: Array) -> Array:
-        def outside(one: Array) -> Array:
-            p, total = self.constrain(one)
-            total += sum(term.log_density(p, 0.0) for term in self.data["terms"])
-            total += log_prior_of_scales(p, self.data)
-            return total - self.data["count"] * jnp.log(p["sigma"])
+        slots, rest = self._slots_and_rest(theta)
+        return self._total(self.data["system"].elimination.factor(slots), rest)
 
-        factor, elimination = self.factor(theta), self.data["system"].elimination
+    def _total(self, factor: Factor, rest: Array) -> Array:
+        elimination = self.data["system"].elimination
         inside = elimination.log_determinant(factor) + factor.core[:, -1, -1] ** 2
         # Rounding spoils the factor only at ratios of variances beyond 10¹², far out in a tail.
-        return jnp.where(jnp.isfinite(inside), each_chain(outside, theta) - inside / 2, -jnp.inf)
+        return jnp.where(jnp.isfinite(inside), rest - inside / 2, -jnp.inf)
+
+    def _slots_and_rest(self, theta: Array) -> tuple[Array, Array]:
+        """The bordered matrix, and the part of the log density that does not come from it."""
+        data = self.data
+
+        def small(one: Array) -> tuple[Array, Array, Array]:
+            p, total = self.constrain(one)
+            of_residuals, log_scale = residual_precisions(p, data)
+            total += sum(term.log_density(p, 0.0) for term in data["terms"])
+            total += log_prior_of_scales(p, data) + log_scale
+            return precisions(p, data["terms"]), of_residuals, total
+
+        of_terms, of_residuals, total = each_chain(small, theta)
+        return self.entries.of_chains(of_terms, of_residuals) + self.constant[:, None], total
 
 
 class Known(NamedTuple):

@@ -5,11 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jbayes.models.predictor.structures import Rotated
-from jbayes.models.predictor.terms import Rows, Term, offset_of, rows_of, totals
+from jbayes.models.predictor.terms import Rows, Term, by_coefficient, offset_of, rows_of, totals
+from jbayes.numerics.arrays import namespace
+from jbayes.numerics.elimination import add_to_rows
+from jbayes.numerics.elimination import rows_of as looked_up
 from jbayes.numerics.least_squares import triangle
 from jbayes.numerics.records import Array, Record, Tree, Values
 
@@ -58,37 +62,44 @@ class Coordinates(Record):
         return jnp.column_stack([self.basis, mean - self.centre]) / sd[:, None]
 
 
+class Coupled(Record):
+    """With several traits: entries of [W y]′R⁻¹[W y], each a value times one of R⁻¹'s `kind`s.
+
+    `places` are (row, column) in the lower triangle, or slots. Several entries may share one.
+    """
+
+    places: Array
+    kind: Array
+    value: Array
+
+
 @dataclass(frozen=True)
 class Equations:
     """The unknowns are each term's, level by level, and then γ. Both matrices are SciPy's."""
 
+    # W′W. With several traits it only says where `coupled` has entries.
     gram: Any
     # K⁻¹ ⊗ a matrix of ones, and which entry of `precisions` multiplies each of its entries.
     prior: Any
     which: np.ndarray
     # A matrix with an entry wherever `gram` would have one under other weights.
     outline: Any = None
+    coupled: Coupled | None = None
 
     @classmethod
-    def of(cls, terms: Sequence[Term], inverses: Sequence[Any], rows: Rows, basis: Any) -> Self:
+    def of(cls, data: Tree, inverses: Sequence[Any]) -> Self:
         from scipy import sparse
 
-        fixed = sparse.csr_array(rows.X[:, : len(basis)] @ basis)
-        designs = [*map(incidence, terms, rows.levels, rows.Z), fixed]
-        turns = [t.structure.root if isinstance(t.structure, Rotated) else None for t in terms]
-        parts = list(zip(designs, [*turns, None], strict=True))
-        blocks = np.full((len(parts),) * 2, None)
-        for i, j in itertools.combinations_with_replacement(range(len(parts)), 2):
-            (left, left_turn), (right, right_turn) = parts[i], parts[j]
-            block = left.T @ right
-            if i == j and left_turn is not None:
-                block = sparse.diags_array(block.diagonal() @ left_turn**2)
-            else:
-                block = block if left_turn is None else left_turn.T @ block
-                block = block if right_turn is None else block @ right_turn
-            blocks[i, j] = sparse.coo_array(block)
-            blocks[j, i] = blocks[i, j].T
-        gram = sparse.block_array(blocks).tocoo()
+        data = standardised(data)
+        terms, coupled = data["terms"], None
+        design = sparse.hstack(design_parts(data, data["rows"]), "csr")
+        if "pattern" in data:
+            coupled, size = _coupled(data, design), design.shape[1]
+            row, column = coupled.places[:, coupled.places[0] < size]
+            both = np.r_[row, column], np.r_[column, row]
+            gram = sparse.coo_array((np.ones(2 * len(row)), both), (size, size)).tocsr().tocoo()
+        else:
+            gram = _rotated(design.T @ design, terms)
         entries, start, first = [[np.zeros(0, int)] * 4], 0, 0
         for term, inverse in zip(terms, inverses, strict=True):
             inverse, width = inverse.tocoo(), term.width
@@ -99,7 +110,7 @@ class Equations:
                 )
             start, first = start + term.structure.size * width, first + width**2
         row, column, value, which = map(np.concatenate, zip(*entries, strict=True))
-        return cls(gram, sparse.coo_array((value, (row, column)), gram.shape), which)
+        return cls(gram, sparse.coo_array((value, (row, column)), gram.shape), which, None, coupled)
 
     @property
     def size(self) -> int:
@@ -109,16 +120,38 @@ class Equations:
         found = self.gram.astype(bool) + self.prior.astype(bool)
         return (found if self.outline is None else found + self.outline.astype(bool)).tocsr()
 
+    def matrix(self, of_terms: np.ndarray, of_residuals: np.ndarray) -> Any:
+        """W′R⁻¹W + K⁻¹ ⊗ Σ⁻¹ on the host, from `precisions` and `residual_precisions`."""
+        from scipy import sparse
+
+        prior = self.prior.copy()
+        prior.data = prior.data * of_terms[self.which]
+        if (coupled := self.coupled) is None:
+            return (self.gram * of_residuals[0] + prior).tocsr()
+        entries = coupled.value * of_residuals[coupled.kind], tuple(coupled.places)
+        lower = sparse.csr_array(entries, (self.size + 1,) * 2)[:-1, :-1]
+        return (lower + sparse.tril(lower, -1).T + prior).tocsr()
+
     def entries(self, slot_of: Any, slots: int) -> "Entries":
         """Laid out by `slot_of(rows, columns)`."""
         gram, prior, which = np.zeros(slots), np.zeros(slots), np.zeros(slots, np.int32)
-        row, column = (index.astype(int) for index in self.gram.coords)
-        nonzero = self.gram.data != 0
-        gram[slot_of(row[nonzero], column[nonzero])] = self.gram.data[nonzero]
         row, column = (index.astype(int) for index in self.prior.coords)
         nonzero = self.prior.data != 0
         places = slot_of(row[nonzero], column[nonzero])
         prior[places], which[places] = self.prior.data[nonzero], self.which[nonzero]
+        if self.coupled is not None:
+            places = slot_of(*self.coupled.places.astype(int)).astype(np.int32)
+            # Each slot's first entry needs no scatter.
+            first, kind = np.unique(places, return_index=True)[1], np.zeros(slots, np.int32)
+            gram[places[first]] = self.coupled.value[first]
+            kind[places[first]] = self.coupled.kind[first]
+            others = jax.tree.map(
+                lambda x: np.delete(x, first), self.coupled.replace(places=places)
+            )
+            return Entries(gram, prior, which, kind, others)
+        row, column = (index.astype(int) for index in self.gram.coords)
+        nonzero = self.gram.data != 0
+        gram[slot_of(row[nonzero], column[nonzero])] = self.gram.data[nonzero]
         return Entries(gram, prior, which)
 
 
@@ -126,23 +159,112 @@ class Entries(Record):
     gram: Array
     prior: Array
     which: Array
+    # With several traits: which entry of R⁻¹ multiplies `gram`, and the entries that share a slot.
+    kind: Array = None
+    others: Coupled | None = None
 
     def at(self, p: Values, terms: Sequence[Term]) -> Array:
-        """The entries of W'W / σ² + K⁻¹ ⊗ Σ⁻¹."""
+        """The entries of W'W / σ² + K⁻¹ ⊗ Σ⁻¹, for one trait and one chain."""
         return self.gram * p["sigma"] ** -2 + self.prior * precisions(p, terms)[self.which]
+
+    def of_chains(self, of_terms: Array, of_residuals: Array) -> Array:
+        """As `Equations.matrix`, with chains last."""
+        found = self.prior[:, None] * looked_up(of_terms, self.which)
+        if (others := self.others) is None:
+            return found + self.gram[:, None] * of_residuals
+        found += self.gram[:, None] * looked_up(of_residuals, self.kind)
+        added = others.value[:, None] * looked_up(of_residuals, others.kind)
+        return add_to_rows(found, others.places, added)
 
 
 def precisions(p: Values, terms: Sequence[Term]) -> Array:
     """The entries of each term's Σ⁻¹, in turn."""
-    return jnp.concatenate([term.precision(p)[0].ravel() for term in terms] or [jnp.zeros(1)])
+    each = [term.precision(p)[0].ravel() for term in terms] or [np.zeros(1)]
+    return namespace(*each).concatenate(each)
+
+
+def residual_precisions(p: Values, data: Tree) -> tuple[Array, Array]:
+    """The distinct entries of R⁻¹, and half its log determinant, for `standardised` data.
+
+    With several traits they are a matrix for each pattern of missing records, flattened.
+    """
+    if "pattern" not in data:
+        sigma, xp = p["sigma"], namespace(p["sigma"])
+        return xp.reshape(sigma**-2.0, (1,)), -data["count"] * xp.log(sigma)
+    matrices, log_determinants = data["family"].precisions(p)
+    return matrices.ravel(), data["pattern_counts"] @ log_determinants / 2
+
+
+def design_parts(data: Tree, rows: Rows) -> list[Any]:
+    """The sparse design of each term's effects, and then that of γ."""
+    from scipy import sparse
+
+    basis = data["coordinates"].basis
+    fixed = sparse.csr_array(rows.X[:, : len(basis)] @ basis)
+    return [*map(incidence, data["terms"], rows.levels, rows.Z), fixed]
 
 
 def incidence(term: Term, level: np.ndarray, Z: np.ndarray) -> Any:
     from scipy import sparse
 
-    columns = (level[:, None] * term.width + np.arange(term.width)).ravel()
+    columns = (by_coefficient(level) * term.width + np.arange(term.width)).ravel()
     shape = len(level), term.structure.size * term.width
     return sparse.csr_array((Z.ravel(), (np.arange(len(level)).repeat(term.width), columns)), shape)
+
+
+def _coupled(data: Tree, design: Any) -> Coupled:
+    from scipy import sparse
+
+    rest = data["y"] - data["rows"].X @ data["known"].get("beta", data["coordinates"].centre)
+    design = sparse.hstack([design, sparse.csr_array(rest[:, None])], "csr")
+    design.eliminate_zeros()
+    patterns, found = data["family"].patterns, []
+    width = patterns.shape[1]
+    for index, observed in enumerate(patterns):
+        (records,) = np.nonzero(data["pattern"][::width] == index)
+        of_traits = {t: design[records * width + t] for t in np.flatnonzero(observed)}
+        for a, b in itertools.combinations_with_replacement(of_traits, 2):
+            block = of_traits[a].T @ of_traits[b]
+            block = sparse.tril(_rotated(block if a == b else block + block.T, data["terms"]))
+            kind = np.full(block.nnz, (index * width + a) * width + b, np.int32)
+            found.append(Coupled(np.array(block.coords), kind, block.data))
+    return jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *found)
+
+
+def _rotated(gram: Any, terms: Sequence[Term]) -> Any:
+    """A symmetric matrix of the effects, as one of the unknowns that a `Rotated` term has instead."""
+    from scipy import sparse
+
+    start, parts, plain = 0, list[tuple[np.ndarray, Any]](), np.ones(gram.shape[0], bool)
+    for term in terms:
+        own = np.arange(start, start := start + term.structure.size * term.width)
+        if isinstance(term.structure, Rotated):
+            parts += [(own[c :: term.width], term.structure.root) for c in range(term.width)]
+            plain[own] = False
+    if not parts:
+        return gram.tocoo()
+    gram, parts, found = gram.tocsr(), [*parts, (np.flatnonzero(plain), None)], []
+    for (rows, left), (columns, right) in itertools.combinations_with_replacement(parts, 2):
+        if not (block := gram[rows][:, columns]).nnz:
+            continue
+        if left is not None and left is right and (diagonal := _diagonal(block, left)) is not None:
+            block = sparse.diags_array(diagonal)
+        else:
+            block = block if right is None else block @ right
+            block = block if left is None else left.T @ block
+        block = sparse.coo_array(block)
+        found.append((block.data, rows[block.row], columns[block.col]))
+        found += [(block.data, columns[block.col], rows[block.row])] * (rows is not columns)
+    value, row, column = map(np.concatenate, zip(*found, strict=True))
+    return sparse.coo_array((value, (row, column)), gram.shape)
+
+
+def _diagonal(block: Any, root: np.ndarray) -> np.ndarray | None:
+    """The diagonal of root′ block root, if it has no other entry."""
+    diagonal = np.einsum("ij,ij->j", root, block @ root)
+    probe = np.random.default_rng(0).standard_normal(len(root))
+    error = (block @ (root @ probe)) @ root - diagonal * probe
+    return diagonal if np.abs(error).max() <= 1e-10 * np.abs(diagonal).max() else None
 
 
 def random_totals(values: Array, terms: Sequence[Term], rows: Rows) -> Array:

@@ -17,14 +17,15 @@ from jbayes.model.target import each_chain
 from jbayes.models.equations.collapsed import Bordered, Marginal
 from jbayes.models.equations.henderson import (
     Equations,
+    design_parts,
     effects_of,
-    incidence,
     precisions,
+    residual_precisions,
     standardised,
 )
 from jbayes.models.equations.inverse import dense_forms, selected_inverse, sparse_forms
 from jbayes.models.predictor.structures import Rotated
-from jbayes.models.predictor.terms import FixedTerm, complete, predictor
+from jbayes.models.predictor.terms import FixedTerm, complete, predictor, random_terms
 from jbayes.numerics.programs import precision
 from jbayes.numerics.records import Array, Tree
 from jbayes.numerics.threads import single_threaded_blas
@@ -44,14 +45,15 @@ class Integrated:
 
         data = standardised(data)
         self._weights = data.get("weights", np.ones(len(data["y"])))
-        rows, terms, basis = data["rows"], data["terms"], data["coordinates"].basis
-        fixed = sparse.csr_array(rows.X[:, : len(basis)] @ basis)
-        self._parts = [*map(incidence, terms, rows.levels, rows.Z), fixed]
+        terms, basis = data["terms"], data["coordinates"].basis
+        self._parts = design_parts(data, data["rows"])
+        self._traits = data["family"].width if "pattern" in data else 1
         self._dense = any(isinstance(term.structure, Rotated) for term in terms)
         pattern = equations
         if not self._dense:
             # Products that cancel over the records leave no entry, but each record needs its own.
-            design = abs(sparse.hstack(self._parts, "csr"))
+            design: Any = abs(sparse.hstack(self._parts, "csr"))
+            design = sum(design[t :: self._traits] for t in range(self._traits))
             pattern = dataclasses.replace(equations, gram=design.T @ design)
         self._plan = Bordered.plan(pattern, len(basis))
         self.data = data | {"system": Bordered.of(equations, self._plan, len(basis))}
@@ -93,6 +95,8 @@ class Integrated:
     @single_threaded_blas()
     def held_out(self, theta: np.ndarray) -> np.ndarray:
         """log p(yᵢ | the other responses, theta), as (record, count)."""
+        if self._traits > 1:
+            return self._held_out_together(theta)
         found, noise = [], np.random.default_rng(0)
         for p, residuals, variances in self._conditionals(theta, self._parts):
             # With leverage h, a record's residual from the others is e / (1 − h).
@@ -108,14 +112,56 @@ class Integrated:
 
     @single_threaded_blas()
     def unexplained(self, theta: np.ndarray, index: int) -> np.ndarray:
-        """The mean over the points of each effect's variance given theta, over its term's sd²."""
+        """The mean over the points of each effect's variance given theta, over its prior one.
+
+        With several coefficients, it has a column for each.
+        """
         from scipy import sparse
 
         term = self.data["terms"][index]
-        parts = [sparse.csr_array((term.structure.size, part.shape[1])) for part in self._parts]
-        parts[index] = sparse.eye_array(term.structure.size, format="csr")
-        sums = ((v / p[term.sd] ** 2).sum(1) for p, _, v in self._conditionals(theta, parts))
-        return sum(sums) / theta.shape[1]
+        size, basis = (
+            term.structure.size,
+            np.eye(term.width) if term.bases is None else term.bases[0],
+        )
+        parts = [sparse.csr_array((size * term.width, part.shape[1])) for part in self._parts]
+        parts[index] = sparse.kron(sparse.eye_array(size), basis, "csr")
+        sums = (
+            (v.reshape(size, term.width, -1) / p["variances"][index]).sum(-1)
+            for p, _, v in self._conditionals(theta, parts)
+        )
+        return np.reshape(sum(sums), (size, *term.shape)) / theta.shape[1]
+
+    def _held_out_together(self, theta: np.ndarray) -> np.ndarray:
+        """All traits of a record are left out at once."""
+        from scipy import sparse
+
+        width, weights = self._traits, self._weights.reshape(-1, self._traits)
+        a, b = np.triu_indices(width)
+        # The variances of the traits' sums give their covariances.
+        sums = sparse.kron(
+            sparse.eye_array(len(weights)), np.eye(width)[a] + np.eye(width)[b], "csr"
+        )
+        absent, found = np.eye(width) * (weights == 0)[:, None, None], []
+        for p, residuals, variances in self._conditionals(theta, [sums @ x for x in self._parts]):
+            count = residuals.shape[1]
+            fitted = np.zeros((len(weights), count, width, width))
+            fitted[..., a, b] = fitted[..., b, a] = variances.reshape(len(weights), -1, count).mT
+            own = fitted.diagonal(0, 2, 3) / 4
+            fitted = (fitted - own[..., None] - own[..., None, :]) / 2
+            inverse = p["of_residuals"].reshape(-1, width, width, count).transpose(0, 3, 1, 2)
+            inverse = inverse[self.data["pattern"][::width]]
+            left = inverse - inverse @ fitted @ inverse + absent
+            logs = np.linalg.slogdet(left)[1]
+            alone = ~(logs > np.linalg.slogdet(inverse + absent)[1] - 20)
+            if alone.any():
+                raise InputError(
+                    "A record alone fixes a fixed effect, so it has no density given the others. "
+                    "Give beta a proper prior, or merge levels that have one record."
+                )
+            pull = inverse @ residuals.reshape(-1, width, count).mT[..., None]
+            found.append((logs - (pull * np.linalg.solve(left, pull)).sum((2, 3))) / 2)
+        constant = np.log(np.where(weights > 0, weights / (2 * math.pi), 1)).sum(1, keepdims=True)
+        return np.hstack(found) + constant / 2
 
     def _conditionals(self, theta: np.ndarray, parts: list[Any]) -> Iterator[tuple[Any, Any, Any]]:
         """By batch: the parameters, the residuals, and the variances of rows of combinations."""
@@ -158,7 +204,9 @@ def _given(dense: bool, marginal: Marginal, theta: Array) -> Tree:
         if fixed := len(coordinates.centre):
             fitted["beta"] = coordinates.centre + coordinates.basis @ unknowns[-fixed:]
         residuals = data["y"] - predictor(fitted, data)
-        return p, residuals, jnp.append(precisions(p, data["terms"]), p["sigma"] ** -2)
+        weights = precisions(p, data["terms"]), residual_precisions(p, data)[0]
+        variances = [jnp.diagonal(term.own_covariance(p)) for term in random_terms(data)]
+        return p | {"variances": variances, "of_residuals": weights[1]}, residuals, weights
 
     no_noise = jnp.zeros((len(elimination.places) - 1, theta.shape[1]))
     p, residuals, weights = each_chain(one, theta, elimination.draw(factor, no_noise))

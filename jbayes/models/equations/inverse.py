@@ -16,7 +16,7 @@ from jbayes.models.predictor.structures import Rotated
 from jbayes.numerics.elimination import Elimination, Factor, Plan, add_to_rows, rows_of
 from jbayes.numerics.records import Array, Tree
 
-Forms = Callable[[np.ndarray], np.ndarray]
+Forms = Callable[[Any], np.ndarray]
 
 
 def selected_inverse(elimination: Elimination, factor: Factor) -> Array:
@@ -72,38 +72,34 @@ def sparse_forms(plan: Plan, parts: Sequence[Any]) -> Forms:
 
 
 def dense_forms(equations: Equations, data: Tree, parts: Sequence[Any]) -> Forms:
-    """A function of the terms' precisions and the residual's, for a model with a dense matrix.
+    """A function of the terms' precisions and the residuals', for a model with a dense matrix.
 
-    A row of M then has all the unknowns of that term. Their block of C is diagonal, so they are
-    eliminated at once.
+    A row of M then has all the unknowns of that term. If their block of C is diagonal, as it is for
+    one trait and one coefficient, they are eliminated at once.
     """
     from scipy import linalg
 
-    roots = [t.structure.root if isinstance(t.structure, Rotated) else None for t in data["terms"]]
-    turned = [
-        part.toarray() if root is None else part @ root
-        for part, root in zip(parts, [*roots, None], strict=True)
-    ]
-    chosen = int(np.argmax([0 if root is None else len(root) for root in roots]))
-    own = np.arange(len(parts)).repeat([part.shape[1] for part in parts]) == chosen
-    first = turned.pop(chosen)
-    squares, others, gram = first**2, np.hstack([first[:, :0], *turned]), equations.gram.tocsr()
-    diagonal, edge = gram.diagonal()[own], gram[own][:, ~own].toarray()
-    corner, from_beta = gram[~own][:, ~own].toarray(), np.zeros((len(edge.T),) * 2)
+    turned, sizes = [part.toarray() for part in parts], [0] * len(parts)
+    for index, term in enumerate(data["terms"]):
+        if isinstance(term.structure, Rotated):
+            turned[index] = parts[index] @ np.kron(term.structure.root, np.eye(term.width))
+            sizes[index] = parts[index].shape[1]
+    own = np.arange(len(parts)).repeat([part.shape[1] for part in parts]) == np.argmax(sizes)
+    own &= equations.pattern()[own][:, own].nnz == own.sum()
+    first, others = (np.hstack(turned)[:, chosen] for chosen in (own, ~own))
+    squares, from_beta = first**2, np.zeros((others.shape[1],) * 2)
     if data["beta_prior"] is not None:
         extra = data["coordinates"].basis / data["beta_prior"][1][:, None]
         from_beta[-len(extra) :, -len(extra) :] = extra.T @ extra
 
-    def at(weights: np.ndarray) -> np.ndarray:
-        prior = equations.prior.copy()
-        prior.data = prior.data * weights[equations.which]
-        prior, weight = prior.tocsr(), weights[-1]
-        pivots = weight * diagonal + prior.diagonal()[own]
-        gain = weight * edge / pivots[:, None]
-        schur = weight * (corner - edge.T @ gain) + prior[~own][:, ~own].toarray() + from_beta
+    def at(of_terms: np.ndarray, of_residuals: np.ndarray) -> np.ndarray:
+        matrix = equations.matrix(of_terms, of_residuals)
+        pivots, edge = matrix.diagonal()[own], matrix[own][:, ~own].toarray()
+        gain = edge / pivots[:, None]
+        schur = matrix[~own][:, ~own].toarray() - edge.T @ gain + from_beta
         rest = linalg.solve_triangular(
             np.linalg.cholesky(schur), (others - first @ gain).T, lower=True
         )
         return squares @ (1 / pivots) + (rest**2).sum(0)
 
-    return lambda weights: np.column_stack([at(point) for point in weights.T])
+    return lambda weights: np.column_stack(list(map(at, weights[0].T, weights[1].T)))

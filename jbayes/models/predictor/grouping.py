@@ -1,19 +1,20 @@
 """From the random effects of a formula to their names and levels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from jbayes.errors import InputError, known_names
+from jbayes.errors import InputError, known_names, listing
 from jbayes.inputs import ids
-from jbayes.inputs.columns import clean_name, require_one_spelling
+from jbayes.inputs.columns import require_one_spelling
 from jbayes.inputs.formulas import INTERCEPT
 from jbayes.inputs.placeholders import is_unknown
 from jbayes.inputs.random_effects import UNKNOWN_GROUP, RandomEffect, group_ids, new_labels
 from jbayes.inputs.relatives import Animal, Sire, names_sires
 from jbayes.inputs.unknown_parents import DAM, ParentColumn, parent_column, side_named
+from jbayes.models.predictor import maternal
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,18 @@ class Grouping:
     """What the host knows of one term."""
 
     name: str
-    effect: RandomEffect
+    # A `RandomEffect`, or `maternal.Roles`.
+    effect: Any
     relatives: Animal | None
     # The ids of all levels, and each row's level.
     ids: np.ndarray
     level: np.ndarray
     # Those of its columns that hold parents, some of whom may be unknown.
     parents: tuple[ParentColumn, ...] = ()
+    # For direct and maternal effects, the grouping of each. `level` then has a column for each.
+    roles: tuple["Grouping", ...] = ()
+    # Where the traits of one model leave their structure, so that it is built once.
+    shared: dict[str, Any] | None = None
 
     @property
     def related(self) -> bool:
@@ -46,6 +52,11 @@ class Grouping:
         """The levels of new rows. New groups are numbered after the known ones."""
         import pandas as pd
 
+        if self.roles:
+            level = np.column_stack([each.locate(new, own_if_unknown) for each in self.roles])
+            unknown = level >= len(self.ids)
+            level[unknown] = len(self.ids) + np.arange(unknown.sum())
+            return level
         group = self.effect.group
         animals = (each.animal for each in self.parents if each.animal)
         table = new_labels(new, [*group, *animals], own_if_unknown)
@@ -70,6 +81,10 @@ class Grouping:
 
         `like_residual` says that an effect for each record would do what the residual does.
         """
+        if self.roles:
+            for each in self.roles:
+                each.check_estimable(observed, X, like_residual)
+            return
         level, Z = self.level[observed], self.effect.Z[observed]
         levels = len(np.unique(level))
         if levels == 1:
@@ -110,9 +125,9 @@ def coarser(level: np.ndarray, finer: np.ndarray, size: int = 0) -> np.ndarray |
     return found if np.array_equal(found[finer], level) else None
 
 
-def groupings(effects: Sequence[RandomEffect], genetic: Mapping[str, Animal]) -> list[Grouping]:
+def groupings(effects: Sequence[RandomEffect], genetic: Mapping[Any, Animal]) -> list[Grouping]:
     """A term is named for its group. The second (1 | id) of a genetic group is id_pe."""
-    genetic = {clean_name(column): relatives for column, relatives in genetic.items()}
+    genetic, correlated = maternal.by_column(genetic)
     known_names("genetic", genetic, [":".join(effect.group) for effect in effects])
     table = {name: labels for effect in effects for name, labels in effect.parts.items()}
     parents, found = _parent_columns(effects, table, genetic), dict[str, Grouping]()
@@ -122,8 +137,10 @@ def groupings(effects: Sequence[RandomEffect], genetic: Mapping[str, Animal]) ->
         column = ":".join(effect.group)
         name, relatives = column.replace("/", "_"), None
         if column in genetic and name not in found:
-            relatives = _checked(column, genetic[column], effect)
-        elif column in genetic and effect.is_intercept:
+            relatives = _checked(column, genetic[column])
+        elif column in genetic and (
+            INTERCEPT in effect.labels or effect.labels == found[name].effect.labels
+        ):
             name += "_pe"
         elif INTERCEPT not in effect.labels:
             name = "_".join([name, *effect.labels]).replace("/", "_")
@@ -144,7 +161,55 @@ def groupings(effects: Sequence[RandomEffect], genetic: Mapping[str, Animal]) ->
             ids.keys(what, levels, joined=len(effect.group) > 1)  # Refuses 2:1 beside 02:01.
             level = ids.positions(what, labels, levels, what)
         found[name] = Grouping(name, effect, relatives, levels, level.astype(np.int32), own)
+    for columns in correlated:
+        roles = [found[column.replace("/", "_")] for column in columns]
+        if (joined := _correlated(roles, genetic[columns[0]])).name in found:
+            raise InputError(f"The name {joined.name} is taken by another term. Rename its column.")
+        others = {each.name for each in roles[1:]}
+        found = {
+            n: joined if each is roles[0] else each for n, each in found.items() if n not in others
+        }
     return list(found.values())
+
+
+def _correlated(roles: Sequence[Grouping], given: Any) -> Grouping:
+    """One term for the effects of several columns, whose animals are in one pedigree."""
+    import pandas as pd
+
+    names = tuple(each.name for each in roles)
+    if not all(each.effect.is_intercept for each in roles):
+        raise InputError(f"Correlated effects of {listing(names)} take no slopes; write (1 | ...).")
+    relatives = given
+    for each in roles:
+        relatives = _with_founders_of(relatives, each.relatives)
+    if relatives is not given:
+        places = pd.Index(relatives.ids)
+        roles = [
+            replace(each, level=places.get_indexer(each.ids)[each.level].astype(np.int32))
+            for each in roles
+        ]
+    roles = [replace(each, relatives=relatives, ids=np.asarray(relatives.ids)) for each in roles]
+    level = np.column_stack([each.level for each in roles])
+    effect = maternal.Roles(tuple(":".join(each.effect.group) for each in roles), len(level))
+    return Grouping("_".join(names), effect, relatives, roles[0].ids, level, (), tuple(roles))
+
+
+def _with_founders_of(relatives: Any, other: Any) -> Animal:
+    """With the founders that stand for unknown dams and animals in another copy of its pedigree."""
+    import pandas as pd
+
+    if other is relatives or relatives.pedigree is None:
+        return relatives
+    places, pedigree = pd.Index(relatives.ids).get_indexer(other.ids), other.pedigree
+    if not len(added := np.flatnonzero(places < 0)):
+        return relatives
+    offspring = np.full(len(pedigree) + 1, -1)
+    offspring[pedigree.parents[:, 1]] = places
+    return _with_founders(relatives, other.ids[added], offspring[added])
+
+
+def _with_founders(relatives: Any, labels: np.ndarray, offspring: np.ndarray) -> Animal:
+    return type(relatives)(relatives.pedigree.with_dams(labels, offspring))
 
 
 def _parent_columns(
@@ -178,7 +243,7 @@ def _with_unknown_dams(
     place = {ids.key(label): position for position, label in enumerate(pedigree.ids)}
     children = table[column.animal][unknown][first] if column.animal else [""] * len(dams)
     offspring = np.array([place.get(ids.key(child), -1) for child in children])
-    return Animal(pedigree.with_dams(dams, offspring))
+    return _with_founders(relatives, dams, offspring)
 
 
 def _is_own(labels: np.ndarray) -> np.ndarray:
@@ -194,7 +259,7 @@ def _with_unknown_groups(column: str, relatives: Animal, labels: np.ndarray) -> 
             f"{column} is unknown in {len(founders):,} rows, and the relationship matrix has no "
             'row for such animals. Drop them with missing="drop" and unknown_groups="error".'
         )
-    return type(relatives)(relatives.pedigree.with_dams(founders, np.full(len(founders), -1)))
+    return _with_founders(relatives, founders, np.full(len(founders), -1))
 
 
 def _check_spelling(effects: Sequence[RandomEffect], genetic: Mapping[str, Any]) -> None:
@@ -208,14 +273,12 @@ def _check_spelling(effects: Sequence[RandomEffect], genetic: Mapping[str, Any])
                 require_one_spelling(name, distinct)
 
 
-def _checked(column: str, relatives: Any, effect: RandomEffect) -> Animal:
+def _checked(column: str, relatives: Any) -> Animal:
     if not isinstance(relatives, Animal):
         raise InputError(
             f"genetic[{column!r}] must be jb.Animal(pedigree) or jb.Sire(pedigree), "
             f"not a {type(relatives).__name__}."
         )
-    if not effect.is_intercept:
-        raise InputError(f"A genetic effect takes no slopes; write (1 | {column}).")
     if names_sires(column) and not isinstance(relatives, Sire):
         raise InputError(
             f"The column {column} holds sires, whose variance is a quarter of the additive one. "

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jbayes.errors import InputError, listing, number_between
-from jbayes.model.scale_priors import scale_prior
-from jbayes.models.predictor import slopes
+from jbayes.errors import InputError, number_between
+from jbayes.models.predictor import maternal, slopes
+from jbayes.models.predictor.covariances import GivenPrior, given_prior, sds_and_partials
 from jbayes.models.predictor.grouping import Grouping
 from jbayes.models.predictor.structures import Descent, Rotated, Unrelated
-from jbayes.models.predictor.terms import Term
+from jbayes.models.predictor.terms import Term, by_coefficient
 
 # A covariate whose mean is more sds than this from 0 has an intercept that no record is near.
 _REMOTE = 5.0
@@ -36,52 +36,74 @@ def term_of(
     lkj: float,
     centre: bool | None,
     free_mean: bool,
+    known: np.ndarray | None = None,
 ) -> Built:
-    """`prior` is None for the default, and () if the variance is known.
+    """`prior` is None for the default, and `known` is the covariance if there is no need of one.
 
     Each observed row stands for `repeats` records, and has `weights` in the equations, if the model
     has any. `free_mean` says that the fixed effects can take up whatever all levels share.
     """
-    from scipy import sparse
-
     size, Z, relatives = len(grouping.ids), grouping.effect.Z[observed], grouping.relatives
-    structure, inverse, unit, shares = Unrelated(size), sparse.eye_array(size), 1.0, None
-    level, generations = grouping.level[observed], None
-    if relatives is not None and relatives.pedigree is not None:
-        structure, inverse = Descent.of(relatives.pedigree), relatives.pedigree.inverse()
-        generations = relatives.pedigree.generation
-    elif relatives is not None and relatives.matrix is not None:
-        information = np.ones(size) if weights is None else np.bincount(level, weights, size)
-        structure = Rotated.of(relatives.matrix, information)
-        unit = float(np.average(grouping.own_variance[level], weights=repeats))
+    levels, width = by_coefficient(grouping.level[observed]).T, Z.shape[1]
+    shared = {} if grouping.shared is None else grouping.shared
+    if "structure" not in shared:
+        shared["structure"] = _structure(grouping, levels[0], weights)
+    (structure, inverse, generations), unit, shares = shared["structure"], 1.0, None
+    if relatives is not None and relatives.matrix is not None:
+        unit = float(np.average(grouping.own_variance[levels[0]], weights=repeats))
         if centre is not False:
-            shares = np.bincount(level, repeats, size) / repeats.sum()
+            shares = np.bincount(levels[0], repeats, size) / repeats.sum()
             common = float(shares @ relatives.matrix @ shares) * free_mean
             unit -= common if common < (1 - 1e-9) * unit else 0
-    columns = _columns(grouping, observed, prior, centre)
+    kinship = unit * (
+        maternal.kinship(relatives, levels, repeats) if grouping.roles else np.ones(1)
+    )
+    is_plain = known is not None or grouping.roles
+    columns = (
+        slopes.as_given(grouping.effect)
+        if is_plain
+        else _columns(grouping, observed, prior, centre)
+    )
     Z = Z if columns.basis is None else Z @ columns.basis
-    leverage = unit * Z.T * repeats @ Z / repeats.sum()
+    leverage = kinship * (Z.T * repeats @ Z) / repeats.sum()
     if not np.diagonal(leverage).all():
         raise InputError(f"A slope of {grouping.name} is 0 in every row that has a response.")
-    sizes, each = None, prior if isinstance(prior, list | tuple) else [prior] * Z.shape[1]
-    if prior is None:
-        own = np.sqrt(np.diagonal(leverage))
-        sizes, each = np.where(np.isnan(columns.sizes), own, columns.sizes), ()
-    priors = tuple(scale_prior(f"priors[{grouping.name!r}]", one) for one in each)
-    if len(priors) not in (0, Z.shape[1]):
-        raise InputError(f"priors[{grouping.name!r}] needs one for {listing(columns.labels)}.")
+    sizes, given = None, GivenPrior((), None)
+    if known is None and prior is None:
+        sizes = np.where(np.isnan(columns.sizes), np.sqrt(np.diagonal(leverage)), columns.sizes)
+    elif known is None:
+        given = given_prior(grouping.name, prior, columns.labels)
     term = Term(
         grouping.name,
-        Z.shape[1],
+        width,
         structure,
-        priors,
+        given.priors,
         number_between("lkj", lkj),
         leverage,
         relatives.multiple if relatives else 0,
         None if columns.basis is None else np.stack([columns.basis, np.linalg.inv(columns.basis)]),
-        shares,
+        shares if grouping.effect.is_intercept else None,
+        given.wishart,
+        sds_and_partials(known)[1] if known is not None and width > 1 else None,
+        kinship if relatives and not grouping.effect.is_intercept else None,
+        tuple(each.name for each in grouping.roles),
     )
     return Built(term, inverse, columns, sizes, generations)
+
+
+def _structure(
+    grouping: Grouping, level: np.ndarray, weights: np.ndarray | None
+) -> tuple[Unrelated, Any, np.ndarray | None]:
+    """Also returns the inverse and the generations of `Built`."""
+    from scipy import sparse
+
+    size, relatives = len(grouping.ids), grouping.relatives
+    if relatives is not None and (pedigree := relatives.pedigree) is not None:
+        return Descent.of(pedigree), pedigree.inverse(), pedigree.generation
+    if relatives is not None and relatives.matrix is not None:
+        information = np.ones(size) if weights is None else np.bincount(level, weights, size)
+        return Rotated.of(relatives.matrix, information), sparse.eye_array(size), None
+    return Unrelated(size), sparse.eye_array(size), None
 
 
 def _columns(

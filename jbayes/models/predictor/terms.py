@@ -5,18 +5,19 @@ is no term.
 """
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy import linalg
-from jax.scipy.stats import beta as beta_law
 
 from jbayes import random
 from jbayes.model.scale_priors import ScalePrior
-from jbayes.model.supports import Support, interval, positive, real
-from jbayes.models.predictor.structures import Unrelated
+from jbayes.model.supports import Support, real
+from jbayes.model.wishart import InverseWishart
+from jbayes.models.predictor.covariances import Covariance, outer_square
+from jbayes.models.predictor.structures import Rotated, Unrelated
+from jbayes.numerics.arrays import namespace
 from jbayes.numerics.records import Array, Record, Tree, Values, static
 
 _SOFTNESS = 0.1
@@ -24,7 +25,8 @@ _SOFTNESS = 0.1
 
 class Rows(Record):
     X: Array
-    # For each term: each row's level, and its covariates as (row, coefficient).
+    # For each term: each row's level, and its covariates as (row, coefficient). Where coefficients
+    # belong to different animals, as direct and maternal ones do, the levels have that shape too.
     levels: tuple[Array, ...]
     Z: tuple[Array, ...]
 
@@ -62,8 +64,8 @@ class Softened(Support):
         return jnp.log(jnp.expm1(jnp.log1p(value / self.unit) / _SOFTNESS)).ravel()
 
 
-class Term(Record):
-    """Effects u ~ N(0, K ⊗ Σ). Σ has sds, and partial correlations on a C-vine.
+class Term(Covariance, Record):
+    """Effects u ~ N(0, K ⊗ Σ).
 
     With `bases`, Σ, `effects` and the model's Z are all for centred columns. The parameter u is
     always for the user's.
@@ -72,7 +74,6 @@ class Term(Record):
     name: str = static()
     width: int = static()
     structure: Unrelated
-    # One for each coefficient; none if the variance is known.
     priors: tuple[ScalePrior, ...]
     lkj: Array
     # The mean over records of z z' times K's diagonal: its inner product with Σ is a variance.
@@ -83,6 +84,12 @@ class Term(Record):
     bases: Array = None
     # Each level's share of the records, if the term's variance is that of its effects among them.
     shares: Array = None
+    wishart: InverseWishart | None = None
+    held: Array = None
+    # With related levels and several coefficients: the mean of K between a record's levels.
+    kinship: Array = None
+    # The column of each coefficient, if they belong to different animals.
+    roles: tuple[str, ...] = static(default=())
 
     is_fixed: ClassVar[bool] = False
 
@@ -102,16 +109,6 @@ class Term(Record):
     def partial(self) -> str:
         return f"{self.prefix}{'corr' if self.width == 2 else 'partial'}_{self.name}"
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return () if self.width == 1 else (self.width,)
-
-    def supports(self) -> dict[str, Support]:
-        """The unknown parameters of Σ."""
-        pairs = math.comb(self.width, 2)
-        found = {self.sd: positive(*self.shape)} if self.priors else {}
-        return found | ({self.partial: interval(-1, 1, *[pairs] * (pairs > 1))} if pairs else {})
-
     def effect_support(self) -> Support:
         shape = self.structure.size, *self.shape
         return real(*shape) if self.bases is None else Uncentred(shape, self.bases)
@@ -128,39 +125,40 @@ class Term(Record):
     def centred(self, Z: np.ndarray) -> np.ndarray:
         return Z if self.bases is None else Z @ self.bases[0]
 
+    def own_covariance(self, p: Values) -> Array:
+        """Σ for the user's columns."""
+        return outer_square(self.root(p) if self.bases is None else self.bases[0] @ self.root(p))
+
     def reported(self, p: Values) -> dict[str, Array]:
         """The variances, sds and correlations for the user's columns, where no parameter is one."""
-        if self.bases is None and self.width <= 2:
-            return {f"var_{self.name}": p[self.sd] ** 2}
-        root = self.root(p) if self.bases is None else self.bases[0] @ self.root(p)
-        sd = p[self.sd] if self.bases is None else jnp.linalg.norm(root, axis=1)
-        correlations = (root @ root.T / jnp.outer(sd, sd))[np.tril_indices(self.width, -1)]
-        found = {} if self.bases is None else {f"sd_{self.name}": sd}
-        return found | {f"var_{self.name}": sd**2, f"corr_{self.name}": correlations.squeeze()}
-
-    def root(self, p: Values) -> Array:
-        """The Cholesky factor of Σ."""
         if self.width == 1:
-            return jnp.reshape(p[self.sd], (1, 1))
-        below = np.tril_indices(self.width, -1)
-        partial = jnp.zeros((self.width,) * 2).at[below].set(p[self.partial])
-        left = jnp.cumprod(jnp.sqrt(1 - partial**2), axis=1)
-        left = jnp.concatenate([jnp.ones((self.width, 1)), left[:, :-1]], axis=1)
-        return p[self.sd][:, None] * (partial + jnp.eye(self.width)) * left
-
-    def precision(self, p: Values) -> tuple[Array, Array]:
-        """Σ⁻¹ and its log determinant."""
-        root = self.root(p)
-        identity = jnp.eye(self.width)
-        inverse = root**-2 if self.width == 1 else linalg.cho_solve((root, True), identity)
-        return inverse, -2 * jnp.log(jnp.diagonal(root)).sum()
+            return {f"var_{self.name}": p[self.sd] ** 2}
+        covariance, below = self.own_covariance(p), np.tril_indices(self.width, -1)
+        sd = jnp.sqrt(jnp.diagonal(covariance))
+        found = {f"sd_{self.name}": sd, f"var_{self.name}": sd**2}
+        found[f"corr_{self.name}"] = (covariance / jnp.outer(sd, sd))[below].squeeze()
+        found |= {f"cov_{self.name}": covariance[below].squeeze()} if self.roles else {}
+        constant = {} if self.priors else {f"sd_{self.name}", f"corr_{self.name}"}
+        return {n: x for n, x in found.items() if n not in (self.sd, self.partial, *constant)}
 
     def variance(self, p: Values) -> Array:
         """What the term adds to the variance of an average record."""
         if self.shares is not None:
             # A matrix's scale and centring are arbitrary, and so is the variance that multiplies it.
             return self.shares @ (p[self.u] - self.shares @ p[self.u]) ** 2
-        return (self.root(p) @ self.root(p).T * self.leverage).sum()
+        return (self.covariance(p) * self.leverage).sum()
+
+    def population_variance(self, p: Values, Z: Array) -> Array:
+        """What it adds to the variance of each row, for an animal or group that is drawn at random."""
+        kinship = self.kinship
+        if kinship is None:
+            kinship = self.leverage[0, 0] if isinstance(self.structure, Rotated) else 1.0
+        return (Z @ (self.covariance(p) * kinship) * Z).sum(1)
+
+    def prior_variance(self, p: Values, Z: Array) -> Array:
+        """The same for new levels, which have no relatives."""
+        covariance = self.covariance(p)
+        return (Z @ (covariance * np.eye(self.width) if self.roles else covariance) * Z).sum(1)
 
     def squares(self, p: Values) -> Array:
         """U'K⁻¹U, which is all that the effects say of Σ."""
@@ -176,32 +174,9 @@ class Term(Record):
         each = self.structure.size * math.log(2 * math.pi) + self.structure.log_determinant()
         return -self.width * each / 2
 
-    def log_prior(self, p: Values) -> Array:
-        sds = jnp.ravel(p[self.sd])
-        total = sum(prior.log_density(sds[i]) for i, prior in enumerate(self.priors))
-        if self.width == 1:
-            return total
-        shape = self._beta_shapes()
-        return (
-            total + (beta_law.logpdf((p[self.partial] + 1) / 2, shape, shape) - math.log(2)).sum()
-        )
-
-    def sample_covariance(self, key: Array) -> Values:
-        keys, supports = random.split(key, self.width + 1), self.supports()
-        drawn = {}
-        if self.priors:
-            drawn[self.sd] = jnp.stack([p.sample(keys[i]) for i, p in enumerate(self.priors)])
-        if self.width > 1:
-            drawn[self.partial] = 2 * random.beta(keys[-1], *[self._beta_shapes()] * 2) - 1
-        return {name: value.reshape(supports[name].shape) for name, value in drawn.items()}
-
     def sample_effects(self, key: Array, p: Values) -> Array:
         noise = random.normal(key, (self.structure.size, self.width))
         return self.as_parameter(self.structure.color(noise) @ self.root(p).T)
-
-    def _beta_shapes(self) -> Array:
-        """These make the correlation matrix LKJ (Lewandowski, Kurowicka and Joe 2009)."""
-        return self.lkj + (self.width - 2 - np.tril_indices(self.width, -1)[1]) / 2
 
 
 class FixedTerm(Term):
@@ -236,11 +211,24 @@ class FixedTerm(Term):
         before, after = others[: self.place], others[self.place :]
         return jnp.concatenate([cells[:1], before, cells[1:] - cells[0], after])
 
+    def joining(self) -> Any:
+        """The linear part of `joined`, as a sparse matrix on the effects and then the others."""
+        from scipy import sparse
+
+        size, place = self.structure.size, self.place
+        both = sparse.eye_array(size + len(self.means), format="csr")
+        cells, others = both[:size], both[size:]
+        mean = sparse.csr_array(self.means[None]) @ others
+        if not self.has_intercept:
+            return sparse.vstack([cells - mean[[0] * size], others], "csr")
+        contrasts = cells[1:] - cells[[0] * (size - 1)]
+        return sparse.vstack([cells[:1] - mean, others[:place], contrasts, others[place:]], "csr")
+
     def root(self, p: Values) -> Array:
-        return jnp.reshape(self.spread, (1, 1))
+        return namespace(self.spread).reshape(self.spread, (1, 1))
 
     def precision(self, p: Values) -> tuple[Array, Array]:
-        return (jnp.zeros((1, 1)), 0.0) if self.spread is None else super().precision(p)
+        return (np.zeros((1, 1)), 0.0) if self.spread is None else super().precision(p)
 
     def log_constant(self) -> Array:
         return 0.0 if self.spread is None else super().log_constant()
@@ -287,19 +275,30 @@ def misfit_of(data: Tree) -> Array:
 
 def sd_units(data: Tree) -> dict[str, Array]:
     """The value at which each sd would explain the whole least-squares misfit."""
+    if "sd_units" in data:
+        return data["sd_units"]
     found = {t.sd: jnp.diagonal(t.leverage).reshape(t.shape) ** -0.5 for t in random_terms(data)}
     return {name: misfit_of(data) * unit for name, unit in found.items()} | {
         "sigma": data["misfit"]
     }
 
 
+def by_coefficient(level: Array) -> Array:
+    """A term's levels, in a shape that broadcasts to (row, coefficient)."""
+    return level[:, None] if level.ndim == 1 else level
+
+
 def contribution(effects: Array, level: Array, Z: Array) -> Array:
-    return (effects[level] * Z).sum(1)
+    return (effects[_places(level)] * Z).sum(1)
 
 
 def totals(values: Array, level: Array, Z: Array, size: int) -> Array:
     """The transpose of `contribution`."""
-    return jnp.zeros((size, Z.shape[1])).at[level].add(values[:, None] * Z)
+    return jnp.zeros((size, Z.shape[1])).at[_places(level)].add(values[:, None] * Z)
+
+
+def _places(level: Array) -> Any:
+    return level if level.ndim == 1 else (level, np.arange(level.shape[1]))
 
 
 def predictor(p: Values, data: Tree) -> Array:

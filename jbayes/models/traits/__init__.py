@@ -1,0 +1,1 @@
+"""Several traits, as one model whose rows are each record's traits in turn."""
