@@ -158,7 +158,6 @@ def test_odd_column_names_are_kept():
         ("y ~ (1 | pen)", {"genetic": {"pen": jb.Animal(PEDIGREE)}}, "not in the pedigree: a, b"),
         ("y ~ (1 | id)", {"genetic": {"id": jb.Sire(PEDIGREE)}}, "are dams in the pedigree"),
         ("y ~ (1 | id)", {"genetic": {"id": PEDIGREE}}, "must be jb.Animal"),
-        ("y ~ (x | id)", {"genetic": {"id": jb.Animal(PEDIGREE)}}, "no slopes"),
         ("y ~ (1 | sire)", {"genetic": {"sire": jb.Animal(PEDIGREE)}}, "Use jb.Sire"),
         ("y ~ (1 | pen)", {"variances": {"pen": -1}}, "above 0"),
         ("y ~ (1 | pen)", {"priors": {"pen": 3}}, "HalfT"),

@@ -1,7 +1,6 @@
 """Several traits, maternal effects and genetic slopes, against Mrode and against dense formulas."""
 
 import numpy as np
-import pandas as pd
 import pytest
 from breeding import reference
 
