@@ -37,3 +37,38 @@ def tabular(pedigree):
 
 def within_error(row, mean, errors=4):
     return abs(row["mean"] - mean) < errors * row["mcse"]
+
+
+def conditioned(X, Z, K, R, y):
+    """The mean and covariance of (β, u), where y ~ N(Xβ + Zu, R), u ~ N(0, K) and β is flat."""
+    inverse = np.linalg.inv(Z @ K @ Z.T + R)
+    of_beta, gain = np.linalg.inv(X.T @ inverse @ X), K @ Z.T @ inverse
+    beta, lever = of_beta @ X.T @ inverse @ y, np.vstack([np.eye(X.shape[1]), -gain @ X])
+    covariance = lever @ of_beta @ lever.T
+    covariance[len(beta) :, len(beta) :] += K - gain @ Z @ K
+    return np.r_[beta, gain @ (y - X @ beta)], covariance
+
+
+def with_groups(pedigree, names=("g1", "g2", "g3"), seed=0):
+    """A table like `herd`'s with every unknown parent in a group, and Q by recursion."""
+    rng, count = np.random.default_rng(seed), len(names)
+    table, Q = pedigree.astype(object), np.zeros((len(pedigree) + 1, count))
+    for row, (animal, *parents) in enumerate(pedigree.to_numpy()):
+        for side, parent in enumerate(parents, 1):
+            group = rng.integers(count)
+            Q[animal] += (Q[parent] if parent else np.eye(count)[group]) / 2
+            table.iloc[row, side] = parent or names[group]
+    return table, Q[1:]
+
+
+def single_step(A, counts, blending=0.05, tuning=True):
+    """H as Legarra, Aguilar and Misztal (2009) write it. `counts` is labelled by ids from 1."""
+    own, p = counts.index - 1, counts.to_numpy().mean(0) / 2
+    W, A22 = counts.to_numpy() - 2 * p, A[np.ix_(own, own)]
+    G = (1 - blending) * W @ W.T / (2 * p @ (1 - p)) + blending * A22
+    if tuning:
+        means = [[1, G.diagonal().mean()], [1, G.mean()]], [A22.diagonal().mean(), A22.mean()]
+        shift, scale = np.linalg.solve(*means)
+        G = shift + scale * G
+    gain = np.linalg.solve(A22, A[own]).T
+    return A + gain @ (G - A22) @ gain.T

@@ -401,9 +401,7 @@ class Fit(WithMeans, Posterior):
         return tables.frame(draws, columns(draws))
 
     def _titled(self, figure: "Figure") -> "Figure":
-        if not self.converged:
-            figure.suptitle("NOT CONVERGED", color="tab:red", x=0.02, horizontalalignment="left")
-        return figure
+        return plots.titled(figure, self.converged)
 
     def _offspring(
         self, values: dict[str, np.ndarray], source: str, judged: bool, *labels: Any

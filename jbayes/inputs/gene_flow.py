@@ -38,6 +38,16 @@ class GeneFlow(NamedTuple):
             x[old] += ascent[old] @ x
         return x
 
+    def related(self, mendelian: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """A x, where `mendelian` is the diagonal of D."""
+        return self.down(mendelian[:, None] * self.up(x))
+
+    def of_some(self, mendelian: np.ndarray, places: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """The columns of A at `places`, times x."""
+        spread = np.zeros((len(mendelian), x.shape[1]))
+        spread[places] = x
+        return self.related(mendelian, spread)
+
     def _generations(self) -> list[slice]:
         edges = [0, *(np.flatnonzero(np.diff(self.generation)) + 1), len(self.generation)]
         return list(itertools.starmap(slice, itertools.pairwise(edges)))

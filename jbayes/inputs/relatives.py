@@ -1,14 +1,18 @@
 """`Animal` and `Sire`: how the levels of a random effect are related."""
 
-from typing import Any
+import copy
+import functools
+from typing import Any, Self
 
 import numpy as np
 
 from jbayes.errors import InputError, listing
 from jbayes.inputs import columns, ids
+from jbayes.inputs.gene_flow import GeneFlow
 from jbayes.inputs.genotypes import LARGEST_MATRIX
 from jbayes.inputs.pedigrees import SIRE_COLUMNS, Pedigree
 from jbayes.inputs.placeholders import plain_name
+from jbayes.inputs.single_step import BLENDING, Genotyped
 from jbayes.model.labels import has_default_labels
 
 
@@ -20,16 +24,41 @@ class Animal:
         matrix: In place of a pedigree, a relationship matrix: a data frame labelled by id, such as
             `jb.genomic_relationship` returns, or an array together with `ids`.
         ids: The id of each row of `matrix`.
+        groups: The labels among the pedigree's parents that are genetic groups. They are fixed
+            effects, and part of the breeding values.
+        genotypes: Those of some animals of the pedigree, for a single-step evaluation: a
+            `jb.Genotypes` with ids, a data frame that it accepts, or the path of a PLINK .bed file.
+        blending: The share of their pedigree relationships in their genomic ones; 0.05 by default.
+        tuning: Whether those are then shifted and scaled to the pedigree's mean diagonal and mean
+            element, as they are by default.
 
-    With neither, the animals are unrelated.
+    With no pedigree and no matrix, the animals are unrelated.
     """
 
     # The additive variance, as a multiple of this effect's.
     multiple = 1
 
-    def __init__(self, pedigree: Any = None, *, matrix: Any = None, ids: Any = None) -> None:
+    def __init__(
+        self,
+        pedigree: Any = None,
+        *,
+        matrix: Any = None,
+        ids: Any = None,
+        groups: Any = None,
+        genotypes: Any = None,
+        blending: float | None = None,
+        tuning: bool | None = None,
+    ) -> None:
         if pedigree is not None and matrix is not None:
             raise InputError("Give a pedigree or a matrix, not both.")
+        if pedigree is None and not (groups is None and genotypes is None):
+            raise InputError(
+                "groups and genotypes go with a pedigree. For genotypes alone, pass "
+                "matrix=jb.genomic_relationship(genotypes)."
+            )
+        if genotypes is None and not (blending is None and tuning is None):
+            raise InputError("blending and tuning are for single step, which needs genotypes.")
+        self.genotyped: Genotyped | None = None
         self.pedigree: Pedigree | None = None
         self.matrix: np.ndarray | None = None
         self.ids: np.ndarray | None = None
@@ -39,8 +68,59 @@ class Animal:
             shape: Any = getattr(pedigree, "shape", ())
             if len(shape) == 2 and shape[1] >= shape[0] > 6:
                 raise InputError("That looks like a relationship matrix; pass it as matrix=.")
-            self.pedigree = pedigree if isinstance(pedigree, Pedigree) else Pedigree(pedigree)
-            self.ids = self.pedigree.ids
+            if not isinstance(pedigree, Pedigree):
+                pedigree = Pedigree(pedigree, groups=groups)
+            elif groups is not None:
+                raise InputError("Pass groups to jb.Pedigree, which reads the table.")
+            self.pedigree, self.ids = pedigree, pedigree.ids
+            if genotypes is not None:
+                self.genotyped = Genotyped(
+                    pedigree,
+                    genotypes,
+                    BLENDING if blending is None else blending,
+                    tuning is None or tuning,
+                )
+
+    def with_pedigree(self, pedigree: Pedigree) -> Self:
+        """On the same pedigree with more founders."""
+        larger = copy.copy(self)
+        vars(larger).update(pedigree=pedigree, ids=pedigree.ids)
+        for cached in "own_variance", "group_shares":
+            vars(larger).pop(cached, None)
+        return larger
+
+    @functools.cached_property
+    def own_variance(self) -> np.ndarray:
+        """Each animal's relationship with itself."""
+        if self.pedigree is None:
+            assert self.matrix is not None
+            return np.diagonal(self.matrix)
+        if self.genotyped is not None:
+            return self.genotyped.diagonal(self.pedigree)
+        return 1 + self.pedigree.inbreeding.to_numpy()
+
+    def times(self, x: np.ndarray) -> np.ndarray:
+        """The relationship matrix times (animal, column)."""
+        if self.pedigree is None:
+            return self.matrix @ x
+        flow, mendelian = GeneFlow.of(self.pedigree), self.pedigree.mendelian_variances()
+        found = flow.related(mendelian, x.astype(float))
+        if self.genotyped is not None:
+            places = self.genotyped.places(self.pedigree)
+            found += flow.of_some(mendelian, places, self.genotyped.correction(found[places]))
+        return found
+
+    @property
+    def groups(self) -> np.ndarray:
+        """The names of the genetic groups."""
+        known = self.pedigree and self.pedigree.groups
+        return known.names if known else np.zeros(0, object)
+
+    @functools.cached_property
+    def group_shares(self) -> np.ndarray:
+        """(animal, group)."""
+        assert self.pedigree is not None and self.pedigree.groups is not None
+        return self.pedigree.groups.shares(self.pedigree)
 
     @property
     def source(self) -> str:

@@ -73,6 +73,13 @@ class Genotyped:
         entries = self.excess.ravel(), (places.repeat(len(places)), np.tile(places, len(places)))
         return pedigree.inverse() + sparse.csr_array(entries, (len(pedigree),) * 2)
 
+    def correction(self, x: np.ndarray) -> np.ndarray:
+        """A₂₂⁻¹ (G − A₂₂) A₂₂⁻¹ x."""
+        from scipy.linalg import cho_solve
+
+        solved = cho_solve((self.pedigree_root, True), x)
+        return cho_solve((self.pedigree_root, True), self.root @ (self.root.T @ solved)) - solved
+
     def diagonal(self, pedigree: Pedigree) -> np.ndarray:
         """Of H = A + A₍.₂₎ A₂₂⁻¹ (G − A₂₂) A₂₂⁻¹ A₍₂.₎."""
         from scipy import linalg
@@ -83,7 +90,7 @@ class Genotyped:
         flow, mendelian = GeneFlow.of(pedigree), pedigree.mendelian_variances()
         found, places = 1 + pedigree.inbreeding.to_numpy(), self.places(pedigree)
         for piece in pieces(len(places), len(pedigree) // 4):
-            columns = _times(flow, mendelian, places, whitener.T @ vectors[:, piece])
+            columns = flow.of_some(mendelian, places, whitener.T @ vectors[:, piece])
             found += columns**2 @ (values[piece] - 1)
         return found
 
@@ -118,15 +125,8 @@ def _among(pedigree: Pedigree, places: np.ndarray) -> np.ndarray:
     flow, mendelian = flow.among(kept), pedigree.mendelian_variances()[kept]
     places, identity, found = np.searchsorted(kept, places), np.eye(count), np.empty((count, count))
     for piece in pieces(count, len(kept) // 4):
-        found[:, piece] = _times(flow, mendelian, places, identity[:, piece])[places]
+        found[:, piece] = flow.of_some(mendelian, places, identity[:, piece])[places]
     return found
-
-
-def _times(flow: GeneFlow, mendelian: np.ndarray, places: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """The columns of A at `places`, times x."""
-    spread = np.zeros((len(mendelian), x.shape[1]))
-    spread[places] = x
-    return flow.down(mendelian[:, None] * flow.up(spread))
 
 
 def _root(matrix: np.ndarray, names: np.ndarray) -> np.ndarray:

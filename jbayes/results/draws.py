@@ -22,6 +22,7 @@ _MANY = {
     ("included", "marker"),
     ("genomic", "individual"),
     ("candidates", "candidate"),
+    ("breeding_value", "breeding_id"),
     ("weight", "row"),
 }
 _FIRST = ("beta", "cutpoints", "sd_", "corr_", "sigma", "h2")

@@ -13,7 +13,7 @@ from jbayes.results.ess import autocovariances
 MOST_PANELS = 12
 _LINES = 4
 _MOST_POINTS = 1500
-_BAND = {"color": "0.8", "linewidth": 0}
+_BAND: dict[str, Any] = {"color": "0.8", "linewidth": 0}
 
 
 def trace(draws: Draws) -> Any:
@@ -131,6 +131,39 @@ def predictive_check(observed: dict[str, np.ndarray], predicted: dict[str, np.nd
             axes.set_xlabel(meaning)
             axes.set_ylabel(name, parse_math=False)
     return _with_legend(figure, right)
+
+
+def trend(table: Any, label: str) -> Any:
+    """Each cohort's mean and its 95% interval, from a table by cohort or by (cohort, trait)."""
+    from matplotlib import pyplot, ticker
+
+    parts = [("", table)]
+    if table.index.nlevels > 1:
+        parts = [(name, own.droplevel(1)) for name, own in table.groupby(level=1, sort=False)]
+    columns = min(len(parts), 3)
+    rows = math.ceil(len(parts) / columns)
+    figure = pyplot.figure(figsize=(1.5 + 3.5 * columns, 0.4 + 3 * rows), layout="constrained")
+    for place, (name, own) in enumerate(parts, 1):
+        axes, cohorts = figure.add_subplot(rows, columns, place), own.index
+        x = cohorts.to_numpy() if cohorts.dtype.kind in "iufM" else np.arange(len(cohorts))
+        if cohorts.dtype.kind not in "iufM":
+            step = math.ceil(len(x) / 8)
+            axes.set_xticks(x[::step], map(str, cohorts[::step]), parse_math=False)
+        elif cohorts.dtype.kind != "M" and not (x % 1).any():
+            axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True))
+        if own["sd"].notna().any():
+            axes.fill_between(x, own["q2.5"], own["q97.5"], **_BAND, label="95% interval")
+        axes.plot(x, own["mean"], "o-", markersize=4, label="posterior mean")
+        axes.set_xlabel(cohorts.name, parse_math=False)
+        axes.set_ylabel(label if (place - 1) % columns == 0 else "", parse_math=False)
+        axes.set_title(name, parse_math=False)
+    return _with_legend(figure, axes)
+
+
+def titled(figure: Any, converged: bool) -> Any:
+    if not converged:
+        figure.suptitle("NOT CONVERGED", color="tab:red", x=0.02, horizontalalignment="left")
+    return figure
 
 
 def _scalars(draws: Draws, arrays: dict[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:

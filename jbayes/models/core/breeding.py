@@ -1,113 +1,271 @@
 """The questions that breeders ask of a posterior."""
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from scipy.special import ndtr
 
-from jbayes.errors import InputError, known_names, listing
-from jbayes.inference.mapping import flattened
-from jbayes.inputs import ids
-from jbayes.models.core.derived import CANDIDATES
+from jbayes.errors import InputError, known_names, listing, whole_number
+from jbayes.inputs import columns, ids
+from jbayes.inputs.formulas import INTERCEPT
+from jbayes.models.core import readings
+from jbayes.models.core.genetic_parts import WithGeneticParts
+from jbayes.models.core.merit import Merit
+from jbayes.models.core.readings import Linear
+from jbayes.models.core.reliability import reliabilities
 from jbayes.models.equations.blup import Blup
-from jbayes.models.predictor.grouping import Grouping
+from jbayes.models.exact import generator_of
+from jbayes.results import plots
 
-# Draws of the variances at which the equations are solved.
-_FEWEST_STRATA, _MOST_STRATA = 8, 256
+# From an exact posterior. A probability then has a standard error of at most 0.005.
+_SIMULATED = 10_000
 
 
-class WithBreedingValues:
+class WithBreedingValues(WithGeneticParts):
     """The part of `CoreModel` that reads its genetic effects."""
 
-    data: Any
-    coords: Any
-    groupings: Any
-    factorable: Any
-    integrated: Any
-
-    def breeding_values(self, posterior: Any, effect: str | None = None) -> Any:
+    def breeding_values(self, posterior: Any, effect: Any = None) -> Any:
         """A table by id, for every animal in the pedigree or matrix.
 
-        Its columns are `records`, the breeding value `ebv`, its posterior variance `pev`, the
+        A value is the sum of the animal's additive terms, markers and genetic groups, on the scale
+        of the linear predictor. With several traits the index is (animal, trait), and with
+        maternal effects or slopes (animal, coefficient).
+
+        The columns are `records`, the breeding value `ebv`, its posterior variance `pev`, the
         `reliability` 1 − pev / (its prior variance, inbreeding included), and for a fit `mcse`.
-        For a fit, the reliability is that given the variances, averaged over their posterior.
-        All are on the scale of the linear predictor. A sire model adds `transmitting_ability`,
-        the sire effect itself, which is half of `ebv`.
+        The reliability is that given the variances, averaged over their posterior, and leaves out
+        the groups. A sire model adds `transmitting_ability`, which is half of `ebv`.
 
         Args:
             posterior: From `jb.sample` or `jb.exact`.
-            effect: Which genetic effect, if there are several.
+            effect: The name of one genetic term or "genomic", or a list of those to sum.
+        """
+        merit = self.merit(effect)
+        table = self.values_of(posterior, merit, np.eye(len(merit.labels)))
+        table.insert(0, "records", self._records(merit).ravel())
+        if merit.factor > 1:
+            table["transmitting_ability"] = table["ebv"] / merit.factor
+        return table.set_axis(self._index(merit, merit.ids, merit.column))
+
+    def selection_index(
+        self,
+        posterior: Any,
+        weights: Any = None,
+        candidates: Any = None,
+        *,
+        top: int | None = None,
+        effect: Any = None,
+    ) -> Any:
+        """The animals in order of their `merit`, the sum of weights times breeding values.
+
+        The table has the `rank`, and the merit's `pev`, `reliability` and `mcse` as in
+        `breeding_values`. They come from the joint posterior of the traits.
+
+        Args:
+            posterior: From `jb.sample` or `jb.exact`.
+            weights: The worth of one unit of each trait or coefficient, as a dict or a list.
+                Those that a dict leaves out count 0. For one trait, −1 ranks from the lowest.
+            candidates: The ids to rank; by default, all.
+            top: Adds `probability_top`, that of being among so many best of the candidates.
+            effect: As for `breeding_values`.
+        """
+        merit = self.merit(effect)
+        animals = merit.locate("candidates", candidates)
+        table = self.values_of(_warned(posterior), merit, merit.weights(weights), animals)
+        table = table.rename(columns={"ebv": "merit"}).set_axis(merit.ids[animals])
+        if top is not None:
+            best = self.probability_top(posterior, top, table.index, weights, effect=effect)
+            table["probability_top"] = best["probability"]
+        table = table.sort_values("merit", ascending=False, kind="stable")
+        table.insert(0, "rank", np.arange(len(table)) + 1)
+        return table.rename_axis(merit.column)
+
+    def probability_top(
+        self,
+        posterior: Any,
+        k: int,
+        candidates: Any = None,
+        weights: Any = None,
+        *,
+        effect: Any = None,
+        seed: Any = 0,
+    ) -> Any:
+        """Each candidate's `probability` of being among the `k` best of them, with its `mcse`.
+
+        Args:
+            posterior: From `jb.sample`, or from `jb.exact`, which then gives 10,000 draws.
+            k: How many are selected. The probabilities add up to it.
+            candidates: Their ids. By default those that the model was given, or else all animals.
+            weights: As for `selection_index`.
+            effect: As for `breeding_values`.
+            seed: For the draws from an exact posterior.
         """
         import pandas as pd
 
-        index, grouping = self._genetic(effect)
-        term = self.data["terms"][index]
-        table = posterior.summary(term.u)
-        mean, pev = table["mean"].to_numpy(), table["sd"].to_numpy() ** 2
-        unexplained = self._unexplained(posterior, index, pev)
-        level, repeats = self.data["rows"].levels[index], self.data["family"].repeats(self.data)
-        columns = {
-            "records": np.bincount(level, repeats, len(grouping.ids)).round().astype(int),
-            "ebv": math.sqrt(term.multiple) * mean,
-            "pev": term.multiple * pev,
-            "reliability": np.clip(1 - unexplained / grouping.own_variance, 0, 1),
-        }
-        if "mcse" in table:
-            columns["mcse"] = math.sqrt(term.multiple) * table["mcse"].to_numpy()
-        if term.multiple > 1:
-            columns["transmitting_ability"] = mean
-        return pd.DataFrame(columns, pd.Index(grouping.ids, name=grouping.name))
+        merit = self.merit(effect)
+        candidates = self.coords.get("candidate") if candidates is None else candidates
+        animals = merit.locate("candidates", candidates)
+        if (k := whole_number("k", k)) > len(animals):
+            raise InputError(f"The top {k:,} needs as many candidates, not {len(animals):,}.")
+        forms = self.forms_of(merit, _picking(animals, merit), merit.weights(weights))
+        if isinstance(posterior, Blup):
+            drawn = readings.simulated(posterior, forms[-1], _SIMULATED, generator_of(seed))
+            mean = sum(_in_top(values, k).sum(1) for values in drawn) / _SIMULATED
+            error = np.sqrt(mean * (1 - mean) / _SIMULATED)
+        else:
+            found = readings.of_draws(posterior, _in_top(_joint(_warned(posterior), forms), k))
+            mean, error = found["mean"], np.where(found["sd"] > 0, found["mcse"], 0)
+        index = pd.Index(merit.ids[animals], name=merit.column)
+        table = pd.DataFrame({"probability": mean, "mcse": error}, index)
+        return table.sort_values("probability", ascending=False, kind="stable")
 
     def probability_better(
-        self, posterior: Any, first: Any, second: Any, effect: str | None = None
+        self, posterior: Any, first: Any, second: Any, effect: Any = None, *, weights: Any = None
     ) -> float:
-        """The probability that the breeding value of `first` is above that of `second`."""
-        grouping = self._genetic(effect)[1]
-        name = f"u_{grouping.name}"
-        one, other = ids.positions("The pair", [first, second], grouping.ids, "the model")
-        if one == other:
-            raise InputError(f"{first} and {second} are the same animal.")
-        if isinstance(posterior, Blup):
-            difference = posterior.contrast(name, one, other)
-            return float(ndtr(difference.mean / difference.sd)[0])
-        if name not in posterior.draws:
-            chosen = list(self.coords.get("candidate", ()))
-            if not {grouping.ids[one], grouping.ids[other]} <= set(chosen):
-                raise InputError(
-                    f"The fit has only running summaries of {name}. Name these animals in "
-                    f"mixed(candidates=...), or {name} in sample(keep=...)."
-                )
-            name, (one, other) = CANDIDATES, map(chosen.index, grouping.ids[[one, other]])
-        draws = posterior.draws[name]
-        return float((draws[..., one] > draws[..., other]).mean())
+        """The probability that the breeding value of `first` is above that of `second`.
 
-    def _unexplained(self, posterior: Any, index: int, pev: np.ndarray) -> np.ndarray:
-        """The PEV of a term's effects as a share of its variance.
-
-        A fit's PEV also holds how far each BLUP moves with the variances. For an outstanding animal
-        that can exceed its whole prior variance, unless there are very many records.
+        `effect` is as for `breeding_values`, and `weights` as for `selection_index`.
         """
-        term = self.data["terms"][index]
-        if self.factorable and not isinstance(posterior, Blup):
-            integrated = self.integrated()
-            theta = integrated.points(posterior.raw)
-            count = min(integrated.affordable(_FEWEST_STRATA), _MOST_STRATA, theta.shape[1])
-            # The middles of equal strata of heritability leave little Monte Carlo error.
-            sds = self.data["known"] | flattened(posterior.raw.only(integrated.space.names))
-            order = np.argsort(np.broadcast_to(sds[term.sd] / sds["sigma"], theta.shape[1]))
-            chosen = order[((np.arange(count) + 0.5) * len(order) / count).astype(int)]
-            return integrated.unexplained(theta[:, chosen], index)
-        if not term.priors:
-            return pev / self.data["known"][term.sd] ** 2
-        sd = posterior.summary(term.sd).iloc[0]
-        return pev / np.nan_to_num(sd["mean"] ** 2 + sd["sd"] ** 2, nan=sd["q50"] ** 2)
+        merit = self.merit(effect)
+        if len(pair := merit.locate("The pair", [first, second])) == 1:
+            raise InputError(f"{first} and {second} are the same animal.")
+        rows = _picking(pair, merit)
+        forms = self.forms_of(merit, rows[[0]] - rows[[1]], merit.weights(weights))
+        if isinstance(posterior, Blup):
+            difference = posterior.combination(forms[-1])
+            return float(ndtr(difference.mean / difference.sd)[0])
+        return float((_joint(posterior, forms) > 0).mean())
 
-    def _genetic(self, effect: str | None) -> tuple[int, Grouping]:
-        genetic = {g.name: (i, g) for i, g in enumerate(self.groupings) if g.relatives}
-        if not genetic:
-            raise InputError("The model has no genetic effect; name one in genetic=.")
-        if effect is None and len(genetic) > 1:
-            raise InputError(f"Say which effect is meant: {listing(genetic)}.")
-        known_names("effect", [effect := effect or next(iter(genetic))], genetic)
-        return genetic[effect]
+    def genetic_trend(
+        self,
+        posterior: Any,
+        by: Any = None,
+        weights: Any = None,
+        *,
+        base: Any = None,
+        effect: Any = None,
+    ) -> Any:
+        """The posterior of each cohort's mean breeding value, with the number of its `animals`.
+
+        Where a fit has only running summaries of the animals, all but the `mean` are NaN.
+
+        Args:
+            posterior: From `jb.sample` or `jb.exact`.
+            by: Each animal's cohort, such as its year of birth: a Series or dict by id, or a column
+                of the records. By default it is the generation in the pedigree.
+            weights: As for `selection_index`. Without them each trait has its own trend.
+            base: A cohort, whose mean is then subtracted in each draw.
+            effect: As for `breeding_values`.
+        """
+        import pandas as pd
+        from scipy import sparse
+
+        merit = self.merit(effect)
+        name, animals, cohorts = self._cohorts(merit, by)
+        codes, labels = pd.factorize(cohorts, sort=True)
+        counts = np.bincount(codes)
+        rows = sparse.csr_array(
+            (1 / counts[codes], (codes, animals)), (len(counts), len(merit.ids))
+        )
+        if base is not None:
+            (place,) = ids.positions("base", [base], ids.labels(name, labels), "the cohorts")
+            rows = rows - rows[[place] * len(counts)]
+        each = np.eye(len(merit.labels)) if weights is None else merit.weights(weights)
+        found = readings.summarised(_warned(posterior), self.forms_of(merit, rows, each))
+        index = self._index(merit, labels, name) if weights is None else pd.Index(labels, name=name)
+        return pd.DataFrame({"animals": counts.repeat(len(each))} | found, index)
+
+    def plot_trend(
+        self, posterior: Any, by: Any = None, weights: Any = None, **options: Any
+    ) -> Any:
+        """`genetic_trend` with its 95% band, in a panel for each trait. Returns the figure."""
+        table = self.genetic_trend(posterior, by, weights, **options)
+        label = "mean breeding value" if weights is None else "mean merit"
+        label += "" if options.get("base") is None else f", less that of {options['base']}"
+        return plots.titled(plots.trend(table, label), posterior.converged)
+
+    def values_of(
+        self, posterior: Any, merit: Merit, weights: np.ndarray, animals: np.ndarray | None = None
+    ) -> Any:
+        """`ebv`, `pev`, `reliability` and any `mcse`, for each animal and each row of weights."""
+        import pandas as pd
+
+        animals = np.arange(len(merit.ids)) if animals is None else animals
+        rows = _picking(animals, merit)
+        found = readings.summarised(posterior, forms := self.forms_of(merit, rows, weights))
+        table = {"ebv": found["mean"], "pev": (pev := found["sd"] ** 2)}
+        if merit.has_groups:
+            forms, pev = self.forms_of(merit, rows, weights, groups=False), None
+        table["reliability"] = reliabilities(self, posterior, merit, animals, weights, forms, pev)
+        return pd.DataFrame(table | ({"mcse": found["mcse"]} if "mcse" in found else {}))
+
+    def _index(self, merit: Merit, rows: Any, name: str | None) -> Any:
+        import pandas as pd
+
+        if merit.labels == [INTERCEPT]:
+            return pd.Index(rows, name=name)
+        inner = "trait" if set(merit.labels) <= set(self.traits) else "coefficient"
+        # These levels keep their order, so that `loc` needs no sorting and `unstack` does none.
+        codes = np.indices((len(rows), len(merit.labels))).reshape(2, -1)
+        return pd.MultiIndex([rows, merit.labels], codes, names=[name, inner])
+
+    def _cohorts(self, merit: Merit, by: Any) -> tuple[str, np.ndarray, Any]:
+        """Their name, the places of the animals that have one, and each one's."""
+        import pandas as pd
+
+        if by is None:
+            for part, places in zip(merit.parts, merit.places, strict=True):
+                if part.relatives and (pedigree := part.relatives.pedigree):
+                    return "generation", np.arange(len(places)), pedigree.generation[places]
+            raise InputError("Without a pedigree there are no generations. Give the cohorts in by.")
+        if isinstance(by, str) and merit.column in self.table.columns:
+            known_names("by", [by := columns.clean_name(by)], self.table.columns)
+            by = columns.tidy(self.table[by]).set_axis(self.table[merit.column])
+        elif not hasattr(by, "items") or hasattr(by, "columns"):
+            raise InputError("by must be a Series or a dict of cohorts by id.")
+        by = pd.Series(by).dropna()
+        if columns.is_by_line(by.index) or (by.index.name is None and _counts_from_0(by.index)):
+            raise InputError('by is labelled by row. Label it by id, as set_index("id") does.')
+        keys = pd.Index(ids.keys("the model", ids.labels("by", merit.ids)))
+        places = keys.get_indexer(pd.Index(map(ids.key, ids.labels("by", by.index))))
+        pairs = pd.DataFrame({"animal": places, "cohort": by.array})[places >= 0].drop_duplicates()
+        if pairs.empty:
+            raise InputError(f"by has none of the model's ids, which are {listing(merit.ids, 4)}.")
+        if len(twice := pairs["animal"][pairs["animal"].duplicated()].unique()):
+            raise InputError(
+                f"{listing(merit.ids[twice], 4)} would be in several cohorts. Give each animal's "
+                "own, such as its year of birth."
+            )
+        return str(by.name or "cohort"), pairs["animal"].to_numpy(), pairs["cohort"]
+
+
+def _counts_from_0(index: Any) -> bool:
+    return type(index).__name__ == "RangeIndex" and index.start == 0
+
+
+def _picking(animals: np.ndarray, merit: Merit) -> Any:
+    from scipy import sparse
+
+    return sparse.eye_array(len(merit.ids), format="csr")[animals]
+
+
+def _warned(posterior: Any) -> Any:
+    return posterior if isinstance(posterior, Blup) else posterior.warned()
+
+
+def _joint(fit: Any, forms: Sequence[Linear]) -> np.ndarray:
+    if (drawn := readings.stored(fit, forms)) is None:
+        absent = [name for name in forms[-1] if name not in fit.raw.values]
+        raise InputError(
+            f"The fit has only running summaries of {listing(absent)}. Name these animals in the "
+            f"model's candidates=, or {listing(absent)} in sample(keep=...)."
+        )
+    return drawn
+
+
+def _in_top(values: np.ndarray, k: int) -> np.ndarray:
+    """1 for the k highest along the first axis. Those that tie for the last places share them."""
+    last = np.partition(values, -k, axis=0)[-k]
+    above, tied = values > last, values == last
+    return above + tied * (k - above.sum(0)) / tied.sum(0)

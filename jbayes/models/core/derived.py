@@ -6,17 +6,45 @@ from jbayes.models.core import density
 from jbayes.models.core.records import COVARIATES, OUTCOMES, take, with_records
 from jbayes.models.families.times import Weibull
 from jbayes.models.predictor.terms import Term, complete, contribution, random_terms
-from jbayes.numerics.records import Array, Tree, Values
+from jbayes.numerics.records import Array, Record, Tree, Values, static
 
 CANDIDATES, GENOMIC = "candidates", "genomic"
+# The sum of an animal's genetic effects, and the entry of `data` that says how to form it.
+TOTAL, SUMMED = "breeding_value", "summed"
 HELD_OUT = ("held_out_prediction", "held_out_density")
+
+
+class Sum(Record):
+    """For each part: its quantity, each animal's place in that, and any (Q, places of g in β)."""
+
+    names: tuple[str, ...] = static()
+    places: tuple[Array, ...]
+    groups: tuple[Tree, ...]
+    width: int = static()
+
+    def of(self, p: Values, beta: Array) -> Array:
+        total: Array = 0.0
+        for name, places, groups in zip(self.names, self.places, self.groups, strict=True):
+            own = p[name][places].reshape(len(places), -1)
+            if groups is not None:
+                own += groups[0] @ jnp.where(groups[1] < 0, 0, beta[groups[1].clip(0)])
+            total += jnp.pad(own, ((0, 0), (0, self.width - own.shape[1])))
+        return total if self.width > 1 else total[:, 0]
+
+
+def breeding_values(p: Values, beta: Array, data: Tree) -> dict[str, Array]:
+    """The sum and the candidates' values, where they are wanted. `p` has any genomic values."""
+    found = {TOTAL: data[SUMMED].of(p, beta)} if SUMMED in data else {}
+    if CANDIDATES in data:
+        names = [GENOMIC] * ("panel" in data) + [term.u for term in data["terms"] if term.multiple]
+        found[CANDIDATES] = (found[TOTAL] if found else p[names[0]])[data[CANDIDATES]]
+    return found
 
 
 def is_wanted(data: Tree) -> bool:
     forecasts = density.count_unseen(data) and not density.draws_unseen(data)
-    return bool(
-        has_variances(data) or forecasts or CANDIDATES in data or len(data.get("slopes", ()))
-    )
+    breeds = CANDIDATES in data or SUMMED in data
+    return bool(has_variances(data) or forecasts or breeds or len(data.get("slopes", ())))
 
 
 def has_variances(data: Tree) -> bool:
@@ -42,9 +70,7 @@ def given_markers(p: Values, data: Tree, of_records: Array, individuals: Array) 
         found |= {GENOMIC: individuals} | (
             {"included": 1.0 * (p["effect"] != 0)} if "pi" in p else {}
         )
-    if CANDIDATES in data:
-        (term,) = (term for term in data["terms"] if term.multiple)
-        found[CANDIDATES] = p[term.u][data[CANDIDATES]]
+    found |= breeding_values(p | found, beta, data)
     if len(data.get("slopes", ())):
         found["log_hazard_ratio"] = -beta[data["slopes"]] / p.get("sigma", 1.0)
     if density.count_unseen(data) and not density.draws_unseen(data):

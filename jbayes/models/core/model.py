@@ -11,7 +11,6 @@ import numpy as np
 from jbayes.errors import InputError, listing
 from jbayes.inference.mapping import over_draws
 from jbayes.inference.prediction import DIC, MOST_NUMBERS, log_likelihood
-from jbayes.inputs import ids
 from jbayes.model.centring import Affine, Centred
 from jbayes.model.data import as_arrays
 from jbayes.model.space import Space
@@ -19,6 +18,7 @@ from jbayes.model.supports import Support, real
 from jbayes.models.builtin import same_values
 from jbayes.models.core import density, derived, priors, records, solving, swapping, wording
 from jbayes.models.core.breeding import WithBreedingValues
+from jbayes.models.core.genetic_parts import MOST_STORED
 from jbayes.models.core.predictions import WithPredictions
 from jbayes.models.core.specification import Specification
 from jbayes.models.equations import centring
@@ -33,8 +33,7 @@ from jbayes.models.whitened import coordinates, sampler
 from jbayes.numerics.records import Tree
 from jbayes.results.draws import Draws
 
-# Quantities with more entries than this get running summaries, not stored draws.
-_MOST_STORED, _MOST_COEFFICIENTS_STORED = 10_000, 50_000
+_MOST_COEFFICIENTS_STORED = 50_000
 # Draws of the variances at which the equations are solved, where each is costly.
 _FEWEST_FOR_LOO = 400
 
@@ -187,10 +186,12 @@ class CoreModel(WithPredictions, WithBreedingValues):
         data = self.data
         if "held_out" in data or fixed_term(data) is not None or self.method == "hmc":
             return None
+        if derived.SUMMED in data and any(data[derived.SUMMED].groups):
+            return None
         if self.method == "plain":
             return self._orthogonalised()
         names = [f"{kind}_{term.name}" for term in data["terms"] for kind in ("sd", "var", "cov")]
-        names += ["var_residual", "var_genomic", derived.GENOMIC, derived.CANDIDATES]
+        names += ["var_residual", "var_genomic", derived.GENOMIC, derived.CANDIDATES, derived.TOTAL]
         return self._restated(*centring.centred(data, [*self.params, *names]))
 
     def fold(self, held_out: np.ndarray, index: np.ndarray) -> Self:
@@ -255,16 +256,7 @@ class CoreModel(WithPredictions, WithBreedingValues):
         if isinstance(spec.family, Weibull):
             count = len(spec.labels) * (spec.options.mean is None)
             found["slopes"] = np.arange(spec.labels[:1] == ["Intercept"], count)
-        return found | self._candidates(spec.options.candidates)
-
-    def _candidates(self, chosen: Any) -> dict[str, Any]:
-        if not len(chosen):
-            return {}
-        genetic = [grouping for grouping in self.groupings if grouping.relatives]
-        if len(genetic) != 1:
-            raise InputError("candidates needs a model with exactly one genetic effect.")
-        places = ids.positions("candidates", list(chosen), genetic[0].ids, "the model")
-        return {derived.CANDIDATES: np.unique(places)}
+        return found | self._breeding_data(spec.options.candidates)
 
     def _priors(self, data: Tree, structural: bool) -> dict[str, Any]:
         found, self._beta_words = priors.entries(self.spec, self.built, data)
@@ -286,19 +278,19 @@ class CoreModel(WithPredictions, WithBreedingValues):
 
     def _labels(self, data: Tree) -> tuple[dict, dict]:
         dims, coords = wording.labels(self.spec, self.built, data)
-        if derived.CANDIDATES in data:
-            genetic = next(grouping for grouping in self.groupings if grouping.relatives)
-            dims[derived.CANDIDATES] = ["candidate", *dims[f"u_{genetic.name}"][1:]]
-            coords["candidate"] = genetic.ids[data[derived.CANDIDATES]]
-        return dims, coords
+        own_dims, own_coords = self._breeding_labels(data, dims)
+        return dims | own_dims, coords | own_coords
 
     def _kept_by_default(self) -> list[str] | None:
-        most = dict.fromkeys(self.params, _MOST_STORED) | {"beta": _MOST_COEFFICIENTS_STORED}
+        most = dict.fromkeys(self.params, MOST_STORED) | {"beta": _MOST_COEFFICIENTS_STORED}
         stored = [name for name, support in self.params.items() if support.size <= most[name]]
         if len(stored) == len(self.params) and "panel" not in self.data:
             return None
         traced = self.traced_derived()
-        return [*stored, *(traced.program.results if traced else ())]
+        results = traced.program.results if traced else {}
+        return stored + [
+            n for n, x in results.items() if n != derived.TOTAL or x.size <= MOST_STORED
+        ]
 
     def _describe(self) -> None:
         spec, data = self.spec, self.data

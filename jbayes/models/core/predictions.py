@@ -18,6 +18,7 @@ from jbayes.models.core import density, records
 from jbayes.models.core.derived import GENOMIC
 from jbayes.models.core.specification import Specification
 from jbayes.models.marginal_means import WithFormula
+from jbayes.models.predictor.genetic_groups import with_shares
 from jbayes.models.predictor.terms import Rows, rows_of
 from jbayes.numerics.records import Array, Tree, Values
 from jbayes.results.draws import Draws
@@ -115,6 +116,10 @@ class WithPredictions(WithFormula):
                     'group in particular, with groups="population".'
                 )
             levels.append(grouping.locate(frame, own_if_unknown))
+        for grouping, level in zip(spec.groupings, levels, strict=True):
+            frame = with_shares(
+                frame, self.design, grouping, level if grouping.name in given else None
+            )
         if factor := self.design.large_factor:
             levels.append(factor.encode(new_columns(frame, [factor.column])[factor.column]))
         terms, Z = self.data["terms"], [g.effect.encode(frame) for g in spec.groupings]

@@ -15,7 +15,7 @@ from jbayes.model.wishart import InverseWishart, covariance_matrix
 from jbayes.models.families.base import Family
 from jbayes.models.families.ordinal import Ordinal
 from jbayes.models.families.response import Response
-from jbayes.models.predictor import coefficients, maternal
+from jbayes.models.predictor import coefficients, genetic_groups, maternal
 from jbayes.models.predictor.grouping import Grouping, groupings
 
 # A fixed factor with more levels than this is kept as codes.
@@ -165,8 +165,9 @@ def specified(
         options.unknown_groups == "own",
         _MOST_DENSE_LEVELS if as_codes else math.inf,
     )
-    response, design, entries = response.read(design.without(options.drop), categories)
     groups = groupings(effects, by_name("genetic", options.genetic))
+    design = genetic_groups.with_columns(design, groups, options).without(options.drop)
+    response, design, entries = response.read(design, categories)
     spec = Specification(
         " ".join(formula.split()),
         options,

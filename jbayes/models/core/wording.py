@@ -126,6 +126,9 @@ def normalized(spec: Specification, data: Tree) -> Any:
 def remarks(spec: Specification, data: Tree) -> list[str]:
     family, terms, columns = spec.family, random_terms(data), spec.response.columns
     found = [*spec.response.census(data), *spec.design.remarks, *family.remarks(data)]
+    for grouping in spec.groupings:
+        if grouping.relatives and (genotyped := grouping.relatives.genotyped):
+            found.append(f"Single step for {grouping.name}: {genotyped.words}")
     if "weights" in columns:
         meaning = "divides the residual variance" if family.precision_weights else "counts records"
         found.append(f"The weight {columns['weights']} {meaning}.")

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,10 +77,13 @@ class Blup(Exact):
     def marginals(self) -> dict[str, NormalEffects]:
         return self._marginals
 
-    def contrast(self, name: str, first: int, second: int) -> NormalEffects:
-        """The law of one entry of a quantity less another. Entries are counted row by row."""
-        matrix = self._maps[name][0]
-        return self._law(matrix[[first]] - matrix[[second]], 0.0, 0.0)
+    def combination(self, weights: Mapping[str, Any]) -> NormalEffects:
+        """The law of the sum over some parameters of a sparse matrix times their entries."""
+        matrix, offset = 0, 0.0
+        for name, own in weights.items():
+            matrix += own @ self._maps[name][0]
+            offset += own @ np.broadcast_to(self._maps[name][1], own.shape[1])
+        return self._law(matrix, offset, 0.0)
 
     def predictive(self, new: Any) -> NormalEffects:
         return self.response(self.model.data if new is None else self.model.data_for(new))

@@ -14,7 +14,16 @@ from jbayes.models.predictor.terms import Term, rows_of
 from jbayes.numerics.records import Tree
 
 # The quantities that are in the response's unit, by the start of their names.
-_IN_THE_UNIT = ("sigma", "sd_", "centred_sd_", "u_", "candidates", "effect", "genomic")
+_IN_THE_UNIT = (
+    "sigma",
+    "sd_",
+    "centred_sd_",
+    "u_",
+    "candidates",
+    "breeding_value",
+    "effect",
+    "genomic",
+)
 # The factor by which float32's rounding may grow and leave estimates right to three digits.
 _WORST_CONDITION = 1e4
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -25,7 +25,7 @@ from jbayes.models.equations.henderson import (
 )
 from jbayes.models.equations.inverse import dense_forms, selected_inverse, sparse_forms
 from jbayes.models.predictor.structures import Rotated
-from jbayes.models.predictor.terms import FixedTerm, complete, predictor, random_terms
+from jbayes.models.predictor.terms import FixedTerm, complete, predictor
 from jbayes.numerics.programs import precision
 from jbayes.numerics.records import Array, Tree
 from jbayes.numerics.threads import single_threaded_blas
@@ -110,26 +110,24 @@ class Integrated:
         counts = self._weights[:, None] > 0
         return (np.hstack(found) + np.log(np.where(counts, self._weights[:, None], 1)) / 2) * counts
 
-    @single_threaded_blas()
-    def unexplained(self, theta: np.ndarray, index: int) -> np.ndarray:
-        """The mean over the points of each effect's variance given theta, over its prior one.
+    def variances(self, theta: np.ndarray, weights: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
+        """By batch: a slice of the points, and the variances given them of some combinations.
 
-        With several coefficients, it has a column for each.
+        `weights` has a sparse matrix on the entries of some terms' effects. Unless a term is dense,
+        each row may take in only one level of one term.
         """
         from scipy import sparse
 
-        term = self.data["terms"][index]
-        size, basis = (
-            term.structure.size,
-            np.eye(term.width) if term.bases is None else term.bases[0],
-        )
-        parts = [sparse.csr_array((size * term.width, part.shape[1])) for part in self._parts]
-        parts[index] = sparse.kron(sparse.eye_array(size), basis, "csr")
-        sums = (
-            (v.reshape(size, term.width, -1) / p["variances"][index]).sum(-1)
-            for p, _, v in self._conditionals(theta, parts)
-        )
-        return np.reshape(sum(sums), (size, *term.shape)) / theta.shape[1]
+        count, start = next(iter(weights.values())).shape[0], 0
+        parts = [sparse.csr_array((count, part.shape[1])) for part in self._parts]
+        for index, term in enumerate(self.data["terms"]):
+            if term.u in weights:
+                basis = np.eye(term.width) if term.bases is None else term.bases[0]
+                turn = sparse.kron(sparse.eye_array(term.structure.size), basis, "csr")
+                parts[index] = weights[term.u] @ turn
+        with single_threaded_blas():
+            for _, _, found in self._conditionals(theta, parts):
+                yield slice(start, start := start + found.shape[1]), found
 
     def _held_out_together(self, theta: np.ndarray) -> np.ndarray:
         """All traits of a record are left out at once."""
@@ -205,8 +203,7 @@ def _given(dense: bool, marginal: Marginal, theta: Array) -> Tree:
             fitted["beta"] = coordinates.centre + coordinates.basis @ unknowns[-fixed:]
         residuals = data["y"] - predictor(fitted, data)
         weights = precisions(p, data["terms"]), residual_precisions(p, data)[0]
-        variances = [jnp.diagonal(term.own_covariance(p)) for term in random_terms(data)]
-        return p | {"variances": variances, "of_residuals": weights[1]}, residuals, weights
+        return p | {"of_residuals": weights[1]}, residuals, weights
 
     no_noise = jnp.zeros((len(elimination.places) - 1, theta.shape[1]))
     p, residuals, weights = each_chain(one, theta, elimination.draw(factor, no_noise))

@@ -6,6 +6,7 @@ import numpy as np
 
 from jbayes.errors import InputError, known_names, listing
 from jbayes.inputs import columns, ids
+from jbayes.inputs.formulas import INTERCEPT
 from jbayes.inputs.genotypes import (
     MISSING,
     Coding,
@@ -15,8 +16,11 @@ from jbayes.inputs.genotypes import (
     pieces,
     swapped,
 )
+from jbayes.inputs.unknown_parents import side_named
 from jbayes.models.core.derived import GENOMIC
+from jbayes.models.core.merit import Part
 from jbayes.models.core.model import CoreModel
+from jbayes.models.core.reliability import scales_of, variances
 from jbayes.models.markers.panel import Panel
 from jbayes.numerics.records import Tree
 
@@ -31,6 +35,7 @@ class WithMarkerResults(CoreModel):
     span: Coding
     # The chromosome and position of the used markers, as far as they are known.
     map: dict[str, np.ndarray]
+    _coords: dict[str, np.ndarray]
 
     def marker_effects(self, fit: Any) -> Any:
         """By marker: the effect's `mean`, `sd` and `mcse`, and any `inclusion` probability.
@@ -46,34 +51,46 @@ class WithMarkerResults(CoreModel):
         return table.assign(**self.map).set_axis(self.coords["marker"]).rename_axis("marker")
 
     def breeding_values(  # type: ignore[override]
-        self, fit: Any, genotypes: Any = None, *, effect: str | None = None
+        self, fit: Any, genotypes: Any = None, *, effect: Any = None
     ) -> Any:
-        """A table by individual: the genomic value `ebv` and its posterior variance `pev`.
+        """A table by individual, as from a mixed model: its genomic value plus its additive terms.
 
         Args:
             fit: From `jb.sample`.
-            genotypes: Those of new individuals; by default, all that the model was given. For new
-                ones, `pev` is there only if the fit kept the draws of `effect`.
-            effect: A genetic term of the formula, for its values in place of the markers'.
+            genotypes: Those of new individuals, for their genomic values alone. They have a `pev`
+                and a `reliability` only if the fit kept the draws of `effect`.
+            effect: "genomic" or the name of a genetic term, for that part alone.
         """
         import pandas as pd
 
-        if effect is not None:
+        if genotypes is None or effect not in (None, GENOMIC):
             return super().breeding_values(fit, effect)
-        if genotypes is None:
-            table = fit.summary("genomic")
-            found = {"ebv": table["mean"], "pev": table["sd"] ** 2, "mcse": table["mcse"]}
-            return pd.DataFrame(found).set_axis(self.coords["individual"]).rename_axis(self.id)
         new = as_genotypes(genotypes)
         (codes, markers), mean = self._aligned(new), self._means()
         stored = "effect" in fit.draws
         effects = fit.draws["effect"] if stored else fit.summary("effect")["mean"].to_numpy()
         effects = effects.reshape(-1, len(markers))
-        values = np.zeros((len(effects), len(new)))
+        values, squares = np.zeros((len(effects), len(new))), np.zeros(len(new))
         for piece in pieces(len(markers), len(new)):
-            values += effects[:, piece] @ centred(codes[markers[piece]], mean[piece])
-        found = {"ebv": values.mean(0)} | ({"pev": values.var(0, ddof=1)} if stored else {})
+            W = centred(codes[markers[piece]], mean[piece])
+            values, squares = values + effects[:, piece] @ W, squares + (W**2).sum(0)
+        found = {"ebv": values.mean(0)}
+        if stored:
+            each = variances(self, self._parts()[-1], np.ones((1, 1)), scales_of(self, fit)).mean()
+            found["pev"] = values.var(0, ddof=1)
+            found["reliability"] = np.clip(1 - found["pev"] / (each * squares), 0, 1)
         return pd.DataFrame(found, new.ids).rename_axis(self.id)
+
+    def own_variances(self, part: Part) -> np.ndarray:
+        if part.term is not None:
+            return super().own_variances(part)
+        squares = [
+            sum(
+                (centred(*block) ** 2).sum(0) for block in zip(panel.codes, panel.mean, strict=True)
+            )
+            for panel in (self.data["panel"], self.data["others"])
+        ]
+        return np.concatenate(squares)[self.data["place"]]
 
     def plot_manhattan(self, fit: Any, show: str | None = None, ax: Any = None) -> Any:
         """Each marker along the genome. Returns the Matplotlib axes.
@@ -102,6 +119,21 @@ class WithMarkerResults(CoreModel):
         label = "Inclusion probability" if show == "inclusion" else "|Posterior mean effect|"
         ax.set(xlabel="Chromosome" if "chromosome" in self.map else "Marker", ylabel=label)
         return ax
+
+    def _parts(self) -> list[Part]:
+        parts, names, level = super()._parts(), self._coords["individual"], self.design.rows
+        if self.id is not None:
+            level = ids.positions(self.id, self.design.extra[self.id], names, "the genotypes")
+        elif names.dtype != object:
+            # Genotypes without ids are those of the animals in their rows, if each has one row.
+            for part in parts:
+                is_own = part.multiple == 1 and side_named(part.column or "") is None
+                if is_own and len(np.unique(part.level)) == len(level):
+                    names = np.full(len(names), "", object)
+                    names[level] = part.ids[part.level]
+                    break
+        column = self.id and columns.clean_name(self.id)
+        return [*parts, Part(GENOMIC, None, None, names, [INTERCEPT], column, level)]
 
     def _data_of(self, new: Any, given: list[str], of_records: bool) -> Tree:
         """For new rows of genotyped individuals, or for a pair (rows, their genotypes)."""

@@ -42,11 +42,11 @@ class Grouping:
     @property
     def own_variance(self) -> np.ndarray:
         """K's diagonal."""
-        if self.relatives is not None and self.relatives.pedigree is not None:
-            return 1 + self.relatives.pedigree.inbreeding.to_numpy()
-        if self.relatives is not None and self.relatives.matrix is not None:
-            return np.diagonal(self.relatives.matrix)
-        return np.ones(len(self.ids))
+        return (
+            self.relatives.own_variance
+            if self.relatives and self.related
+            else np.ones(len(self.ids))
+        )
 
     def locate(self, new: Any, own_if_unknown: bool) -> np.ndarray:
         """The levels of new rows. New groups are numbered after the known ones."""
@@ -92,7 +92,7 @@ class Grouping:
                 f"{self.name} has one level only, which says nothing of its variance. "
                 "Give that in variances=, or leave the term out."
             )
-        pedigree = self.relatives and self.relatives.pedigree
+        pedigree = self.relatives and not self.relatives.genotyped and self.relatives.pedigree
         linked = self.related and not (pedigree and (pedigree.parents < 0).all())
         if levels == len(level) and self.effect.is_intercept and like_residual and not linked:
             raise InputError(
@@ -209,7 +209,7 @@ def _with_founders_of(relatives: Any, other: Any) -> Animal:
 
 
 def _with_founders(relatives: Any, labels: np.ndarray, offspring: np.ndarray) -> Animal:
-    return type(relatives)(relatives.pedigree.with_dams(labels, offspring))
+    return relatives.with_pedigree(relatives.pedigree.with_dams(labels, offspring))
 
 
 def _parent_columns(

@@ -38,7 +38,7 @@ class Component(NamedTuple):
         related = self.relatives is not None and self.relatives.ids is not None
         size = len(self.relatives.ids) if related else max(left.level.max(), right.level.max()) + 1
         totals = np.column_stack([np.bincount(right.level, right.z * own, size) for own in x.T])
-        totals = _related(self.relatives, totals) if related else totals
+        totals = self.relatives.times(totals) if related else totals
         return left.z[:, None] * totals[left.level]
 
     def __str__(self) -> str:
@@ -70,17 +70,3 @@ def require_identified(
         first, *others = sorted(lost, key=lambda each: not each.checked)
         fault = f"tell {first} from {listing(others, 4)}" if others else f"identify {first}"
         raise InputError(f"The records cannot {fault}. {remedy}")
-
-
-def _related(relatives: Any, totals: np.ndarray) -> np.ndarray:
-    """K times `totals`."""
-    from scipy import sparse
-    from scipy.sparse.linalg import spsolve_triangular
-
-    if (pedigree := relatives.pedigree) is None:
-        return relatives.matrix @ totals
-    child, side = np.nonzero(pedigree.parents >= 0)
-    entries = -pedigree.shares[side], (child, pedigree.parents[child, side])
-    mendelian = sparse.csr_array(entries, (len(pedigree),) * 2) + sparse.eye_array(len(pedigree))
-    passed = spsolve_triangular(mendelian.T.tocsr(), totals, lower=False)
-    return spsolve_triangular(mendelian.tocsr(), pedigree.mendelian_variances()[:, None] * passed)

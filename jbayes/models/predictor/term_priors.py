@@ -8,7 +8,7 @@ from jbayes.errors import InputError, number_between
 from jbayes.models.predictor import maternal, slopes
 from jbayes.models.predictor.covariances import GivenPrior, given_prior, sds_and_partials
 from jbayes.models.predictor.grouping import Grouping
-from jbayes.models.predictor.structures import Descent, Rotated, Unrelated
+from jbayes.models.predictor.structures import Descent, Rotated, SingleStep, Unrelated
 from jbayes.models.predictor.terms import Term, by_coefficient
 
 # A covariate whose mean is more sds than this from 0 has an intercept that no record is near.
@@ -99,6 +99,8 @@ def _structure(
 
     size, relatives = len(grouping.ids), grouping.relatives
     if relatives is not None and (pedigree := relatives.pedigree) is not None:
+        if (known := relatives.genotyped) is not None:
+            return SingleStep.of(pedigree, known), known.inverse(pedigree), pedigree.generation
         return Descent.of(pedigree), pedigree.inverse(), pedigree.generation
     if relatives is not None and relatives.matrix is not None:
         information = np.ones(size) if weights is None else np.bincount(level, weights, size)

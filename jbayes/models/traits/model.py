@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from jbayes.model.space import Space
 from jbayes.model.supports import real
 from jbayes.models.builtin import BuiltIn, numbers, same_values
 from jbayes.models.core import density, predictions, priors, records, solving
+from jbayes.models.core.derived import CANDIDATES, SUMMED
+from jbayes.models.core.genetic_parts import Source
 from jbayes.models.core.model import CoreModel
 from jbayes.models.core.specification import Options
 from jbayes.models.predictor.coefficients import Independent
@@ -49,7 +52,7 @@ class SeveralTraits(CoreModel):
         self._options, self.method = options, ""
         self._stack = Stack(read, each, joints, overlap.links(read, each, joints))
         self.traits = [trait.name for trait in read.traits]
-        data = self._stacked(self._candidates(options.candidates))
+        data = self._stacked(self._breeding_data(options.candidates))
         count = data["traits"][-1].beta[1]
         params = {"beta": real(count)} if count else {}
         params |= density.scale_supports(data) | density.effect_supports(data)
@@ -57,6 +60,7 @@ class SeveralTraits(CoreModel):
         reported = jax.eval_shape(reporting.derived, shapes, data)
         ratios = jax.eval_shape(reporting.ratios_of_traits, shapes, data)
         dims, coords = reporting.labels(self._stack, data, {n: list(x) for n, x in ratios.items()})
+        dims, coords = map(operator.or_, (dims, coords), self._breeding_labels(data, dims))
         dims = {name: own for name, own in dims.items() if name in params or name in reported}
         improper = [
             f"{n}: {p.own_normalized}"
@@ -96,6 +100,10 @@ class SeveralTraits(CoreModel):
     @property
     def observed_rows(self) -> Any:
         return self._stack.reading.table.index
+
+    @property
+    def table(self) -> Any:
+        return self._stack.reading.table
 
     def trait(self, fit: Fit, name: str) -> Fit:
         """One trait's part of a fit, under the names that a model of it alone would have.
@@ -161,6 +169,14 @@ class SeveralTraits(CoreModel):
     def _names(self) -> list[str]:
         return list(self._stack.reading.groupings)
 
+    def _sources(self, term: int) -> tuple[list[str], list[Source]]:
+        joint, each = self._stack.joints[self._names[term]], self._stack.parts
+        ends = np.cumsum([len(part.spec.labels) + part.spec.family.has_location for part in each])
+        firsts = [end - len(part.spec.labels) for end, part in zip(ends, each, strict=True)]
+        return joint.labels, [
+            Source(each[m.trait], m.place, firsts[m.trait]) for m in joint.members
+        ]
+
     def _data_of(self, new: Any, given: list[str], of_records: bool, blanks: bool = False) -> Tree:
         each = []
         for trait, part in zip(self._stack.reading.traits, self._stack.parts, strict=True):
@@ -195,7 +211,7 @@ class SeveralTraits(CoreModel):
             }
             swapped.append(part.with_data(held | {"y": y[trait.records, t]}))
         self._stack = Stack(stack.reading, swapped, stack.joints, stack.links)
-        self.data = self._stacked({n: x for n, x in self.data.items() if n == "candidates"})
+        self.data = self._stacked({n: x for n, x in self.data.items() if n in (CANDIDATES, SUMMED)})
         self._describe()
 
     def _stacked(self, constants: Tree) -> Tree:

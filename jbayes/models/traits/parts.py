@@ -33,6 +33,9 @@ class OneOfSeveral(CoreModel):
     def centred(self) -> None:
         return None
 
+    def _breeding_data(self, candidates: Any) -> dict[str, Any]:
+        return {}
+
     def _with_system(self, data: Tree, structural: bool, gaussian: bool) -> Tree:
         self._solver, self.method = None, "plain"
         return data

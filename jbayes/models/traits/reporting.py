@@ -19,10 +19,8 @@ _RATIOS = ("h2", "repeatability")
 
 
 def derived(p: Values, data: Tree) -> Values:
-    family, terms, found = data["family"], random_terms(data), dict[str, Array]()
-    if of_one_trait.CANDIDATES in data:
-        (term,) = (term for term in terms if term.multiple)
-        found[of_one_trait.CANDIDATES] = p[term.u][data[of_one_trait.CANDIDATES]]
+    family, terms = data["family"], random_terms(data)
+    found = of_one_trait.breeding_values(p, p.get("beta"), data)
     if len(family.gaps):
         ordinal = (each for each in family.thresholds if len(each.categories) > 2)
         found["cutpoints"] = jnp.concatenate([each.cutpoints(p)[1:] for each in ordinal])
@@ -80,9 +78,6 @@ def labels(stack: Stack, data: Tree, ratios: dict[str, list[int]]) -> tuple[dict
             dims[term.u].append(
                 square(name, stack.joints[name].labels, built.columns.labels, term.prefix)
             )
-        if term.multiple and of_one_trait.CANDIDATES in data:
-            dims[of_one_trait.CANDIDATES] = ["candidate", *dims[term.u][1:]]
-            coords["candidate"] = grouping.ids[data[of_one_trait.CANDIDATES]]
     square(RESIDUAL, names, names, "")
     dims["sigma"] = [
         axis(list(itertools.compress(names, data["family"].residual.normal)), "normal_trait")

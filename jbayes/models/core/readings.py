@@ -1,0 +1,75 @@
+"""Linear functions of a model's quantities, read from whatever a posterior holds of them.
+
+A fit has draws of some quantities and only running means and sds of others. An exact posterior
+has the normal law of any linear function.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jbayes.inputs.genotypes import pieces
+from jbayes.models.equations.blup import Blup, NormalEffects
+from jbayes.models.exact import estimates
+from jbayes.results.diagnostics import QUANTILES
+from jbayes.results.draws import Draws
+
+# By quantity, a sparse matrix on its entries. The function is the sum of those products.
+Linear = Mapping[str, Any]
+_COLUMNS = ("mean", "sd", *QUANTILES, "mcse")
+
+
+def summarised(posterior: Any, forms: Sequence[Linear]) -> dict[str, np.ndarray]:
+    """The columns of a summary, for one function that is written in several forms.
+
+    The last form is in the parameters. What running summaries cannot tell is NaN.
+    """
+    if isinstance(posterior, Blup):
+        if not _picks_entries(form := forms[-1]):
+            return estimates(posterior.combination(form))
+        ((name, matrix),) = form.items()
+        mean, sd = map(np.ravel, posterior.marginals()[name])
+        return estimates(NormalEffects(matrix @ mean, abs(matrix) @ sd))
+    if (drawn := stored(posterior, forms)) is not None:
+        return of_draws(posterior, drawn)
+    held = (form for form in forms if set(form) <= set(posterior.raw.shapes))
+    form = min(held, key=len, default=forms[-1])
+    tables = {name: posterior.summary(name) for name in form}
+    mean = _applied(form, {name: table["mean"].to_numpy() for name, table in tables.items()})[:, 0]
+    found = {column: np.full(len(mean), np.nan) for column in _COLUMNS} | {"mean": mean}
+    if _picks_entries(form):
+        ((name, matrix),) = form.items()
+        found |= {key: abs(matrix) @ tables[name][key].to_numpy() for key in ("sd", "mcse")}
+    return found
+
+
+def stored(fit: Any, forms: Sequence[Linear]) -> np.ndarray | None:
+    """(row, draw, chain), if the fit has the draws for one of the forms."""
+    values, shape = fit.raw.values, (fit.raw.length, fit.raw.chains)
+    for form in forms:
+        if set(form) <= set(values):
+            return _applied(form, values).reshape(-1, *shape)
+    return None
+
+
+def of_draws(fit: Any, drawn: np.ndarray) -> dict[str, np.ndarray]:
+    found = Draws({"value": drawn[None]}, fit.raw.groups, tail_index={"value": np.inf}).estimates
+    return {column: found[column][0] for column in _COLUMNS}
+
+
+def simulated(exact: Blup, form: Linear, count: int, generator: Any) -> Iterator[np.ndarray]:
+    """Independent draws as (row, draw), a few at a time."""
+    for piece in pieces(count, sum(matrix.shape[1] for matrix in form.values())):
+        drawn = exact.draw(generator, len(range(count)[piece]))
+        yield _applied(form, {name: np.moveaxis(drawn[name], 0, -1) for name in form})
+
+
+def _applied(form: Linear, values: Mapping[str, np.ndarray]) -> Any:
+    """To values that have their entries first, as (row, the rest)."""
+    return sum(matrix @ values[name].reshape(matrix.shape[1], -1) for name, matrix in form.items())
+
+
+def _picks_entries(form: Linear) -> bool:
+    """Whether each row is a multiple of one entry of one quantity."""
+    return len(form) == 1 and all(np.diff(matrix.indptr).max() <= 1 for matrix in form.values())
