@@ -82,7 +82,7 @@ def scales_of(model: Any, posterior: Any) -> dict[str, np.ndarray]:
     found = {name: np.full((*model.params[name].shape, 1), np.nan) for name in names}
     for name in found.keys() & posterior.raw.shapes.keys():
         mean, sd = posterior.summary(name)[["mean", "sd"]].to_numpy().T
-        found[name].flat = np.hypot(mean, sd) if "sd_" in name else mean
+        found[name][..., 0] = np.hypot(mean, sd) if "sd_" in name else mean
     return found
 
 
