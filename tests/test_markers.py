@@ -9,9 +9,10 @@ from invariance import LIMIT, bounded, largest_z
 from scipy import special, stats
 
 import jbayes as jb
+from jbayes.model.space import Space
 from jbayes.models import markers
 from jbayes.models.core import density
-from jbayes.models.markers import sweep
+from jbayes.models.markers import effects, scales, sweep
 from jbayes.models.markers.slabs import LaplaceSlab, NormalSlab, StudentSlab
 from jbayes.priors import Gamma, HalfT, InverseGamma
 
@@ -36,8 +37,15 @@ def sweep_z(prior, formula="y ~ 1", **priors):
     def transition(key, p, y):
         here = target.replace(data=values | y)
         one = jax.tree.map(lambda x: x[..., None], dict(p))
-        state = sweep.MarkerState(one, density.genomic_values(p, values)[:, None], jnp.zeros(1))
-        state, _ = model.sampler.step(key, state, here, (), jb.Clock(0, 0.0))
+        first, second = jb.random.split(key)
+        log_step = jnp.where(jb.random.uniform(first, 1) < 0.5, 0.01, -0.01)
+        state = sweep.MarkerState(one, density.genomic_values(p, values)[:, None], log_step)
+        # The second step goes in the direction that the first has left.
+        state = jax.lax.scan(
+            lambda state, key: model.sampler.step(key, state, here, (), jb.Clock(0, 0.0)),
+            state,
+            jb.random.split(second),
+        )[0]
         return jax.tree.map(lambda x: x[..., 0], state.values)
 
     def statistics(p, y):
@@ -51,7 +59,8 @@ def sweep_z(prior, formula="y ~ 1", **priors):
         lambda key, p: model.simulate(key, p, values),
         transition,
         statistics,
-        runs=5000,
+        runs=3000,
+        length=4,
     )
 
 
@@ -73,9 +82,37 @@ def test_the_sweep_keeps_the_joint_distribution(prior, formula, priors):
     assert sweep_z(prior, formula, **priors) < LIMIT
 
 
-def test_accepting_pi_without_the_markers_likelihoods_fails_that_test(monkeypatch):
-    monkeypatch.setattr(sweep, "log_marginals", lambda *_: 0.0)
-    assert sweep_z("bayes_c", genomic=HalfT(3, 8), pi=(1.5, 5)) > LIMIT
+def never_turning_at_one(*args):
+    *found, reflected = effects.draw_effects_and_share(*args)
+    return *found, reflected & False
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "broken"),
+    [
+        (effects, "log_marginal_ratio", lambda *_: 0.0),
+        slow(sweep, "draw_effects_and_share", never_turning_at_one),
+    ],
+)
+def test_a_broken_move_fails_that_test(monkeypatch, module, name, broken):
+    monkeypatch.setattr(module, name, broken)
+    assert sweep_z("bayes_c", genomic=HalfT(3, 8), pi=(1.5, 1)) > LIMIT
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_a_reflection_crosses_the_mode_and_keeps_a_skewed_law(monkeypatch, broken):
+    if broken:
+        monkeypatch.setattr(scales, "metropolis_test", lambda *_: (True, 1.0))
+    law, space = stats.gamma(2), Space.of({"x": jb.positive()})
+
+    def move(key, x):
+        args = {"x": x}, {"x": 0.7}, jnp.ones(1), lambda q: jnp.log(q["x"]) - q["x"]
+        return scales.reflect(key, space, *args)["x"]
+
+    before = law.rvs(5000, np.random.default_rng(0))
+    after = np.asarray(jax.jit(jax.vmap(move))(jb.random.split(jax.random.key(0), 5000), before))
+    assert (stats.kstest(after, law.cdf).pvalue < 1e-3) == broken
+    assert stats.spearmanr(before, after).statistic < -0.1
 
 
 @pytest.mark.parametrize("z", [0.0, 1e-150, 0.7, 1e6])
@@ -136,10 +173,10 @@ def fitted():
 
 
 def test_bayes_c_matches_enumeration_with_records_joined_by_id(fitted):
-    model, fit, _, centred, (inclusion, effects) = fitted
+    model, fit, _, centred, (inclusion, means) = fitted
     table, values = model.marker_effects(fit), model.breeding_values(fit)
     assert (abs(table.inclusion - inclusion) < 4 * fit.summary("included").mcse.to_numpy()).all()
-    assert (abs(table["mean"] - effects) < 4 * table.mcse).all()
+    assert (abs(table["mean"] - means) < 4 * table.mcse).all()
     np.testing.assert_allclose(values.ebv, centred @ table["mean"], atol=1e-9)
     missing = fit.summary("y_missing").iloc[0]
     assert abs(missing["mean"] - fit.draws["beta"].mean() - values.ebv["a5"]) < 4 * missing.mcse

@@ -31,3 +31,8 @@ def transposed_product(matrix: Array, columns: Array) -> Array:
     # Without barriers XLA would fold the transposes back into the product.
     keep = jax.lax.optimization_barrier
     return keep(product(keep(columns.mT), matrix)).mT
+
+
+def column_sums(matrix: Array) -> Array:
+    """XLA's own sum down a tall, narrow matrix takes several times as long on a CPU."""
+    return product(jnp.ones((1, len(matrix)), matrix.dtype), matrix)[0]

@@ -48,7 +48,8 @@ def in_a_loop(
     `products` is X'(the residuals) for block `index`. The other arrays hold all blocks.
     """
     gram, before, own = row((grams, old, law), index)
-    waiting = gram * _later(np.arange(BLOCK), np.arange(BLOCK)[:, None], backwards)
+    above = np.triu(np.ones((BLOCK, BLOCK), gram.dtype), 1)
+    waiting = gram * row(np.stack([above, above.T]), jnp.asarray(backwards, np.int32))
     r = products + jnp.diagonal(gram)[:, None] * before
     r = _in_turn(r, backwards, lambda r, j: row((r, own, before, waiting), j))
     return r, own.draw(r) - before

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jbayes import random
 from jbayes.inputs.genotypes import MISSING, centred, pieces
 from jbayes.models.markers.block import BLOCK, Conditional, block_solver, row
 from jbayes.numerics.products import product
@@ -53,30 +54,30 @@ class Panel(Record):
 
     def sweep(
         self,
+        key: Array,
         grams: Array,
         weights: Array,
         residuals: Array,
         effects: Array,
         law: Conditional,
-        backwards: Array,
     ) -> tuple[Array, Array]:
         """The new residuals, and each marker's r at its turn, which gives its new effect.
 
-        `weights` are the records' in `grams`, or None.
+        `weights` are the records' in `grams`, or None. Any order is as likely as its reverse, so the
+        sweep is reversible. In a fixed order, many linked markers would mix several times as slowly.
         """
         blocks, (old, law) = len(grams), jax.tree.map(self._blocked, (effects, law))
-        solve = block_solver()
+        solve, backwards = block_solver(), (random.uniform(key, stream=1) < 0.5).astype(np.int32)
 
         def update(residuals: Array, index: Array) -> tuple[Array, Array]:
             X = _centred(*row((self.codes, self.mean), index))
-            weighted = residuals if weights is None else residuals * weights
-            r, change = solve(product(X, weighted.T), grams, old, law, index, backwards)
-            return residuals - product(change.T, X), r
+            weighted = residuals if weights is None else residuals * weights[:, None]
+            r, change = solve(product(X, weighted), grams, old, law, index, backwards)
+            return residuals - _spread(X, change), r
 
-        turns, backwards = np.arange(blocks, dtype=np.int32), jnp.asarray(backwards, np.int32)
-        order = jnp.where(backwards, turns[::-1], turns)
+        order = jnp.argsort(random.uniform(key, blocks)).astype(np.int32)
         residuals, r = jax.lax.scan(update, residuals, order)
-        return residuals, r[order].reshape(-1, r.shape[-1])[: self.size]
+        return residuals, r[jnp.argsort(order)].reshape(-1, r.shape[-1])[: self.size]
 
     def _blocked(self, array: Array) -> Array:
         return jnp.pad(array, ((0, -self.size % BLOCK), (0, 0))).reshape(-1, BLOCK, array.shape[1])
@@ -84,3 +85,9 @@ class Panel(Record):
 
 def _centred(codes: Array, mean: Array) -> Array:
     return jnp.where(codes == MISSING, 0, codes - mean[:, None])
+
+
+def _spread(X: Array, effects: Array) -> Array:
+    """X' effects. Without the barriers XLA would transpose X, which takes longer than the product."""
+    keep = jax.lax.optimization_barrier
+    return keep(product(keep(effects.T), X)).T

@@ -10,7 +10,7 @@ from jax.scipy import special, stats
 
 from jbayes import random
 from jbayes.model.scale_priors import ScalePrior
-from jbayes.numerics import elementary
+from jbayes.numerics import bits, elementary
 from jbayes.numerics.records import Array, Record, Values, static
 
 
@@ -38,14 +38,16 @@ class StudentSlab(NormalSlab):
     def weights_given(self, key: Array, z: Array) -> Array:
         """An effect that is in the model adds one degree of freedom.
 
-        A chi-square is −2 log of a uniform for every two, which needs no rejection loop.
+        A chi-square is −2 log of a uniform for every two, which needs no rejection loop. One more
+        is a share sin² of such a pair. Random bits are most of the cost, so a uniform has 32.
         """
         pairs, odd = divmod(self.df, 2)
-        uniforms = [random.uniform(key, z.shape, stream=1 + i) for i in range(pairs + odd)]
-        if odd:
-            uniforms[-1] = jnp.where(z != 0, uniforms[-1], 1)
-        single = ((z != 0) != bool(odd)) * random.normal(key, z.shape) ** 2
-        return (self.df - 2 + z * z) / (single - 2 * elementary.log(math.prod(uniforms)))
+        words = [word for i in range((pairs + 3) // 2) for word in bits.words(key, z.shape, i)]
+        angle, last, *uniforms = ((word.astype(z.dtype) + 0.5) * 2.0**-32 for word in words)
+        share = elementary.sine(angle * (math.pi / 2)) ** 2
+        share = jnp.where(z != 0, 1, share) if odd else jnp.where(z != 0, share, 0)
+        half = elementary.log(math.prod(uniforms[:pairs])) + share * elementary.log(last)
+        return (self.df - 2 + z * z) / (-2 * jnp.minimum(half, -(2.0**-32)))
 
     def log_density(self, z: Array) -> Array:
         return stats.t.logpdf(z, self.df, scale=jnp.sqrt(1 - 2 / self.df))

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 
 from jbayes import random
 from jbayes.model.target import Target, each_chain
-from jbayes.models.markers import sweep
+from jbayes.models.markers import scales, sweep
+from jbayes.models.markers.effects import draw_effects, draw_effects_and_share
 from jbayes.models.whitened import likelihood
 from jbayes.models.whitened.sampler import FromStandardNormal, Whitened, WhitenedLaw
 from jbayes.numerics import bits
@@ -63,14 +64,14 @@ class WorkingSweep(Whitened):
         rest = likelihood.predictor(effects, p, data)
         own = state.values | {"sd_marker": p["sd_marker"]}
         weights = data["marker_prior"].slab.weights_given(keys[0], own["effect"] / own["sd_marker"])
-        own, fitted, moves, chance = draw_effects(keys[1], p, own, weights, rest, state, plain)
+        own, fitted, moves, chance = draw_markers(keys[1], p, own, weights, rest, state, plain)
         effects = own.pop("effect")
         fitted = sweep.refreshed(fitted, effects, data, clock)
 
         def draw_scales(key: Array, own: Values, sums: Tree) -> Values:
-            return sweep.draw_scales(key, own, sums, target.space, data)
+            return scales.draw_scales(key, own, sums, target.space, data)
 
-        sums = (effects != 0).sum(0, dtype=float), (effects**2 / weights).sum(0)
+        sums = scales.sums_of(effects, weights)
         own = each_chain(draw_scales, bits.split(keys[2], len(chance)), own, sums)
         sd, whitening = own.pop("sd_marker"), data["whitening"]
         row, support = whitening.space.slices()["sd_marker"].start, whitening.space["sd_marker"]
@@ -82,7 +83,7 @@ class WorkingSweep(Whitened):
         others, info = HMC().step(keys[4], others, posterior, tuning, clock)
         factor = plain.constrain(others.position)[1]["sd_marker"] / sd
         reach = jnp.clip(state.log_reach + clock.gain * (chance - _ACCEPTANCE), -12, 4)
-        log_step = sweep.adjusted(state.log_step, moves, clock)
+        log_step = state.log_step if moves is None else sweep.adjusted(state.log_step, moves, clock)
         state = WorkingState(
             others, own | {"effect": effects * factor}, fitted * factor, log_step, reach
         )
@@ -106,7 +107,7 @@ class WorkingSweep(Whitened):
     __str__ = Sampler.__str__
 
 
-def draw_effects(
+def draw_markers(
     key: Array,
     p: Values,
     own: Values,
@@ -145,13 +146,13 @@ def draw_effects(
         + random.normal(first, eta.shape) * jnp.sqrt(reach / precision)
     )
     combined = (reach * response + auxiliary) / (1 + reach)
-    # A sweep is reversible only if its direction is drawn.
-    backwards, sigma = (
-        random.uniform(first, stream=1) < 0.5,
-        jax.lax.rsqrt(weight * (1 + 1 / reach)),
-    )
+    sigma = jax.lax.rsqrt(weight * (1 + 1 / reach))
     given = {**own, "sigma": sigma}, weights, combined - eta, data | {"weights": working[0]}
-    new, residuals, moves = sweep.draw_all(second, *given, state.log_step, backwards)
+    if "pi" in own:
+        step = jnp.exp(state.log_step) * random.normal(first, reach.shape, stream=3)
+        new, residuals, moves, _ = draw_effects_and_share(second, *given, step)
+    else:
+        (new, residuals, _), moves = draw_effects(second, *given), None
     moved = combined - residuals
     log_ratio = correction(moved, *remainder(moved)) - correction(eta, *here)
     accepted, chance = metropolis_test(random.uniform(first, reach.shape, stream=2), log_ratio)
