@@ -11,7 +11,7 @@ from scipy.linalg import null_space
 import jbayes as jb
 from jbayes.models import markers, mixed
 from jbayes.models.core import specification
-from jbayes.models.whitened import coordinates, likelihood
+from jbayes.models.whitened import conditionals, descent, likelihood
 from jbayes.models.whitened.sampler import WhitenedLaw
 from jbayes.priors import InverseGamma, Normal
 
@@ -20,6 +20,7 @@ TABLE = pd.DataFrame({"x": RNG.normal(2, 1, ROWS), "id": RNG.integers(1, 71, ROW
 TABLE = TABLE.assign(pen=TABLE.id % 12, farm=TABLE.id % 3, day=np.arange(ROWS) % 7)
 TABLE["y"] = TABLE.x + RNG.normal(size=12)[TABLE.pen] + RNG.normal(size=ROWS)
 TABLE["k"] = np.digitize(TABLE.y, [1, 2, 3])
+TABLE["some"] = (10 * TABLE.y + 10 * np.sin(np.arange(ROWS))).where(TABLE.day > 0)
 GENOTYPES = RNG.binomial(2, 0.3, (ROWS, 40))
 TRAIT = TABLE.assign(y=GENOTYPES[:, :3].sum(1) + RNG.normal(size=ROWS))
 MODELS = {
@@ -37,14 +38,37 @@ MODELS = {
         genetic={"id": jb.Animal(matrix=tabular(PEDIGREE), ids=PEDIGREE.id)},
     ),
     "large factor": lambda: mixed("k ~ C(pen) + x + (1 | day)", TABLE, family="poisson"),
+    "traits": lambda: mixed(
+        ["k ~ x + (1 | id) + (1 | farm)", "some ~ C(pen) + (1 | id)"],
+        TABLE,
+        family=["ordinal", "normal"],
+        genetic={"id": jb.Animal(PEDIGREE)},
+    ),
+    "traits on a matrix": lambda: mixed(
+        ["y ~ x + (1 | id) + (1 | farm) + (1 | day)", "some ~ (1 | id) + (1 | day)"],
+        TABLE,
+        genetic={"id": jb.Animal(matrix=tabular(PEDIGREE), ids=PEDIGREE.id)},
+        method="hmc",
+    ),
+    "maternal": lambda: mixed(
+        "I(k > 1) ~ x + (1 | id) + (1 | dam) + (1 | dam)",
+        TABLE.assign(dam=PEDIGREE.dam.to_numpy()[TABLE.id - 1]).query("dam > 0"),
+        family="binomial",
+        genetic={("id", "dam"): jb.Animal(PEDIGREE)},
+    ),
+    "genetic slopes": lambda: mixed(
+        "k ~ x + (x | id)", TABLE, family="poisson", genetic={"id": jb.Animal(PEDIGREE)}
+    ),
 }
 
 
-@pytest.mark.parametrize("name", by_default(["pedigree"], MODELS))
+@pytest.mark.parametrize("name", by_default(["pedigree", "traits"], MODELS))
 def test_its_density_is_the_models_with_the_auxiliary_variables_integrated_out(name, monkeypatch):
-    monkeypatch.setattr(coordinates, "_SMALL_PEDIGREE", 0)
+    monkeypatch.setattr(conditionals, "_SMALL_PEDIGREE", 0)
+    monkeypatch.setattr(conditionals, "_SMALL_IF_GENOTYPED", 0)
     monkeypatch.setattr(specification, "_MOST_DENSE_LEVELS", 10)
     monkeypatch.setattr(likelihood, "_RUN", 2000)
+    monkeypatch.setattr(descent, "_FEW", 0 if name in ("traits", "genetic slopes") else 1000)
     model = MODELS[name]()
     size, step = model.data["whitening"].size, 1e-5
 

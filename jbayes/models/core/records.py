@@ -117,7 +117,7 @@ def _require_identified(
         for pair in itertools.combinations_with_replacement(loadings(grouping, counted), 2)
     ]
     residual = Loading("the residual", np.arange(len(X)), np.ones(len(X)))
-    components += [Component("residual", residual, residual, None, False)] * with_residual
+    components += [Component("residual", residual, residual, None, False)] * int(with_residual)
     remedy = (
         "That needs more kinds of relatives or records. Give one in variances=, or drop a term."
     )

@@ -7,17 +7,18 @@ So the effects are non-centred where the data say little and centred where they 
 Effects are (coefficient, level, chain). `root` is the factor of the covariance, as (coefficient,
 coefficient, 1, chain), and `weight` multiplies the information. Each block returns its effects, and
 the log of their prior times the Jacobian.
+
+With several traits the information follows the residual covariance instead. The block then deals
+with the effects times a triangle `turn`, which have the information of the pilot fit.
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jbayes.numerics.elementary import log
-from jbayes.numerics.elimination import add_to_rows, rows_of
 from jbayes.numerics.products import product
 from jbayes.numerics.records import Array, Record, static
 
@@ -38,25 +39,38 @@ class Block(Record):
     # (direction, coefficient, level)
     confounded: Array
     has_prior: bool = static(default=True)
+    # With several traits: the t at which that quadratic is highest.
+    aim: Array = None
 
     @property
     def size(self) -> int:
         return self.score.size + len(self.confounded)
 
-    def effects(self, z: Array, root: Array, weight: Array, above: Array) -> tuple[Array, Array]:
-        root = _for_each(root, self.score.shape[1])
-        information, pull = self.information[..., None] * weight, self.score[..., None] * weight
-        if above is not None:
-            pull -= _apply(information, above)
+    def effects(
+        self, z: Array, root: Array, weight: Array, above: Array, turn: Array = None
+    ) -> tuple[Array, Array]:
+        taken = None if above is None else _apply(self.information[..., None], above)
+        return self._given(z, root, weight, self._pull(taken, turn), above)
+
+    def _pull(self, taken: Array, turn: Array) -> Array:
+        pull = self.score[..., None] - (0.0 if taken is None else taken)
+        if turn is None:
+            return pull
+        aim = self.aim[..., None]
+        return pull + _apply(self.information[..., None], turned_by(turn, aim) - aim)
+
+    def _given(
+        self, z: Array, root: Array, weight: Array, pull: Array, above: Array
+    ) -> tuple[Array, Array]:
+        root = for_each(root, self.score.shape[1])
+        information, pull = self.information[..., None] * weight, pull * weight
         z, extra = z[: self.score.size].reshape(*self.score.shape, -1), z[self.score.size :]
         width = len(root)
-        precision = np.eye(width)[..., None, None] + _times(
-            _times(_turned(root), information), root
-        )
-        whitener, total = _inverse_root(precision)
-        spread = _times(root, whitener)
+        precision = np.eye(width)[..., None, None] + times(times(_turned(root), information), root)
+        whitener, total = inverse_root(precision)
+        spread = times(root, whitener)
         if len(extra):
-            covariance, scale = _times(spread, _turned(spread)), jnp.sqrt(weight)
+            covariance, scale = times(spread, _turned(spread)), jnp.sqrt(weight)
             pairs = self.confounded[:, :, None] * self.confounded[:, None]
             left = jnp.maximum(1 - weight * _sums(pairs, covariance), jnp.finfo(z.dtype).eps)
             expected = _apply(covariance, pull) + (0.0 if above is None else above)
@@ -65,7 +79,7 @@ class Block(Record):
             pull -= product(flat.T, scale * extra).reshape(z.shape)
         standard = _apply(whitener, _apply(_turned(spread), pull) + z)
         effects = _apply(root, standard)
-        total = _over_levels(total - self.has_prior * (standard**2).sum(0) / 2)
+        total = over_levels(total - self.has_prior * (standard**2).sum(0) / 2)
         if len(extra):
             extra += scale * _sums(self.confounded, effects if above is None else effects + above)
             total -= (extra**2 + log(left)).sum(0) / 2
@@ -73,120 +87,59 @@ class Block(Record):
 
 
 class Spectral(Block):
-    """Related levels, in the directions `vectors` that make both prior and information diagonal."""
+    """Related levels, in the directions `vectors` that make the prior diagonal, and the information
+    too if all levels have the same but for a factor.
+    """
 
     vectors: Array = None
-    # The score that effects above take away.
+    # The score that effects above take away is `shape` × (`response` × them).
     response: Array = None
+    shape: Array = None
 
-    def effects(self, z: Array, root: Array, weight: Array, above: Array) -> tuple[Array, Array]:
-        score = self.score.T if above is None else self.score.T - product(self.response, above[0])
-        sd = _for_each(root[0, 0], len(z))
-        standard, total = _scalars(z, sd, weight * self.information[0].T, weight * score)
-        return (root[0, 0] * product(self.vectors, standard))[None], total
-
-
-class Pedigreed(Block):
-    """Each animal given its parents. Its `information` includes its descendants'."""
-
-    own_information: Array = None
-    deviation: Array = None
-    # Runs of animals of one generation: where each starts, and its (side, animal) parents and shares.
-    starts: Array = None
-    parents: Array = None
-    shares: Array = None
-
-    def effects(self, z: Array, root: Array, weight: Array, above: Array) -> tuple[Array, Array]:
-        sd, information = (
-            _for_each(root[0, 0], len(z)) * self.deviation,
-            weight * self.information[0].T,
-        )
-        pull = weight * (
-            self.score.T if above is None else self.score.T - self.own_information * above[0]
-        )
-        spread = jax.lax.rsqrt(1 + sd**2 * information)
-        own = sd * spread * (sd * spread * pull + z)
-        inherited = _inherited(self.starts, self.parents, self.shares, own, spread**2)
-        standard, total = _scalars(z, sd, information, pull - information * inherited)
-        return (inherited + sd * standard)[None], total
+    def effects(
+        self, z: Array, root: Array, weight: Array, above: Array, turn: Array = None
+    ) -> tuple[Array, Array]:
+        taken = None if above is None else between_levels(self.response, above)
+        if taken is not None and self.shape is not None:
+            taken = _apply(self.shape[..., None], taken)
+        effects, total = self._given(z, root, weight, self._pull(taken, turn), None)
+        return between_levels(self.vectors, effects), total
 
 
-def _scalars(z: Array, sd: Array, information: Array, pull: Array) -> tuple[Array, Array]:
-    precision = 1 + sd**2 * information
-    spread = jax.lax.rsqrt(precision)
-    standard = spread * (spread * sd * pull + z)
-    return standard, -_over_levels(standard**2 + log(precision)) / 2
+def between_levels(matrix: Array, effects: Array) -> Array:
+    """One product serves all coefficients, so the matrix is read once."""
+    flat = effects.swapaxes(0, 1).reshape(effects.shape[1], -1)
+    return product(matrix, flat).reshape(len(matrix), len(effects), -1).swapaxes(0, 1)
 
 
-def _over_levels(x: Array) -> Array:
+def over_levels(x: Array) -> Array:
     """XLA would fuse a sum with all the arithmetic before it, into a loop several times as slow."""
     levels = x.shape[-2]
     return x.sum(-2) if levels < _MANY else product(jnp.ones((1, levels), x.dtype), x)[..., 0, :]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _for_each(x: Array, levels: int) -> Array:
-    """(..., 1, chain) for each level. Its gradient is a sum, which is taken by `_over_levels`."""
+def for_each(x: Array, levels: int) -> Array:
+    """(..., 1, chain) for each level. Its gradient is a sum, which is taken by `over_levels`."""
     return jnp.broadcast_to(x, (*x.shape[:-2], levels, x.shape[-1]))
 
 
-_for_each.defvjp(
-    lambda x, levels: (_for_each(x, levels), None),
-    lambda _, __, slopes: (_over_levels(slopes)[..., None, :],),
+for_each.defvjp(
+    lambda x, levels: (for_each(x, levels), None),
+    lambda _, __, slopes: (over_levels(slopes)[..., None, :],),
 )
 
 
-@jax.custom_vjp
-def _inherited(starts: Array, parents: Array, shares: Array, own: Array, kept: Array) -> Array:
-    """What each animal has from its parents, where an effect is own + kept × that."""
-    width = parents.shape[-1]
-    own, kept = (jnp.pad(x, ((0, width), (0, 0))) for x in (own, kept))
-
-    def descend(carry: Any, run: Any) -> Any:
-        (effects, found), (start, parents, shares) = carry, run
-        new = sum(shares[side, :, None] * rows_of(effects, parents[side]) for side in (0, 1))
-        effects = _set(effects, _run(effects, start, width) + _run(kept, start, width) * new, start)
-        return (effects, _set(found, new, start)), None
-
-    return jax.lax.scan(descend, (own, jnp.zeros_like(own)), (starts, parents, shares))[0][1][
-        :-width
-    ]
+def turned_by(turn: Array, effects: Array, back: bool = False) -> Array:
+    """The product with a lower triangle, or with its inverse."""
+    turn, found = for_each(turn, effects.shape[1]), list[Array]()
+    for k, own in enumerate(effects):
+        earlier = sum(turn[k, j] * (found if back else effects)[j] for j in range(k))
+        found.append((own - earlier) / turn[k, k] if back else own * turn[k, k] + earlier)
+    return jnp.stack(found)
 
 
-def _forward(starts: Array, parents: Array, shares: Array, own: Array, kept: Array) -> Any:
-    found = _inherited(starts, parents, shares, own, kept)
-    return found, (starts, parents, shares, kept, found)
-
-
-def _backward(saved: Any, slopes: Array) -> Any:
-    """JAX's own transpose would copy every animal's slope at each run."""
-    starts, parents, shares, kept, found = saved
-    width = parents.shape[-1]
-    slopes, kept = (jnp.pad(x, ((0, width), (0, 0))) for x in (slopes, kept))
-
-    def ascend(total: Array, run: Any) -> Any:
-        start, parents, shares = run
-        passed = _run(slopes, start, width) + _run(kept, start, width) * _run(total, start, width)
-        passed = (shares[..., None] * passed).reshape(2 * width, -1)
-        return add_to_rows(total, parents.ravel(), passed), None
-
-    runs = starts, parents, shares
-    total = jax.lax.scan(ascend, jnp.zeros_like(slopes), runs, reverse=True)[0][:-width]
-    return None, None, None, total, total * found
-
-
-_inherited.defvjp(_forward, _backward)
-
-
-def _run(array: Array, start: Array, width: int) -> Array:
-    return jax.lax.dynamic_slice_in_dim(array, start, width, allow_negative_indices=False)
-
-
-def _set(array: Array, rows: Array, start: Array) -> Array:
-    return jax.lax.dynamic_update_slice_in_dim(array, rows, start, 0, allow_negative_indices=False)
-
-
-def _inverse_root(matrix: Array) -> tuple[Array, Array]:
+def inverse_root(matrix: Array) -> tuple[Array, Array]:
     """For each level, a triangle T with T T′ = matrix⁻¹, and its log determinant."""
     width = len(matrix)
     found, total = np.eye(width)[..., None, None], 0.0
@@ -204,7 +157,7 @@ def _turned(matrix: Array) -> Array:
     return matrix.swapaxes(0, 1)
 
 
-def _times(left: Array, right: Array) -> Array:
+def times(left: Array, right: Array) -> Array:
     return sum(left[:, k, None] * right[k] for k in range(len(right)))
 
 

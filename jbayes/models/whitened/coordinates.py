@@ -1,5 +1,6 @@
 """From the pilot fit to coordinates in which the posterior is nearly standard normal."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,21 +12,27 @@ from jbayes.model.scale_priors import HalfT
 from jbayes.model.space import Space
 from jbayes.model.supports import Positive
 from jbayes.models.predictor.coefficients import SPREAD
-from jbayes.models.predictor.structures import Rotated, Unrelated
+from jbayes.models.predictor.structures import Unrelated
 from jbayes.models.predictor.term_priors import Built
-from jbayes.models.predictor.terms import Rows, Softened, Term, misfit_of, offset_of, rows_of
+from jbayes.models.predictor.terms import (
+    Rows,
+    Softened,
+    Term,
+    fixed_term,
+    misfit_of,
+    offset_of,
+    rows_of,
+)
 from jbayes.models.whitened import nesting
-from jbayes.models.whitened.blocks import Block, Pedigreed, Spectral
-from jbayes.models.whitened.nesting import Information, Node
-from jbayes.models.whitened.pilot import Pilot, Problem, pilot
-from jbayes.numerics.elimination import in_chunks
+from jbayes.models.whitened.blocks import Block, times, turned_by
+from jbayes.models.whitened.conditionals import block_of
+from jbayes.models.whitened.nesting import Information, Node, weighted
+from jbayes.models.whitened.newton import Problem
+from jbayes.models.whitened.pilot import Pilot, pilot
 from jbayes.numerics.least_squares import triangle
 from jbayes.numerics.records import Array, Record, Tree, static
 from jbayes.numerics.threads import single_threaded_blas
 
-_MOST_CONFOUNDED = 32
-# A pedigree of up to this many animals is treated exactly, as a matrix.
-_SMALL_PEDIGREE = 256
 # A softened sd is 4 at this share of its unit, where its log rises with this slope.
 _SOFT_SHARE, _SOFT_SLOPE = math.expm1(math.log1p(math.exp(4)) / 10), 0.297
 
@@ -41,6 +48,23 @@ class Link(Record):
     # If it acts on the records: how far the fixed effects give way to it, in their own sds.
     coupling: Array
     intercepts_only: bool = static()
+    # The (coefficient, trait) of each of its columns.
+    columns: tuple[tuple[int, int], ...] = static()
+    # If its information follows the residual covariance: 1 for each pair of coefficients that are
+    # the same but for their traits.
+    twins: Array = None
+
+    def effects(
+        self, z: Array, root: Array, weight: Array, above: Array, turn: Array
+    ) -> tuple[Array, Array]:
+        """As its block's, where `turn` is that of the traits."""
+        if self.twins is None:
+            return self.block.effects(z, root, weight, above)
+        traits = np.array([trait for _, trait in self.columns])
+        turn = self.twins[..., None, None] * turn[traits][:, traits]
+        above = None if above is None else turned_by(turn, above)
+        effects, total = self.block.effects(z, times(turn, root), weight, above, turn)
+        return turned_by(turn, effects, back=True), total
 
 
 class Whitening(Record):
@@ -52,13 +76,19 @@ class Whitening(Record):
     centre: Array
     basis: Array
     inverse: Array
-    # What a large fixed factor gives way by when the other effects are 0.
+    # What each trait's large fixed factor gives way by when the other effects are 0.
     shift: Array
     # The family's `precision` in the pilot fit.
     precision: Array
     links: tuple[Link, ...]
     # With markers: each record's working weight and working response.
     working: Array = None
+    # The traits that have a large fixed factor, each with its number of levels.
+    large: tuple[tuple[int, int], ...] = static(default=())
+    # With several traits: how far each pair is recorded together, from 0 to 1, and the root of the
+    # pilot's residual covariance times that.
+    overlap: Array = None
+    residual: Array = None
 
     @property
     def size(self) -> int:
@@ -71,29 +101,34 @@ def whitening(data: Tree, built: Sequence[Built]) -> Whitening:
         problem, axes = _problem(data, built)
         found = pilot(data, _with_markers(problem) if "panel" in data else problem)
     terms, X, weights = problem.terms, problem.rows.X, found.weights
-    fixed = X.T * weights @ X + problem.precision
+    fixed, traits = weighted(weights, X).T @ X + problem.precision, len(problem.units)
     whitener = np.linalg.inv(np.linalg.cholesky(fixed)).T
     # Beside a large factor, the other terms are confounded with its mean, which acts as a column.
-    large = bool(terms) and terms[-1].is_fixed
-    columns = np.column_stack([*[np.full(len(X), weights.sum() ** -0.5)] * large, X @ whitener])
+    sizes = getattr(terms[-1], "sizes", [terms[-1].structure.size]) if fixed_term(data) else []
+    cells = tuple((trait, size) for trait, size in enumerate(sizes) if size)
+    means = 1.0 * (np.arange(len(X))[:, None] % traits == [trait for trait, _ in cells])
+    large, units = len(cells), (means * weighted(weights, means)).sum(0) ** -0.5
+    columns = np.column_stack([means * units, X @ whitener])
     gram = np.eye(columns.shape[1])
-    if large:
-        gram[0, 1:] = gram[1:, 0] = weights @ columns[:, 1:] * columns[0, 0]
-    nodes = nesting.nodes_of(terms, built, problem.rows)
-    precisions = [np.concatenate([found.precisions[t] for t in node.terms]) for node in nodes]
+    gram[:large] = weighted(weights, columns[:, :large]).T @ columns
+    gram[:, :large] = gram[:large].T
+    nodes, precisions = found.nodes, found.precisions
     information = nesting.information(nodes, precisions, weights, columns, gram)
+    # The means give way together, since a record's traits are correlated.
+    giving = units[:, None] * np.linalg.inv(gram[:large, :large])
 
     links, expected = list[Link](), np.zeros(columns.shape[1])
     above: list[Any] = [None] * len(nodes)
-    holds_large = [large and len(terms) - 1 in node.terms for node in nodes]
+    holds_large = [large > 0 and len(terms) - 1 in node.terms for node in nodes]
     for index, node in reversed(list(enumerate(nodes))):
         effects, (own, cross, below) = (
             np.hstack([found.effects[t] for t in node.terms]),
             information[index],
         )
-        first, coupling = int(holds_large[index]), None
-        known = Information(own, cross[..., first:], below[first:, first:])
-        block = _block(node, known, precisions[index], effects, above[index])
+        first, coupling = large * holds_large[index], None
+        known = Information(own, cross[..., first:] * node.has_one_level, below[first:, first:])
+        twins = _twins(node) if traits > 1 and data["family"].residual.supports() else None
+        block = block_of(node, known, precisions[index], effects, above[index], twins is not None)
         block = block.replace(has_prior=not terms[node.terms[0]].is_fixed)
         total = effects if above[index] is None else effects + above[index]
         if node.finer >= 0:
@@ -102,10 +137,12 @@ def whitening(data: Tree, built: Sequence[Built]) -> Whitening:
             holds_large[node.finer] |= holds_large[index]
         else:
             coupling = cross.T.reshape(len(gram), total.size).copy()
-            coupling[:large] *= columns[:1, :large].T * (not holds_large[index])
+            coupling[:large] = giving @ coupling[:large] * (not holds_large[index])
             expected += coupling @ total.T.ravel()
         route = node.finer, node.of_finer, node.loading
-        links.insert(0, Link(block, node.terms, *route, coupling, bool((node.Z == 1).all())))
+        ones = all((column.z == 1).all() for column in node.columns)
+        acts = tuple((column.coefficient, column.trait) for column in node.columns)
+        links.insert(0, Link(block, node.terms, *route, coupling, ones, acts, twins))
 
     space, origin, scale, values = _scales(data, found)
     basis = axes @ whitener
@@ -116,12 +153,38 @@ def whitening(data: Tree, built: Sequence[Built]) -> Whitening:
         axes @ found.coefficients + basis @ expected[large:],
         basis,
         np.linalg.inv(basis),
-        expected[:large].sum(),
+        expected[:large] if large else 0.0,
         np.exp(-2 * np.log(values.get("sigma", 1.0)).mean())
         if data["family"].scales_errors
         else 1.0,
         tuple(links),
-        np.stack([weights, found.eta + found.scores / weights]) if "panel" in data else None,
+        np.stack([weights.ravel(), found.eta + found.scores / weights.ravel()])
+        if "panel" in data
+        else None,
+        cells,
+        *(_residual(data, values) if traits > 1 else ()),
+    )
+
+
+def _twins(node: Node) -> np.ndarray | None:
+    """None unless it acts on the records, with each coefficient in one trait."""
+    if node.finer >= 0 or [c.coefficient for c in node.columns] != [*range(node.Z.shape[1])]:
+        return None
+    found = np.eye(len(node.columns))
+    for a, b in itertools.combinations(node.columns, 2):
+        both = (a.z != 0) & (b.z != 0)
+        same = both.any() and ((a.level == b.level) & np.isclose(a.z, b.z))[both].all()
+        found[b.coefficient, a.coefficient] = same and a.trait < b.trait
+    return found
+
+
+def _residual(data: Tree, values: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    """A correlation matters to the information only as far as its traits are recorded together."""
+    seen = 1.0 * (data["weights"] > 0).reshape(-1, data["family"].width)
+    seen /= np.linalg.norm(seen, axis=0)
+    overlap = seen.T @ seen
+    return overlap, np.linalg.cholesky(
+        overlap * np.asarray(data["family"].residual.covariance(values))
     )
 
 
@@ -133,18 +196,22 @@ def _problem(data: Tree, built: Sequence[Built]) -> tuple[Problem, np.ndarray]:
         X, offset = X[:, :0], offset + X @ data["known"]["beta"]
     X = np.column_stack([*[np.ones(len(X))] * first, X])
     axes = np.linalg.inv(triangle(X)) * math.sqrt(len(X))
-    unit = family.unit(data)
-    if family.precision_weights:
-        unit = float(misfit_of(data)) or float(data["known"]["sigma"])
+    if "pattern" in data:
+        units = family.units
+    elif family.precision_weights:
+        units = np.array([float(misfit_of(data)) or float(data["known"]["sigma"])])
+    else:
+        units = np.array([family.unit(data)])
     # A faint ridge keeps a flat prior's equations solvable under separation.
-    precision, pull = np.eye(len(axes)) * 1e-8 / unit**2, np.zeros(len(axes))
+    X, pull = X @ axes, np.zeros(len(axes))
+    precision = np.diag(np.resize(1e-8 / units**2, len(X)) @ X**2 / len(X))
     if prior is not None:
         root = prior.inverse @ axes[first:]
         precision, pull = precision + root.T @ root, prior.inverse @ prior.mean @ root
     if first and data["cutpoint_prior"] is not None:
         precision[0, 0] += SPREAD**-2
-    rows = rows.replace(X=X @ axes)
-    return Problem(data["terms"], built, rows, offset, precision, pull, unit), axes
+    rows = rows.replace(X=X)
+    return Problem(data["terms"], built, rows, offset, precision, pull, units), axes
 
 
 def _with_markers(problem: Problem) -> Problem:
@@ -152,7 +219,7 @@ def _with_markers(problem: Problem) -> Problem:
     from scipy import sparse
 
     rows, count = problem.rows, len(problem.rows.X)
-    term = Term("marker", 1, Unrelated(count), (HalfT(problem.unit),), 1.0, np.ones((1, 1)))
+    term = Term("marker", 1, Unrelated(count), (HalfT(problem.units[0]),), 1.0, np.ones((1, 1)))
     built = Built(as_arrays(term), sparse.eye_array(count), None, None)  # type: ignore[arg-type]
     rows = Rows(rows.X, (*rows.levels, np.arange(count)), (*rows.Z, np.ones((count, 1))))
     return problem._replace(
@@ -174,50 +241,7 @@ def _scales(data: Tree, found: Pilot) -> tuple[Space, np.ndarray, np.ndarray, di
                 values[name] /= np.sqrt(prior.spread * share)
             support = Softened(support.shape, values[name] / _SOFT_SHARE)
             origin[place], scale[place] = 4, (scale[place] / _SOFT_SLOPE).clip(0, 2)
+        elif name == "partial_residual":
+            values[name] = np.tanh(origin[place] / 2).reshape(support.shape)
         supports.append(support)
     return found.space.replace(supports=tuple(supports)), origin, scale, values
-
-
-def _block(node: Node, known: Information, precision: Array, effects: Array, above: Array) -> Block:
-    """Its score is that which makes `effects` the conditional mean at the pilot's variances."""
-    own, structure, (size, width) = known.own, node.structure, effects.shape
-    total = effects if above is None else effects + above
-    if (
-        not isinstance(structure, Rotated)
-        and size > _SMALL_PEDIGREE
-        and node.generations is not None
-    ):
-        return _pedigreed(node, own[:, 0, 0], precision[0], effects[:, 0], (total - effects)[:, 0])
-    # Rounding may leave the block of the fixed effects short of positive definite.
-    values, vectors = np.linalg.eigh(known.fixed)
-    cross = known.cross @ (vectors / np.sqrt(values.clip(1e-12)))
-    if type(structure) is not Unrelated:
-        root = (
-            structure.root
-            if isinstance(structure, Rotated)
-            else np.linalg.inv(structure.whiten(np.eye(size)))
-        )
-        response = root.T * own[:, 0, 0] - (root.T @ cross[:, 0]) @ cross[:, 0].T
-        values, vectors = np.linalg.eigh(response @ root)
-        response = vectors.T @ response
-        score = response @ total + precision * (vectors.T @ structure.whiten(effects))
-        parts = values.clip(0)[None, None], score.T, np.zeros((0, 1, size))
-        return Spectral(*parts, True, root @ vectors, None if above is None else response)
-    taken = np.tensordot(cross, nesting.inverse(own + np.diag(precision)) @ cross, ([0, 1], [0, 1]))
-    cross = cross @ np.linalg.eigh(taken)[1][:, ::-1][:, : min(_MOST_CONFOUNDED, size * width)]
-    score = (own @ total[..., None])[..., 0] - cross @ np.tensordot(total, cross, 2)
-    return Block(own.transpose(1, 2, 0), (score + precision * effects).T, cross.T)
-
-
-def _pedigreed(node: Node, own: Array, precision: float, effects: Array, above: Array) -> Block:
-    pedigree: Any = node.structure
-    size, total = len(own), precision * nesting.with_descendants(node, own / precision)
-    deviations = pedigree.whiten(effects[:, None])[:, 0] / pedigree.deviation[:, 0]
-    score = total * effects + own * above + precision * deviations
-    generations = [np.arange(size)[young][None] for young in nesting.generations_of(node)[1:]]
-    animals = in_chunks(generations, [size])[:, 0]
-    parents, shares = (
-        np.pad(x, ((0, 1), (0, 0)))[animals].mT for x in (pedigree.parents, pedigree.shares)
-    )
-    parts = total[None, None], score[None], np.zeros((0, 1, size)), True
-    return Pedigreed(*parts, own[:, None], pedigree.deviation, animals[:, 0], parents, shares)

@@ -1,7 +1,7 @@
 """The log likelihood of all chains and its gradient, in runs of records that stay in a CPU's cache.
 
 `sums` has a (level, chain) array for each coefficient of each term that acts on the records. The
-parameters `p` have chains last too, and may hold a `shift` of the predictor.
+parameters `p` have chains last too, and may hold a `shift` of each trait's predictor.
 """
 
 import functools
@@ -22,6 +22,11 @@ from jbayes.numerics.records import Array, Tree, Values
 _RUN = 2**14
 
 
+def traits_of(data: Tree) -> int:
+    """The rows that each record has."""
+    return data["family"].width if "pattern" in data else 1
+
+
 def over_chains(in_lanes: bool, function: Any, *args: Tree) -> Tree:
     several = jax.tree.leaves(args)[0].shape[-1] > 1
     return (map_lanes if in_lanes and several else each_chain)(function, *args)
@@ -37,6 +42,7 @@ def value_and_grad(
 ) -> tuple[Array, list[Array], Values]:
     """`genomic` is None, or each record's genomic value for an sd_marker of 1."""
     family, count, chains = data["family"], len(rows_of(data).X), _chains(p)
+    traits = traits_of(data)
 
     def add(found: Any, data: Tree, genomic: Array, counts: Array) -> Any:
         def log_likelihood(eta: Array, p: Values, genomic: Array) -> Array:
@@ -47,17 +53,16 @@ def value_and_grad(
 
         both = jax.value_and_grad(log_likelihood, (0, 1))
         value, (slope, of_p) = over_chains(in_lanes, both, _effects(sums, p, data), p, genomic)
-        totals = [
-            add_to_rows(total, level, z * slope)
-            for total, (level, z) in zip(found[1], _columns(data), strict=True)
-        ]
+        totals, slope = list(found[1]), slope.reshape(-1, traits, chains)
+        for index, trait, level, z in _columns(data):
+            totals[index] = add_to_rows(totals[index], level, z * slope[:, trait])
         return found[0] + value, totals, jax.tree.map(jnp.add, found[2], of_p)
 
     nothing = jnp.zeros(chains), *jax.tree.map(jnp.zeros_like, (sums, p))
     runs = count * chains // _RUN
     if not in_lanes or runs < 3:
         return add(nothing, data, genomic, 1.0)
-    length = -(-count // runs)
+    length = traits * -(-count // (runs * traits))
 
     def add_run(index: Array, found: Any) -> Any:
         # The last run ends with the records, so it may overlap the one before.
@@ -80,22 +85,30 @@ def _chains(p: Values) -> int:
     return jax.tree.leaves(p)[0].shape[-1]
 
 
-def _columns(data: Tree) -> list[tuple[Array, Array]]:
-    """Each record's level and covariate, for each of the `sums`."""
-    rows, links = rows_of(data), [link for link in data["whitening"].links if link.finer < 0]
-    return [
-        (rows.levels[term], 1.0 if link.intercepts_only else z[:, None])
-        for link in links
-        for term in link.terms
-        for z in rows.Z[term].T
-    ]
+def _columns(data: Tree) -> list[tuple[int, int, Array, Array]]:
+    """An index of `sums`, a trait that it acts on, and each record's level and covariate there."""
+    rows, traits, found = rows_of(data), traits_of(data), []
+    links = [link for link in data["whitening"].links if link.finer < 0]
+    first = 0
+    for link in links:
+        own = [(term, k) for term in link.terms for k in range(rows.Z[term].shape[1])]
+        for index, trait in link.columns:
+            term, k = own[index]
+            level, z = rows.levels[term][trait::traits], rows.Z[term][trait::traits, k, None]
+            level = level if level.ndim == 1 else level[:, k]
+            found.append((first + index, trait, level, 1.0 if link.intercepts_only else z))
+        first += len(own)
+    return found
 
 
 def _effects(sums: list[Array], p: Values, data: Tree) -> Array:
-    parts = (z * looked_up(x, level) for x, (level, z) in zip(sums, _columns(data), strict=True))
-    return sum(parts, jnp.zeros((len(rows_of(data).X), _chains(p))))
+    count, traits = len(rows_of(data).X), traits_of(data)
+    each = [jnp.zeros((count // traits, _chains(p)))] * traits
+    for index, trait, level, z in _columns(data):
+        each[trait] += z * looked_up(sums[index], level)
+    return jnp.stack(each, axis=1).reshape(count, -1)
 
 
 def _with_fixed(data: Tree, eta: Array, p: Values) -> Array:
-    fixed = rows_of(data).X @ (data["known"] | p)["beta"]
-    return eta + fixed + offset_of(data) + p.get("shift", 0.0)
+    eta += rows_of(data).X @ (data["known"] | p)["beta"] + offset_of(data)
+    return (eta.reshape(-1, len(p["shift"])) + p["shift"]).ravel() if "shift" in p else eta

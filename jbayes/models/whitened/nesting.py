@@ -5,15 +5,26 @@ the finer one out passes information up, which is exact for nested terms. Crosse
 taken by themselves.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jbayes.models.predictor.grouping import coarser
-from jbayes.models.predictor.structures import Descent, Rotated, Unrelated
+from jbayes.models.predictor.structures import Unrelated
 from jbayes.models.predictor.term_priors import Built
-from jbayes.models.predictor.terms import Rows, Term
+from jbayes.models.predictor.terms import Rows, Term, by_coefficient
+from jbayes.models.whitened.peeling import inverse, of_relatives
+
+
+class Column(NamedTuple):
+    """How a coefficient acts on one trait: each record's level and covariate."""
+
+    coefficient: int
+    trait: int
+    level: np.ndarray
+    z: np.ndarray
 
 
 class Node(NamedTuple):
@@ -22,16 +33,20 @@ class Node(NamedTuple):
     terms: tuple[int, ...]
     structure: Unrelated
     generations: np.ndarray | None
-    # Each record's level and covariates.
+    # Each row's levels and covariates, as (row, coefficient).
     level: np.ndarray
     Z: np.ndarray
-    # The node that it acts through, or −1 for the records; the level of each of those; and the
+    columns: Sequence[Column] = ()
+    # The node that it acts through, or −1 for the records; the level of each of that one's; and the
     # matrix that takes its coefficients to the finer node's.
     finer: int = -1
     of_finer: Any = None
     loading: Any = None
-    # The sparse matrix that sums what it acts on by level.
-    sums: Any = None
+
+    @property
+    def has_one_level(self) -> bool:
+        """Whether each record's coefficients all belong to the same level."""
+        return bool((self.level == self.level[:, :1]).all())
 
 
 class Information(NamedTuple):
@@ -43,121 +58,127 @@ class Information(NamedTuple):
     fixed: np.ndarray
 
 
-def nodes_of(terms: Sequence[Term], built: Sequence[Built], rows: Rows) -> list[Node]:
+def nodes_of(terms: Sequence[Term], built: Sequence[Built], rows: Rows, traits: int) -> list[Node]:
     """Finer ones come first."""
-    from scipy import sparse
-
     merged: list[Node] = []
     for index, (term, level, Z) in enumerate(zip(terms, rows.levels, rows.Z, strict=True)):
+        each = np.broadcast_to(by_coefficient(level), Z.shape)
         for place, node in enumerate(merged):
             plain = type(node.structure) is type(term.structure) is Unrelated and not term.is_fixed
-            if plain and not terms[node.terms[0]].is_fixed and np.array_equal(node.level, level):
-                merged[place] = node._replace(terms=(*node.terms, index), Z=np.hstack([node.Z, Z]))
+            if plain and level.ndim == 1 and np.array_equal(rows.levels[node.terms[0]], level):
+                both: Any = {"level": np.hstack([node.level, each]), "Z": np.hstack([node.Z, Z])}
+                merged[place] = node._replace(terms=(*node.terms, index), **both)
                 break
         else:
-            merged.append(Node((index,), term.structure, built[index].generations, level, Z))
+            merged.append(Node((index,), term.structure, built[index].generations, each, Z))
     merged.sort(
-        key=lambda n: (-np.count_nonzero(np.bincount(n.level)), type(n.structure) is not Unrelated)
+        key=lambda n: (
+            -np.count_nonzero(np.bincount(n.level.ravel())),
+            type(n.structure) is not Unrelated,
+        )
     )
     found: list[Node] = []
     for node in merged:
         for place, finer in reversed(list(enumerate(found))):
-            levels = coarser(node.level, finer.level, finer.structure.size)
-            if levels is None or terms[finer.terms[0]].is_fixed:
-                continue
-            loading = np.linalg.lstsq(finer.Z, node.Z)[0]
-            if np.abs(finer.Z @ loading - node.Z).max() <= 1e-12 * np.abs(node.Z).max():
-                node = node._replace(finer=place, of_finer=levels, loading=loading)
+            if not terms[finer.terms[0]].is_fixed and (route := _route(node, finer, traits)):
+                node = node._replace(finer=place, of_finer=route[0], loading=route[1])
                 break
-        level = node.level if node.finer < 0 else node.of_finer
-        shape = node.structure.size, len(level)
-        sums = sparse.csr_array((np.ones(len(level)), (level, np.arange(len(level)))), shape)
-        found.append(node._replace(sums=sums))
+        columns = [
+            Column(k, t, node.level[t::traits, k], node.Z[t::traits, k])
+            for k, t in np.ndindex(node.Z.shape[1], traits)
+            if traits == 1 or node.Z[t::traits, k].any()
+        ]
+        found.append(node._replace(columns=columns))
     return found
+
+
+def _route(node: Node, finer: Node, traits: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """`of_finer` and `loading`, through those of the finer node's coefficients that share a level."""
+    # A record that lacks a trait has any level there.
+    used = (node.Z != 0) | (traits == 1)
+    for k in reversed(range(finer.Z.shape[1])):
+        same = (finer.level == finer.level[:, [k]]).all(0)
+        if same[:k].any():
+            continue
+        below = np.broadcast_to(finer.level[:, [k]], used.shape)[used]
+        if (levels := coarser(node.level[used], below, finer.structure.size)) is not None:
+            loading = np.zeros((len(same), node.Z.shape[1]))
+            loading[same] = np.linalg.lstsq(finer.Z[:, same], node.Z)[0]
+            if np.abs(finer.Z @ loading - node.Z).max() <= 1e-12 * np.abs(node.Z).max():
+                return levels, loading
+    return None
+
+
+def weighted(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """`weights` are (record, trait, trait), and `values` have one entry or row for each row."""
+    each = values.reshape(*weights.shape[:2], *values.shape[1:] or [1])
+    return (weights * each if weights.shape[1] == 1 else weights @ each).reshape(values.shape)
 
 
 def information(
     nodes: Sequence[Node], precisions: Sequence[Any], weights: np.ndarray, X: np.ndarray, fixed: Any
 ) -> list[Information]:
     """`precisions` are the prior's for each node's coefficients, and `fixed` is the block of X."""
-    found: list[Information] = []
+    found, X = list[Information](), weighted(weights, X).reshape(*weights.shape[:2], X.shape[1])
     for node in nodes:
-        if node.finer < 0:
-            weighted, below = (weights[:, None] * node.Z)[:, :, None], fixed
-            own, cross = weighted * node.Z[:, None], weighted * X[:, None]
-        else:
+        size, width = node.structure.size, node.Z.shape[1]
+        if node.finer >= 0:
             (own, cross, below), precision = found[node.finer], precisions[node.finer]
-            covariance = inverse(own + np.diag(precision))
+            covariance, cross = inverse(own + precision), cross * nodes[node.finer].has_one_level
             below = below - np.tensordot(cross, covariance @ cross, ([0, 1], [0, 1]))
-            passed = node.loading.T * precision @ covariance
-            own, cross = passed @ own @ node.loading, passed @ cross
-        own, cross = (
-            (node.sums @ x.reshape(len(x), -1)).reshape(node.structure.size, *x.shape[1:])
-            for x in (own, cross)
-        )
-        found.append(Information(own, cross, below))
+            passed = node.loading.T @ precision @ covariance
+            own = _sums(passed @ own @ node.loading, node.of_finer, size)
+            found.append(Information(own, _sums(passed @ cross, node.of_finer, size), below))
+            continue
+        own, cross = np.zeros((size, width, width)), np.zeros((size, width, X.shape[-1]))
+        for a, b, both in _pairs(node):
+            each = both * weights[:, a.trait, b.trait]
+            own[:, a.coefficient, b.coefficient] += np.bincount(a.level, each, size)
+        for a in node.columns if X.size else ():
+            cross[:, a.coefficient] += _sums(a.z[:, None] * X[:, a.trait], a.level, size)
+        found.append(Information(own, cross, fixed))
     return found
 
 
 def uncertainty(
-    nodes: Sequence[Node], precisions: Sequence[Any], found: Sequence[Information]
-) -> tuple[Any, list[np.ndarray]]:
-    """The variance of each record's effects, and the share of each effect's that the data explain."""
-    above: list[Any] = [0.0] * len(nodes)
-    variance, explained = 0.0, [np.zeros(0)] * len(nodes)
-    for index, node in reversed(list(enumerate(nodes))):
-        own, precision = found[index].own, precisions[index]
-        covariance = inverse(own + np.diag(precision))
-        pull, kept = covariance @ own, covariance * precision
-        outer = above[index] + np.zeros_like(own)
-        total = covariance + kept @ outer @ kept.mT
-        explained[index] = 1 - (covariance + pull @ outer @ pull.mT).diagonal(0, 1, 2) * precision
-        if type(node.structure) is not Unrelated:
-            lessened = own[:, 0, 0] / (1 + own[:, 0, 0] * outer[:, 0, 0])
-            related = _of_relatives(node, lessened / precision)
-            total, explained[index] = related[0][:, None, None] / precision, related[1][:, None]
-        if node.finer < 0:
-            variance += (node.Z[:, None] @ total[node.level] @ node.Z[..., None])[:, 0, 0]
-        else:
-            above[node.finer] += (node.loading @ total @ node.loading.T)[node.of_finer]
-    return variance, [shares.clip(0, 1) for shares in explained]
-
-
-def with_descendants(node: Node, own: np.ndarray) -> np.ndarray:
-    """Each animal's information with its descendants', for an additive variance of 1.
-
-    Each passes to its parents one at a time, as if the mate were known (approximate peeling).
+    nodes: Sequence[Node], precisions: Sequence[Any], found: Sequence[Information], shape: Any
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The covariance of each record's effects, which has the `shape` of the weights. Also, for each
+    level, the share of its covariance that the data explain, where the prior's is made the identity.
     """
-    pedigree: Any = node.structure
-    total, mendelian = own.copy(), pedigree.deviation[:, 0] ** 2
-    for young in generations_of(node)[:0:-1]:
-        passed = total[young] / (1 + total[young] * mendelian[young])
-        np.add.at(total, pedigree.parents[young], pedigree.shares[young] ** 2 * passed[:, None])
-    return total
+    above: list[Any] = [0.0] * len(nodes)
+    variance, explained = np.zeros(shape), [np.zeros(0)] * len(nodes)
+    for index, node in reversed(list(enumerate(nodes))):
+        root = np.linalg.cholesky(np.linalg.inv(precisions[index]))
+        whitener, identity = np.linalg.inv(root), np.eye(len(root))
+        own = root.T @ found[index].own @ root
+        outer = whitener @ (above[index] + np.zeros_like(own)) @ whitener.T
+        if type(node.structure) is Unrelated:
+            left = inverse(identity + own)
+            total, pull = left + left @ outer @ left, identity - left
+            shares = pull - pull @ outer @ pull
+        else:
+            total, shares = of_relatives(node, inverse(identity + own @ outer) @ own)
+        total, bound = root @ total @ root.T, np.sqrt(shares.diagonal(0, 1, 2).clip(0, 1))
+        bound = bound[:, :, None] * bound[:, None]
+        explained[index] = shares.clip(-bound, bound)
+        if node.finer >= 0:
+            above[node.finer] += (node.loading @ total @ node.loading.T)[node.of_finer]
+            continue
+        for a, b, both in _pairs(node):
+            variance[:, a.trait, b.trait] += both * total[a.level, a.coefficient, b.coefficient]
+    return variance, explained
 
 
-def inverse(blocks: np.ndarray) -> np.ndarray:
-    return 1 / blocks if blocks.shape[-1] == 1 else np.linalg.inv(blocks)
+def _pairs(node: Node) -> Any:
+    """Of columns, with the product of their covariates in the records where their levels agree."""
+    for a, b in itertools.product(node.columns, repeat=2):
+        yield a, b, a.z * b.z * (a.level == b.level)
 
 
-def generations_of(node: Node) -> list[slice]:
-    assert node.generations is not None
-    ends = np.cumsum(np.bincount(node.generations)).tolist()
-    return list(map(slice, [0, *ends], ends))
+def _sums(values: np.ndarray, level: np.ndarray, size: int) -> np.ndarray:
+    from scipy import sparse
 
-
-def _of_relatives(node: Node, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """As `uncertainty`, for a variance of 1. What is explained is of independent deviations."""
-    structure: Any = node.structure
-    if isinstance(structure, Rotated):
-        left = 1 / (1 + np.einsum("i,ij,ij->j", own, structure.root, structure.root))
-        return np.einsum("ij,ij,j->i", structure.root, structure.root, left), 1 - left
-    assert isinstance(structure, Descent)
-    total, mendelian = with_descendants(node, own), structure.deviation[:, 0] ** 2
-    left, variance, inherited = 1 / (1 + total * mendelian), 0 * own, 0 * own
-    for young in generations_of(node):
-        inherited[young] = (structure.shares[young] ** 2 * variance[structure.parents[young]]).sum(
-            1
-        )
-        variance[young] = left[young] * (mendelian[young] + left[young] * inherited[young])
-    return variance, (1 - left) * (1 - (1 - left) * inherited / mendelian)
+    count = len(level)
+    sums = sparse.csc_array((np.ones(count), level, np.arange(count + 1)), (size, count))
+    return (sums @ values.reshape(count, -1)).reshape(size, *values.shape[1:])

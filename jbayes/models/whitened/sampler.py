@@ -9,8 +9,11 @@ import numpy as np
 from jbayes import random
 from jbayes.model.target import Target, each_chain
 from jbayes.models.core import density
+from jbayes.models.predictor.structures import SingleStep
 from jbayes.models.predictor.terms import as_declared, complete, fixed_term, rows_of
 from jbayes.models.whitened import likelihood
+from jbayes.models.whitened.blocks import inverse_root, times, turned_by
+from jbayes.models.whitened.descent import Pedigreed, genotyped_remainder
 from jbayes.numerics import bits
 from jbayes.numerics.elimination import rows_of as looked_up
 from jbayes.numerics.products import product
@@ -68,14 +71,19 @@ class WhitenedLaw(Record):
         scales, fixed, *parts = jnp.split(theta, sizes[:-1])
         free, roots, weight, total = each_chain(self._scales, scales)
         total -= len(fixed) * jnp.log(weight) / 2
-        fixed, sums, shift = fixed * jax.lax.rsqrt(weight), list[Array](), w.shift
+        fixed, sums = fixed * jax.lax.rsqrt(weight), list[Array]()
+        shift = jnp.reshape(w.shift, (-1, 1))[: len(w.large)] + 0 * weight
+        turn = None if w.overlap is None else self._turn(free, weight)
         effects: dict[int, Array] = {}
         above: list[Any] = [None] * len(w.links)
         for index, link in reversed(list(enumerate(w.links))):
             own_weight = weight if link.finer < 0 else jnp.ones(1)
-            own, part = link.block.effects(parts[index], roots[index], own_weight, above[index])
+            own, part = link.effects(parts[index], roots[index], own_weight, above[index], turn)
             widths = np.cumsum([data["terms"][term].width for term in link.terms])
             effects |= dict(zip(link.terms, jnp.split(own, widths[:-1]), strict=True))
+            structure = data["terms"][link.terms[0]].structure
+            if isinstance(structure, SingleStep) and isinstance(link.block, Pedigreed):
+                part += genotyped_remainder(structure, own, roots[index])
             total, own = total + part, own if above[index] is None else own + above[index]
             if link.finer >= 0:
                 passed = jnp.stack([looked_up(x, link.of_finer) for x in own])
@@ -86,12 +94,12 @@ class WhitenedLaw(Record):
                 continue
             sums = [*own, *sums]
             moved = product(link.coupling, own.reshape(-1, own.shape[-1]))
-            large = len(moved) - len(fixed)
-            fixed, shift = fixed - moved[large:], shift - moved[:large].sum(0)
+            fixed, shift = fixed - moved[len(shift) :], shift - moved[: len(shift)]
         p = each_chain(self.located, free, w.centre[:, None] + product(w.basis, fixed))
-        if fixed_term(data) is not None:
-            p["shift"] = shift
-            effects[len(effects) - 1] += shift
+        if w.large:
+            traits, sizes = np.transpose(w.large)
+            p["shift"] = product(np.eye(likelihood.traits_of(data))[:, traits], shift)
+            effects[len(effects) - 1] += jnp.repeat(shift, sizes, axis=0)
         return sums, p, effects, total
 
     def values(self, theta: Array) -> dict[str, Array]:
@@ -118,7 +126,9 @@ class WhitenedLaw(Record):
         for link in w.links:
             for term in (data["terms"][index] for index in link.terms):
                 white = term.structure.whiten(term.effects(p))
-                parts.append(0 * white[:, 0] if term.is_fixed else (white / p[term.sd]).T.ravel())
+                if not term.is_fixed:
+                    white = turned_by(term.root(p)[..., None, None], white.T[..., None], True)
+                parts.append((not term.is_fixed) * white.ravel())
             parts.append(jnp.zeros(len(link.block.confounded)))
         return jnp.concatenate(parts)
 
@@ -128,8 +138,10 @@ class WhitenedLaw(Record):
         p = data["known"] | free
 
         def root(term: Any) -> Array:
-            flat = term.is_fixed and term.spread is None
-            return jnp.full((1, 1), _FLAT * data.get("misfit", 1.0)) if flat else term.root(p)
+            if not term.is_fixed or term.spread is not None:
+                return term.root(p)
+            unit = data["family"].units.max() if "pattern" in data else data.get("misfit", 1.0)
+            return jnp.full((1, 1), _FLAT * unit)
 
         roots = [
             jax.scipy.linalg.block_diag(*(root(data["terms"][index]) for index in link.terms))
@@ -137,6 +149,16 @@ class WhitenedLaw(Record):
         ]
         weight = data["family"].precision(p) / w.precision
         return free, [x[:, :, None] for x in roots], weight, log_jacobian + 0 * weight
+
+    def _turn(self, free: Values, weight: Array) -> Array:
+        """The B that takes the pilot's residual precision to the present one, B′ R₀⁻¹ B."""
+        data, w = self.data, self.data["whitening"]
+
+        def covariance(free: Values, _: Array) -> Array:
+            return (w.overlap * data["family"].residual.covariance(data["known"] | free))[..., None]
+
+        whitener = inverse_root(each_chain(covariance, free, weight))[0]
+        return times(w.residual[..., None, None], whitener.swapaxes(0, 1))
 
     def located(self, free: Values, fixed: Array) -> dict[str, Array]:
         family, first = self.data["family"], int(self.data["family"].has_location)

@@ -1,0 +1,57 @@
+"""What relatives' records say of each animal, by approximate peeling.
+
+Each animal passes its information to its parents one at a time, as if the mate were known. Arrays
+are (animal, coefficient, coefficient), for coefficients whose prior covariance is the identity.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jbayes.models.predictor.structures import Descent, Rotated
+
+
+def pedigree_of(structure: Any) -> Descent:
+    """Single-step relationships are approximated by their pedigree's."""
+    return getattr(structure, "pedigree", structure)
+
+
+def generations_of(generations: np.ndarray) -> list[slice]:
+    ends = np.cumsum(np.bincount(generations)).tolist()
+    return list(map(slice, [0, *ends], ends))
+
+
+def with_descendants(node: Any, own: np.ndarray) -> np.ndarray:
+    """Each animal's information with its descendants'."""
+    pedigree, total, identity = pedigree_of(node.structure), own.copy(), np.eye(own.shape[-1])
+    mendelian = pedigree.deviation[..., None] ** 2
+    for young in generations_of(node.generations)[:0:-1]:
+        passed = inverse(identity + total[young] * mendelian[young]) @ total[young]
+        shares = pedigree.shares[young, :, None, None]
+        np.add.at(total, pedigree.parents[young], shares**2 * passed[:, None])
+    return total
+
+
+def of_relatives(node: Any, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each level's posterior covariance, and the share that the data explain of each independent
+    deviation's.
+    """
+    identity = np.eye(own.shape[-1])
+    if isinstance(node.structure, Rotated):
+        squares = node.structure.root**2
+        left = inverse(identity + np.tensordot(squares, own, (0, 0)))
+        return np.tensordot(squares, left, 1), identity - left
+    pedigree, variance, inherited = pedigree_of(node.structure), 0 * own, 0 * own
+    mendelian = pedigree.deviation[..., None] ** 2
+    left = inverse(identity + with_descendants(node, own) * mendelian)
+    for young in generations_of(node.generations):
+        shares = pedigree.shares[young, :, None, None]
+        inherited[young] = (shares**2 * variance[pedigree.parents[young]]).sum(1)
+        variance[young] = left[young] @ (
+            mendelian[young] * identity + inherited[young] @ left[young]
+        )
+    return variance, (identity - left) @ (identity - inherited @ (identity - left) / mendelian)
+
+
+def inverse(blocks: np.ndarray) -> np.ndarray:
+    return 1 / blocks if blocks.shape[-1] == 1 else np.linalg.inv(blocks)
