@@ -9,7 +9,7 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.models import mixed
-from jbayes.models.core import genetic_parts
+from jbayes.models.core import genetic_parts, readings
 from jbayes.models.core import model as core
 
 SIZE, RNG = 40, np.random.default_rng(5)
@@ -61,9 +61,11 @@ def test_values_by_trait_and_their_index(exact):
     np.testing.assert_allclose(table.loc[IDS, ["merit", "pev", "reliability"]], expected, atol=1e-9)
 
 
-@pytest.mark.parametrize("drawn", [False, True])
-def test_the_top_k_has_the_probabilities_of_normal_orthants(exact, drawn):
-    model, chosen = exact.model, [37, 38, 39, 40]
+@pytest.mark.parametrize("source", ["covariance", "equations", "fit"])
+def test_the_top_k_has_the_probabilities_of_normal_orthants(exact, source, monkeypatch):
+    model, chosen, drawn = exact.model, [37, 38, 39, 40], source == "fit"
+    if source == "equations":
+        monkeypatch.setattr(readings, "_LARGEST_COVARIANCE", 0)
     posterior = exact.sample(10_000, seed=1) if drawn else exact
     best = model.probability_top(posterior, 1, chosen, WEIGHTS)
     not_worst = model.selection_index(posterior, WEIGHTS, chosen, top=3).probability_top

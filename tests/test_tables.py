@@ -101,6 +101,9 @@ def test_workbooks_and_parquet(tmp_path):
 def test_exported_text_stays_text(tmp_path):
     write_csv(pd.DataFrame({"@a": [-1.5], "b": ["+1"]}, index=["=1+1"]), tmp_path / "out.csv")
     assert (tmp_path / "out.csv").read_text("utf-8-sig").split() == [",'@a,b", "'=1+1,-1.5,'+1"]
+    pairs = pd.DataFrame({"=id": ["-7"], "trait": ["@a"], "x": [1]}).set_index(["=id", "trait"])
+    write_csv(pairs, tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text("utf-8-sig").split() == ["'=id,trait,x", "'-7,'@a,1"]
 
 
 @pytest.mark.parametrize(

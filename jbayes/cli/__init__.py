@@ -11,6 +11,7 @@ from typing import Any
 import jbayes as jb
 from jbayes.cli import arguments as parsing
 from jbayes.cli import files, modelling
+from jbayes.cli.selection import Selection
 from jbayes.errors import InputError
 from jbayes.models.linear import density
 from jbayes.models.linear.model import Linear
@@ -19,6 +20,17 @@ from jbayes.version import __version__
 _PACKAGES = ("jax", "jaxlib", "numpyro", "arviz", "numpy", "scipy", "pandas", "formulaic")
 _QUOTED = "'[^']*'|\"[^\"]*\""
 _KEYWORD = re.compile(rf'\b({"|".join(parsing.KEYWORDS)})=("\w+")?(?![\w\[({{])')
+# Advice that the library words as Python.
+_CALLS = {
+    r'event=\("status", 1\)': "--event status=1",
+    r"event=None": "--event none",
+    r"weights=\{'(.*)': 1\}": r'--index "\1=1"',
+    r'correlated=\{"(\w+)": False\}': r"--uncorrelated \1",
+    r"jb\.Genotypes\(values, missing=\.\.\.\)": "--missing-genotype",
+    r"\bblending=": "--blending ",
+    r"\beffect=": "--genetic-effect",
+    r"cohorts in by=": "cohorts in --trend-by",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -50,19 +62,22 @@ def _as_options(message: str) -> str:
         return " ".join(f"--drop {label}" for label in re.findall(_QUOTED, found[0]))
 
     message = re.sub(rf"drop=\[(?:{_QUOTED}|, )*\]", dropped, message)
-    message = message.replace('event=("status", 1)', "--event status=1")
-    message = message.replace("event=None", "--event none")
+    for call, typed in _CALLS.items():
+        message = re.sub(call, typed, message)
     message = _KEYWORD.sub(option, message).replace("option last_line", "option --last-line")
     return " ".join(message.split())
 
 
 def _fit(options: argparse.Namespace) -> int:
-    model = modelling.model(options, files.read(options))
-    result = _posterior(options, model)
+    table, candidates = files.read(options), files.candidates(options)
+    model = modelling.model(options, table, None if options.genetic_effect else candidates)
+    selection = Selection(options, model, candidates)
+    result = _posterior(options, model, selection.keep)
     print(*[model] * isinstance(result, jb.Fit), result, sep="\n\n")
     extra = list(_means(options, result))
     print(*(f"\n{each}" for each in extra), sep="\n", end="\n" * bool(extra))
-    files.write(options, result, extra)
+    files.write(options, result, extra, selection.plot_trend if selection.has_trend else None)
+    selection.report(result)
     if options.cross_validate:
         running = {"seed": 0} | _running(options)
         checked = jb.cross_validate(model, options.cross_validate, by=options.folds_by, **running)
@@ -71,14 +86,14 @@ def _fit(options: argparse.Namespace) -> int:
     return 0 if all(each.converged for each in (result, *extra)) else 1
 
 
-def _posterior(options: argparse.Namespace, model: Any) -> Any:
+def _posterior(options: argparse.Namespace, model: Any, keep: list[str] | None) -> Any:
     closed = isinstance(model, Linear) and density.is_plain(model.data)
     if options.sampler == "exact" or (options.sampler == "auto" and closed):
         return jb.exact(model)
     if options.sampler.startswith("gibbs") and not isinstance(model, Linear):
         raise InputError(f"--sampler {options.sampler} is for a linear regression. Leave it out.")
     sampler = None if options.sampler == "auto" else parsing.SAMPLERS[options.sampler](model)
-    return jb.sample(model, sampler, target_ess=options.target_ess, **_running(options))
+    return jb.sample(model, sampler, target_ess=options.target_ess, keep=keep, **_running(options))
 
 
 def _means(options: argparse.Namespace, result: Any) -> Any:
@@ -95,7 +110,7 @@ def _average(options: argparse.Namespace) -> int:
         name: vars(options)[name] for name in ("model_prior", "always", "method", "missing")
     }
     table, prior = files.read(options), modelling.joint_prior(options.prior, options.g)
-    result = jb.average(options.formula, table, prior=prior, **settings, **_running(options))
+    result = jb.average(options.formula[0], table, prior=prior, **settings, **_running(options))
     print(result)
     files.write(options, result)
     return 0 if result.converged else 1

@@ -39,7 +39,9 @@ COLUMNS = {
 }
 # The library's keywords that have an option of the same name.
 KEYWORDS = [*COLUMNS, "missing", "errors", "method", "family", "link", "categories", "nu", "drop"]
-KEYWORDS += ["unknown_groups", "event", "id", "prior"]
+KEYWORDS += ["unknown_groups", "event", "id", "prior", "candidates"]
+# With several formulas, these may be given for one trait, as TRAIT=VALUE.
+BY_TRAIT = ("link", "categories", "offset", "weights", "drop")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -55,7 +57,7 @@ def parser() -> argparse.ArgumentParser:
     )
 
     fit = commands.add_parser("fit", help="fit a model to a table")
-    _add_shared(fit)
+    _add_shared(fit, "+")
     fit.add_argument(
         "--sampler",
         choices=["auto", "exact", *SAMPLERS],
@@ -65,11 +67,13 @@ def parser() -> argparse.ArgumentParser:
     fit.add_argument("--target-ess", type=float)
     _add_response(fit.add_argument_group("the response"))
     _add_terms(fit.add_argument_group("effects, as in y ~ x + (1 | animal)"))
+    _add_genomics(fit.add_argument_group("genotypes"))
     _add_priors(fit.add_argument_group("priors"))
     _add_results(fit.add_argument_group("more results"))
+    _add_selection(fit.add_argument_group("breeding values"))
 
     average = commands.add_parser("average", help="average over the subsets of a formula's terms")
-    _add_shared(average)
+    _add_shared(average, 1)
     average.add_argument("--prior", choices=list(G_PRIORS), help="by default zellner-siow")
     average.add_argument(
         "--model-prior",
@@ -96,13 +100,22 @@ def names(text: str) -> list[str]:
 
 
 def _add_response(group: Any) -> None:
-    group.add_argument("--family", "--errors", choices=list(FAMILIES), default="normal")
-    group.add_argument("--link", help="logit, probit or cloglog, for binomial or ordinal")
+    several: dict[str, Any] = {"action": "append", "default": []}
+    group.add_argument(
+        "--family",
+        "--errors",
+        default="normal",
+        help=f"{', '.join(FAMILIES)}; or one for each formula, as normal,ordinal",
+    )
+    group.add_argument(
+        "--link", **several, help="logit, probit or cloglog, for binomial or ordinal"
+    )
     group.add_argument("--nu", type=float, help="degrees of freedom of t errors; by default learnt")
-    group.add_argument("--categories", type=names, metavar="LOW,...,HIGH", help="for ordinal")
+    group.add_argument("--categories", **several, metavar="LOW,...,HIGH", help="for ordinal")
     group.add_argument("--event", metavar="COLUMN=VALUE", help="what marks an event; or none")
     for name, meaning in COLUMNS.items():
-        group.add_argument(f"--{name.replace('_', '-')}", metavar="COLUMN", help=meaning)
+        own = several if name in BY_TRAIT else {}
+        group.add_argument(f"--{name.replace('_', '-')}", **own, metavar="COLUMN", help=meaning)
     for kind in ("censored", "truncated"):
         for side in ("below", "above"):
             group.add_argument(
@@ -118,18 +131,42 @@ def _add_terms(group: Any) -> None:
     group.add_argument(
         "--unknown-groups", choices=["error", "own"], help="own: a blank group is one by itself"
     )
-    source = group.add_mutually_exclusive_group()
-    source.add_argument("--pedigree", type=_path, metavar="FILE", help="id, sire and dam")
-    source.add_argument("--matrix", type=_path, metavar="FILE", help="relationships, by id")
+    group.add_argument("--pedigree", type=_path, metavar="FILE", help="id, sire and dam")
     group.add_argument(
         "--pedigree-header", type=_line_or_names, metavar="LINE|NAMES", help="as --header"
+    )
+    group.add_argument(
+        "--groups", type=names, metavar="A,B", help="parents that are genetic groups"
+    )
+    group.add_argument(
+        "--matrix", type=_path, action="append", default=[], metavar="FILE", help="relationships"
+    )
+    group.add_argument(
+        "--kernel",
+        type=_column_and_path,
+        action="append",
+        default=[],
+        metavar="COLUMN=FILE",
+        help="a covariance that is not additive, as between environments",
     )
     role = group.add_mutually_exclusive_group()
     role.add_argument("--animal", metavar="COLUMN", help="the ids of an animal model")
     role.add_argument("--sire", metavar="COLUMN", help="the ids of a sire model")
+    group.add_argument("--maternal", metavar="COLUMN", help="dams, for a correlated genetic effect")
+
+
+def _add_genomics(group: Any) -> None:
     group.add_argument("--genotypes", type=_path, metavar="FILE", help="a PLINK .bed, or a table")
     group.add_argument("--id", metavar="COLUMN", help="the ids of the genotyped individuals")
+    group.add_argument("--missing-genotype", type=float, metavar="CODE", help="such as 5 or -9")
     group.add_argument("--marker-prior", choices=list(TITLES), help="by default bayes_c")
+    use, flag = group.add_mutually_exclusive_group(), {"action": "store_const", "const": True}
+    use.add_argument("--gblup", **flag, help="use the genotypes as a relationship matrix")
+    use.add_argument("--single-step", **flag, help="join them with the pedigree")
+    group.add_argument(
+        "--blending", type=float, metavar="SHARE", help="of A22 in G; by default 0.05"
+    )
+    group.add_argument("--tuning", type=_truth, metavar="True|False", help="of G to A22")
 
 
 def _add_priors(group: Any) -> None:
@@ -142,7 +179,14 @@ def _add_priors(group: Any) -> None:
         + ", ".join(PRIORS),
     )
     group.add_argument(
-        "--variance", action="append", default=[], metavar="NAME=NUMBER", help="a known variance"
+        "--variance",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help='a known variance; a matrix, as in "id=20 18; 18 40"; or the file of one',
+    )
+    group.add_argument(
+        "--uncorrelated", action="append", default=[], metavar="NAME", help="between the traits"
     )
     group.add_argument("--lkj", type=float, metavar="SHAPE", help="of the prior on correlations")
 
@@ -153,13 +197,26 @@ def _add_results(group: Any) -> None:
     group.add_argument("--scale", choices=["link", "response"], default="link", help="of those two")
     group.add_argument("--cross-validate", type=int, metavar="FOLDS")
     group.add_argument("--folds-by", metavar="COLUMN", help="groups that stay in one fold")
-    group.add_argument("--breeding-values", type=_path, metavar="FILE.csv")
     group.add_argument("--effects", type=_path, metavar="FILE.csv", help="random effects, markers")
 
 
-def _add_shared(command: argparse.ArgumentParser) -> None:
+def _add_selection(group: Any) -> None:
+    group.add_argument("--breeding-values", type=_path, metavar="FILE.csv")
+    group.add_argument("--genetic-effect", type=names, metavar="A,B", help="by default, their sum")
+    group.add_argument("--index", metavar="TRAIT=WEIGHT,...", help="economic weights")
+    group.add_argument("--candidates", type=_path, metavar="FILE", help="the ids to rank")
+    group.add_argument("--top", type=int, metavar="K", help="the chance of being among the K best")
+    group.add_argument("--ranking", type=_path, metavar="FILE.csv")
+    group.add_argument("--trend", type=_path, metavar="FILE.csv")
+    group.add_argument(
+        "--trend-by", metavar="COLUMN", help="of the pedigree or records; by default the generation"
+    )
+    group.add_argument("--trend-base", metavar="COHORT", help="the one that the trend starts from")
+
+
+def _add_shared(command: argparse.ArgumentParser, formulas: int | str) -> None:
     command.add_argument("file", type=_path, help="CSV, TSV, Parquet or xlsx")
-    command.add_argument("formula", help='such as "y ~ x + C(group)"')
+    command.add_argument("formula", nargs=formulas, help='such as "y ~ x + C(group)"')
     command.add_argument("--g", type=float, help="for --prior g; by default the number of rows")
     command.add_argument("--seed", type=int)
     command.add_argument("--chains", type=int)
@@ -194,6 +251,13 @@ def _add_shared(command: argparse.ArgumentParser) -> None:
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def _column_and_path(text: str) -> tuple[str, Path]:
+    column, found, path = text.partition("=")
+    if not found:
+        raise argparse.ArgumentTypeError(f"write COLUMN=FILE, not {text!r}")
+    return column.strip(), _path(path)
 
 
 def _line_or_names(text: str) -> int | list[str]:

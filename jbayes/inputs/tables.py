@@ -111,7 +111,8 @@ def write_csv(table: "pd.DataFrame", path: str | os.PathLike[str]) -> None:
 
     safe = table.map(as_text).rename(index=as_text, columns=as_text)
     with replacing(path) as scratch:
-        safe.to_csv(scratch, index_label=as_text(table.index.name), encoding="utf-8-sig")
+        headings = [as_text(name) or "" for name in table.index.names]
+        safe.to_csv(scratch, index_label=headings, encoding="utf-8-sig")
 
 
 def _named(header: list[str], body: Any) -> Any:

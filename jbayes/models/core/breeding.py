@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr
 
-from jbayes.errors import InputError, known_names, listing, whole_number
-from jbayes.inputs import columns, ids
+from jbayes.errors import InputError, listing, whole_number
 from jbayes.inputs.formulas import INTERCEPT
 from jbayes.models.core import readings
+from jbayes.models.core.cohorts import cohorts_of
 from jbayes.models.core.genetic_parts import WithGeneticParts
 from jbayes.models.core.merit import Merit
 from jbayes.models.core.readings import Linear
@@ -159,18 +159,9 @@ class WithBreedingValues(WithGeneticParts):
             effect: As for `breeding_values`.
         """
         import pandas as pd
-        from scipy import sparse
 
         merit = self.merit(effect)
-        name, animals, cohorts = self._cohorts(merit, by)
-        codes, labels = pd.factorize(cohorts, sort=True)
-        counts = np.bincount(codes)
-        rows = sparse.csr_array(
-            (1 / counts[codes], (codes, animals)), (len(counts), len(merit.ids))
-        )
-        if base is not None:
-            (place,) = ids.positions("base", [base], ids.labels(name, labels), "the cohorts")
-            rows = rows - rows[[place] * len(counts)]
+        name, labels, counts, rows = cohorts_of(merit, self.table, by, base)
         each = np.eye(len(merit.labels)) if weights is None else merit.weights(weights)
         found = readings.summarised(_warned(posterior), self.forms_of(merit, rows, each))
         index = self._index(merit, labels, name) if weights is None else pd.Index(labels, name=name)
@@ -182,7 +173,7 @@ class WithBreedingValues(WithGeneticParts):
         """`genetic_trend` with its 95% band, in a panel for each trait. Returns the figure."""
         table = self.genetic_trend(posterior, by, weights, **options)
         label = "mean breeding value" if weights is None else "mean merit"
-        label += "" if options.get("base") is None else f", less that of {options['base']}"
+        label += "" if options.get("base") is None else f",\nless that of {options['base']}"
         return plots.titled(plots.trend(table, label), posterior.converged)
 
     def values_of(
@@ -209,39 +200,6 @@ class WithBreedingValues(WithGeneticParts):
         # These levels keep their order, so that `loc` needs no sorting and `unstack` does none.
         codes = np.indices((len(rows), len(merit.labels))).reshape(2, -1)
         return pd.MultiIndex([rows, merit.labels], codes, names=[name, inner])
-
-    def _cohorts(self, merit: Merit, by: Any) -> tuple[str, np.ndarray, Any]:
-        """Their name, the places of the animals that have one, and each one's."""
-        import pandas as pd
-
-        if by is None:
-            for part, places in zip(merit.parts, merit.places, strict=True):
-                if part.relatives and (pedigree := part.relatives.pedigree):
-                    return "generation", np.arange(len(places)), pedigree.generation[places]
-            raise InputError("Without a pedigree there are no generations. Give the cohorts in by.")
-        if isinstance(by, str) and merit.column in self.table.columns:
-            known_names("by", [by := columns.clean_name(by)], self.table.columns)
-            by = columns.tidy(self.table[by]).set_axis(self.table[merit.column])
-        elif not hasattr(by, "items") or hasattr(by, "columns"):
-            raise InputError("by must be a Series or a dict of cohorts by id.")
-        by = pd.Series(by).dropna()
-        if columns.is_by_line(by.index) or (by.index.name is None and _counts_from_0(by.index)):
-            raise InputError('by is labelled by row. Label it by id, as set_index("id") does.')
-        keys = pd.Index(ids.keys("the model", ids.labels("by", merit.ids)))
-        places = keys.get_indexer(pd.Index(map(ids.key, ids.labels("by", by.index))))
-        pairs = pd.DataFrame({"animal": places, "cohort": by.array})[places >= 0].drop_duplicates()
-        if pairs.empty:
-            raise InputError(f"by has none of the model's ids, which are {listing(merit.ids, 4)}.")
-        if len(twice := pairs["animal"][pairs["animal"].duplicated()].unique()):
-            raise InputError(
-                f"{listing(merit.ids[twice], 4)} would be in several cohorts. Give each animal's "
-                "own, such as its year of birth."
-            )
-        return str(by.name or "cohort"), pairs["animal"].to_numpy(), pairs["cohort"]
-
-
-def _counts_from_0(index: Any) -> bool:
-    return type(index).__name__ == "RangeIndex" and index.start == 0
 
 
 def _picking(animals: np.ndarray, merit: Merit) -> Any:

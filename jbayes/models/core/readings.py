@@ -18,6 +18,8 @@ from jbayes.results.draws import Draws
 # By quantity, a sparse matrix on its entries. The function is the sum of those products.
 Linear = Mapping[str, Any]
 _COLUMNS = ("mean", "sd", *QUANTILES, "mcse")
+# Up to this many rows, one solution of the equations for each is cheaper than one for each draw.
+_LARGEST_COVARIANCE = 6000
 
 
 def summarised(posterior: Any, forms: Sequence[Linear]) -> dict[str, np.ndarray]:
@@ -60,9 +62,19 @@ def of_draws(fit: Any, drawn: np.ndarray) -> dict[str, np.ndarray]:
 
 def simulated(exact: Blup, form: Linear, count: int, generator: Any) -> Iterator[np.ndarray]:
     """Independent draws as (row, draw), a few at a time."""
-    for piece in pieces(count, sum(matrix.shape[1] for matrix in form.values())):
-        drawn = exact.draw(generator, len(range(count)[piece]))
-        yield _applied(form, {name: np.moveaxis(drawn[name], 0, -1) for name in form})
+    from scipy.linalg.lapack import dpstrf
+
+    if (rows := next(iter(form.values())).shape[0]) > _LARGEST_COVARIANCE:
+        for piece in pieces(count, sum(matrix.shape[1] for matrix in form.values())):
+            drawn = exact.draw(generator, len(range(count)[piece]))
+            yield _applied(form, {name: np.moveaxis(drawn[name], 0, -1) for name in form})
+        return
+    mean, covariance = exact.joint(form)
+    # Pivoting allows for a singular covariance, as of clones.
+    root, order, rank, _ = dpstrf(covariance, lower=1)
+    root = np.tril(root)[np.argsort(order), :rank]
+    for piece in pieces(count, rows):
+        yield mean[:, None] + root @ generator.standard_normal((rank, len(range(count)[piece])))
 
 
 def _applied(form: Linear, values: Mapping[str, np.ndarray]) -> Any:

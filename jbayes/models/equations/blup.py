@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,11 +79,13 @@ class Blup(Exact):
 
     def combination(self, weights: Mapping[str, Any]) -> NormalEffects:
         """The law of the sum over some parameters of a sparse matrix times their entries."""
-        matrix, offset = 0, 0.0
-        for name, own in weights.items():
-            matrix += own @ self._maps[name][0]
-            offset += own @ np.broadcast_to(self._maps[name][1], own.shape[1])
-        return self._law(matrix, offset, 0.0)
+        return self._law(*self._combined(weights), 0.0)
+
+    def joint(self, weights: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the covariance matrix of a `combination`."""
+        matrix, offset = self._combined(weights)
+        solved = (self._turned(found) for _, found in self._solved(matrix))
+        return self._mean(matrix, offset), np.hstack([matrix @ found for found in solved])
 
     def predictive(self, new: Any) -> NormalEffects:
         return self.response(self.model.data if new is None else self.model.data_for(new))
@@ -180,13 +182,25 @@ class Blup(Exact):
         identity = sparse.eye_array(self._equations.size, format="csr")
         return sparse.csr_array(matrix) @ identity[self._parts[part]]
 
+    def _combined(self, weights: Mapping[str, Any]) -> tuple[Any, Any]:
+        matrix, offset = 0, 0.0
+        for name, own in weights.items():
+            matrix += own @ self._maps[name][0]
+            offset += own @ np.broadcast_to(self._maps[name][1], own.shape[1])
+        return matrix, offset
+
     def _law(self, matrix: Any, offset: Any, own: Any) -> NormalEffects:
-        variances = []
+        variances = [(columns * found).sum(0) for columns, found in self._solved(matrix)]
+        return NormalEffects(self._mean(matrix, offset), np.sqrt(own + np.concatenate(variances)))
+
+    def _mean(self, matrix: Any, offset: Any) -> np.ndarray:
+        return offset + matrix @ self._turned(self._solution.copy())
+
+    def _solved(self, matrix: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Some rows at a time, as columns on the unknowns, and the equations' solutions for them."""
         for start in range(0, matrix.shape[0], _SOLVES_AT_ONCE):
             columns = self._turned(matrix[start : start + _SOLVES_AT_ONCE].toarray().T, back=True)
-            variances.append((columns * self._factor.solve(columns)).sum(0))
-        mean = offset + matrix @ self._turned(self._solution.copy())
-        return NormalEffects(mean, np.sqrt(own + np.concatenate(variances)))
+            yield columns, self._factor.solve(columns)
 
     def _transposed(self, matrix: Any, weights: np.ndarray) -> np.ndarray:
         return self._turned(matrix.T @ weights.T, back=True)
