@@ -9,9 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jbayes.engine.adapting.funnels import find_layers
+from jbayes.engine.adapting.correlations import DecorrelatedDensity, correlated_sets
+from jbayes.engine.adapting.funnels import find_effects, find_layers
 from jbayes.engine.adapting.necks import with_necks
 from jbayes.engine.adapting.probing import Probe
+from jbayes.engine.adapting.scales import Group, Part
 from jbayes.engine.executing.chains import Chains
 from jbayes.engine.starting.density import Density
 from jbayes.model.data import cast
@@ -19,8 +21,9 @@ from jbayes.numerics.records import Tree
 from jbayes.samplers.hmc import HMC, HMCState
 from jbayes.samplers.jumps import Jumps
 from jbayes.samplers.protocol import Modes, Sampler
+from jbayes.samplers.straightening.correlated import Correlated
 from jbayes.samplers.straightening.funnel import Wiring
-from jbayes.samplers.straightening.sampler import FITTED_POINTS, Plan, Straightened
+from jbayes.samplers.straightening.sampler import FITTED_POINTS, Plan, Straightened, StraightenedState
 
 # States of each chain that are looked at, at the least, and the iterations between them.
 _STATES, _SPACING = 2, 2
@@ -28,6 +31,12 @@ _STATES, _SPACING = 2, 2
 
 def can_aid(chains: Chains) -> bool:
     return type(chains.programs.job.kernel.sampler) is HMC
+
+
+def can_climb(chains: Chains) -> bool:
+    """Whether the host can follow the gradient in the chains' own coordinates."""
+    aid = chains.programs.aid
+    return can_aid(chains) and (aid is None or (isinstance(aid, Straightened) and not aid.plan.correlated))
 
 
 def with_jumps(chains: Chains, modes: Modes) -> Chains:
@@ -40,35 +49,65 @@ def straighten(chains: Chains, row: int, iteration: int) -> Chains | None:
     programs, count = chains.programs, min(chains.layout.chains, FITTED_POINTS // _STATES)
     target, turns = programs.kernel.target, FITTED_POINTS // count
     states = chains.states_ahead(np.arange(chains.layout.batch), count, turns, iteration, _SPACING)
-    density = Density(chains, target, wants_gradient=True)
+    density: Any = Density(chains, target, wants_gradient=True)
 
     def every_row(tree: Tree) -> Tree:
         return jax.tree.map(lambda one: one.repeat(chains.layout.batch, axis=0), tree)
 
     def evaluate(points: np.ndarray) -> Any:
-        return jax.tree.map(lambda found: found[row], density(every_row(points[None])))
+        values, gradients = density(every_row(points[None]))
+        return values[row], gradients[row]
+
+    def examined() -> tuple[Probe, list[Part], list[Group]]:
+        probe = Probe.around(evaluate, x[row], gradient[row], count, programs.job.dtype)
+        return probe, *find_effects(probe, target.space)
 
     x = states.position.astype(float)
     gradient = density(x.mT)[1].mT if programs.aid else states.gradient.astype(float)
     if not np.isfinite(x[row] + gradient[row]).all():
         return None
-    probe = Probe.around(evaluate, x[row], gradient[row], count, programs.job.dtype)
-    if not (layers := tuple(find_layers(probe, target.space, x[[row]], gradient[[row]]))):
-        return None
-    if (
-        isinstance(programs.aid, Straightened)
-        and 2 * Plan.of(layers).moved < programs.aid.plan.moved
-    ):
+    probe, parts, groups = examined()
+    found = correlated_sets(probe, parts, groups)
+    sets, scales = tuple(Correlated.around(kinds, x) for kinds in found), set[int]()
+    if sets and (standard := _decorrelated(chains, sets, x)):
+        density, x, gradient = standard
+        scales = {int(part.entries[0]) for own in found.values() for part in own}
+        probe, parts, groups = examined()
+    else:
+        sets = ()
+    layers = tuple(find_layers(probe, target.space, parts, groups, x[[row]], gradient[[row]], scales))
+    moved = Plan.of(layers, sets).moved
+    if not moved or (isinstance(programs.aid, Straightened) and 2 * moved < programs.aid.plan.moved):
         return None
     # The other data sets have the same funnels, with coefficients of their own.
     layers, anchors = with_necks(
         every_row(layers), x, gradient, lambda at: density(at.mT)[1].mT, probe.rounding
     )
-    aid = Straightened(programs.job.kernel.sampler, Plan.of(layers))
-    state, tuning = aid.adaptation().taken_over(_plain_state(chains), layers, anchors, x, gradient)
+    aid = Straightened(programs.job.kernel.sampler, Plan.of(layers, sets))
+    start = plain = _plain_state(chains)
+    if sets:
+        z = density.standardised(plain.position.mT)
+        log_density, slope = density(z)
+        start = plain._replace(position=z.mT, log_density=log_density, gradient=slope.mT)
+    inner, tuning = aid.adaptation().taken_over(start, layers, anchors, x, gradient)
+    state = StraightenedState(plain.position, plain.log_density, (inner,))
     aided = chains.with_programs(programs.with_aid(aid))
-    aided.start_from(cast(state, programs.job.dtype), tuning)
+    aided.start_from(cast(state, programs.job.dtype), tuning._replace(correlated=sets))
     return aided
+
+
+def _decorrelated(
+    chains: Chains, sets: tuple[Correlated, ...], x: np.ndarray
+) -> tuple[DecorrelatedDensity, np.ndarray, np.ndarray] | None:
+    """The new law, and the points and their gradients under it; None if it cannot be had."""
+    try:
+        density = DecorrelatedDensity(chains, sets)
+    except (ValueError, TypeError, NotImplementedError):
+        # The density has no second derivative that JAX can take.
+        return None
+    z = density.standardised(x.mT)
+    gradient = density(z)[1]
+    return (density, z.mT, gradient.mT) if np.isfinite(z + gradient).all() else None
 
 
 def to_facts(aid: Sampler | None) -> dict[str, Any] | None:
@@ -87,9 +126,8 @@ def from_facts(facts: dict[str, Any] | None, inner: Any) -> Sampler | None:
     if "modes" in facts:
         return Jumps(inner, facts["modes"])
     wirings = (Wiring(**{k: frozen(v) for k, v in own.items()}) for own in facts["funnels"])
-    return Straightened(
-        inner, Plan(frozen(facts["heavy_tailed"]), frozen(facts["scales"]), tuple(wirings))
-    )
+    entries = {name: frozen(own) for name, own in facts.items() if name != "funnels"}
+    return Straightened(inner, Plan(funnels=tuple(wirings), **entries))
 
 
 def _plain_state(chains: Chains) -> HMCState:

@@ -123,8 +123,7 @@ class Findings:
 
     def _straightened(self, aid: Straightened) -> list[str]:
         owners = self.space.owners()
-        effects = [entry for wiring in aid.plan.funnels for entry in wiring.effects]
-        found = {"a funnel": effects, "heavy tails": list(aid.plan.heavy_tailed)}
+        found = {"a funnel": list(aid.plan.effects), "heavy tails": list(aid.plan.heavy_tailed)}
         parts = [
             f"{kind} in {listing(dict.fromkeys(owners[at]))}" for kind, at in found.items() if at
         ]

@@ -65,6 +65,14 @@ class Target(Record):
     def value_and_grad(self, theta: Array) -> tuple[Array, Array]:
         return _evaluate(self, theta, True)
 
+    def over_chains(self, one: Callable[[Array, Values], Tree], theta: Array) -> Tree:
+        """`one(theta, given)` for each chain, in lanes if those are in use."""
+        if self.in_lanes and theta.shape[-1] > 1:
+            # Lanes read JAX's internals. A fault of the density itself is raised again below.
+            with contextlib.suppress(Exception):
+                return map_lanes(one, theta, self.given)
+        return each_chain(one, theta, self.given)
+
     def constrain(self, theta: Array) -> dict[str, Array]:
         return each_chain(lambda t, g: self.space.constrain(t, self.data, g)[0], theta, self.given)
 
@@ -84,8 +92,4 @@ class Target(Record):
 @functools.partial(jax.jit, static_argnums=2)
 def _evaluate(target: Target, theta: Array, with_gradient: bool) -> Tree:
     one = jax.value_and_grad(target.one_log_density) if with_gradient else target.one_log_density
-    if target.in_lanes and theta.shape[-1] > 1:
-        # Lanes read JAX's internals. A fault of the density itself is raised again below.
-        with contextlib.suppress(Exception):
-            return map_lanes(one, theta, target.given)
-    return each_chain(one, theta, target.given)
+    return target.over_chains(one, theta)

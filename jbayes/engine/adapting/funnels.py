@@ -1,5 +1,7 @@
 """Finding the funnels and heavy tails of a density, and fitting the layers that straighten them."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from jbayes.engine.adapting.probing import Probe
@@ -10,9 +12,7 @@ from jbayes.numerics.entries import entries_of
 from jbayes.samplers.straightening import funnel_fit
 from jbayes.samplers.straightening.heavy_tails import HeavyTails
 from jbayes.samplers.straightening.margins import Margins
-from jbayes.samplers.straightening.sampler import (
-    Layer,
-)
+from jbayes.samplers.straightening.sampler import Layer
 
 # A funnel is worth straightening if log curvature has this sd, or if it adds this share to the
 # variance of the log density. Then a trajectory can cross only part of the scale's range.
@@ -24,19 +24,33 @@ _FEW = 16
 _FAR, _HEAVY_POWER = 30, 4.0
 
 
-def find_layers(probe: Probe, space: Space, x: np.ndarray, gradient: np.ndarray) -> list[Layer]:
-    """Layers fitted to one data set's points, (1, size, point), or none if they would not help."""
-    sides = space.bounded_sides()
+def find_effects(probe: Probe, space: Space) -> tuple[list[Part], list[Group]]:
+    """The parts of the flat vector, and the groups of effects if any has a strong funnel."""
     # Among few effects, a step of their mean would drown their own curvature.
     apart = (
         list(space.slices().values())
         if len(found := probe.parts(space)) == space.size <= _FEW
         else [slice(None)]
     )
-    parts = [probed(probe, entries, sides, apart) for entries in found]
+    parts = [probed(probe, entries, space.bounded_sides(), apart) for entries in found]
     groups = effect_groups(probe, parts, space)
-    if not any(_is_strong(group, space.size) for group in groups):
-        groups = []
+    return parts, groups if any(_is_strong(group, space.size) for group in groups) else []
+
+
+def find_layers(
+    probe: Probe,
+    space: Space,
+    parts: list[Part],
+    groups: list[Group],
+    x: np.ndarray,
+    gradient: np.ndarray,
+    known_scales: Collection[int] = (),
+) -> list[Layer]:
+    """Layers fitted to one data set's points, (1, size, point), or none if they would not help.
+
+    `known_scales` are those of effects that are straight already.
+    """
+    sides = space.bounded_sides()
     layers: list[Layer] = []
     moved, passed_on = np.zeros(space.size, bool), list[tuple[np.ndarray, list[Part]]]()
     for group in groups:
@@ -57,8 +71,12 @@ def find_layers(probe: Probe, space: Space, x: np.ndarray, gradient: np.ndarray)
         ):
             layers, x, gradient = [funnel, *layers], z, pulled
     singles = [part for part in parts if part.parents is None and not moved[part.entries[0]]]
-    scales = [part for part in singles if any(part in group.scales for group in groups)]
-    if scales and layers:
+    scales = [
+        part
+        for part in singles
+        if part.entries[0] in known_scales or any(part in group.scales for group in groups)
+    ]
+    if scales and (layers or known_scales):
         layers.insert(0, Margins.plain(tuple(sorted(int(p.entries[0]) for p in scales)), 1))
     others = [
         part.entries for part in parts if part not in scales and not moved[part.entries].any()

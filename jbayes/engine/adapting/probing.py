@@ -98,6 +98,15 @@ class Probe:
         push = gradients[:, :, 0] - gradients[:, :, 1]
         return bool(((push[:, 0] * push[:, 1] < 0).mean(1) > 0.7).any())
 
+    def couples(self, scale: np.ndarray, one: np.ndarray, other: np.ndarray) -> bool:
+        """Whether shifting `scale` changes the curvature between two blocks, group by group."""
+        points = np.tile(self.points[: PROBES // 4], (2, 2, 1, 1))
+        points[..., scale] += np.array([0.25, -0.25])[:, None, None, None]
+        points[:, 1][..., other] += self.steps[: PROBES // 4, other]
+        gradients = self._gradient(points.reshape(PROBES, -1)).reshape(points.shape)[..., one]
+        up, down = gradients[:, 1] - gradients[:, 0]
+        return bool(np.median(abs(up - down) / abs(up + down)) > 0.01)
+
     def sole_parents(self, block: np.ndarray) -> np.ndarray:
         """For every entry, the one entry of `block` that its gradient depends on, or −1."""
         places = np.arange(len(block))

@@ -14,7 +14,6 @@ from jbayes.engine.settings import Settings
 from jbayes.engine.starting.density import LARGEST_CLIMB
 from jbayes.engine.storing.recorder import Recorder
 from jbayes.numerics.arrays import Workspace
-from jbayes.samplers.jumps import Jumps
 from jbayes.samplers.protocol import Window
 
 
@@ -90,8 +89,7 @@ def _learn(chains: Chains, recorder: Recorder, state: RunState, findings: Findin
     chains.set_states(states)
     chains.set_tuning(tuning)
     findings.restarts[rows] += np.asarray(restarts)[: len(rows)]
-    climbs = aids.can_aid(chains) and not isinstance(chains.programs.aid, Jumps)
-    if climbs and schedule.laggards_may_climb(state):
+    if aids.can_climb(chains) and schedule.laggards_may_climb(state):
         behind = np.zeros((chains.layout.batch, chains.layout.chains), bool)
         behind[rows] = np.asarray(lagging)[: len(rows)]
         if behind.any():

@@ -29,6 +29,7 @@ from jbayes.samplers.protocol import (
     Window,
 )
 from jbayes.samplers.straightening import funnel_fit
+from jbayes.samplers.straightening.correlated import Correlated, Decorrelated
 from jbayes.samplers.straightening.funnel import Funnel, Wiring
 from jbayes.samplers.straightening.heavy_tails import HeavyTails
 from jbayes.samplers.straightening.margins import Margins
@@ -49,16 +50,24 @@ class Plan:
     heavy_tailed: Entries
     scales: Entries
     funnels: tuple[Wiring, ...]
+    # The `kinds` of each set of correlated effects. They come last, after all layers.
+    correlated: tuple[tuple[Entries, ...], ...] = ()
 
     @staticmethod
-    def of(layers: Layers) -> "Plan":
+    def of(layers: Layers, correlated: Sequence[Correlated] = ()) -> "Plan":
         entries = {type(x): x.entries for x in layers if not isinstance(x, Funnel)}
         funnels = tuple(layer.wiring for layer in layers if isinstance(layer, Funnel))
-        return Plan(entries.get(HeavyTails, ()), entries.get(Margins, ()), funnels)
+        kinds = tuple(own.kinds for own in correlated)
+        return Plan(entries.get(HeavyTails, ()), entries.get(Margins, ()), funnels, kinds)
+
+    @property
+    def effects(self) -> Entries:
+        blocks = [*(wiring.effects for wiring in self.funnels), *sum(self.correlated, ())]
+        return sum(blocks, ())
 
     @property
     def moved(self) -> int:
-        return len(self.heavy_tailed) + sum(len(wiring.effects) for wiring in self.funnels)
+        return len(self.heavy_tailed) + len(self.effects)
 
     def blank(self, datasets: int) -> Layers:
         tails = [HeavyTails.plain(self.heavy_tailed, datasets)] * bool(self.heavy_tailed)
@@ -78,6 +87,7 @@ class StraightenedTuning(NamedTuple):
     # Points far down and up each funnel and their gradients, as (2, size, point). Every fit includes them.
     anchors: Array
     inner: Tree
+    correlated: tuple[Correlated, ...] = ()
 
 
 class _Straight(Record):
@@ -104,9 +114,13 @@ class Straightened(Combinator):
     def step(
         self, key: Array, state: StraightenedState, target: Target, tuning: Any, clock: Clock
     ) -> tuple[StraightenedState, Info]:
-        straight: Any = _Straight(target, tuning.layers)
+        base: Any = Decorrelated.of(target, tuning.correlated) if tuning.correlated else target
+        straight: Any = _Straight(base, tuning.layers)
         inner, info = self.inner.step(key, state.inner[0], straight, tuning.inner, clock)
         theta, log_jacobian, _ = forward(tuning.layers, inner.position)
+        if tuning.correlated:
+            theta, more = base.placed(theta)
+            log_jacobian += more
         # Rounding must not pass for a move.
         stayed = inner.log_density == state.inner[0].log_density
         theta = jnp.where(stayed, state.position, theta)
@@ -128,7 +142,9 @@ class Straightening(Adaptation):
     def initial(self, guess: Guess) -> StraightenedTuning:
         datasets, size = guess.mean.shape
         anchors = np.zeros((datasets, 2, size, ANCHORS))
-        return StraightenedTuning(self.plan.blank(datasets), anchors, self.inner.initial(guess))
+        layers, own = self.plan.blank(datasets), self.inner.initial(guess)
+        sets = (Correlated.around(kinds, anchors[:, 0]) for kinds in self.plan.correlated)
+        return StraightenedTuning(layers, anchors, own, tuple(sets))
 
     def taken_over(
         self,
@@ -137,8 +153,8 @@ class Straightening(Adaptation):
         anchors: np.ndarray,
         x: np.ndarray,
         gradient: np.ndarray,
-    ) -> tuple[StraightenedState, StraightenedTuning]:
-        """From plain HMC's state, with layers that were fitted to the points `x`."""
+    ) -> tuple[HMCState, StraightenedTuning]:
+        """The state of z from plain HMC's, with layers that were fitted to the points `x`."""
         z, _, gradient = straightened(layers, x, gradient)
         mean = z.mean(-1)
         centred = z - mean[..., None], gradient - gradient.mean(-1, keepdims=True)
@@ -149,8 +165,7 @@ class Straightening(Adaptation):
         inner = _state_under(
             tuning.layers, state, state.position, state.log_density, state.gradient
         )
-        inner = inner._replace(own_step=step_size.neutral(state.log_density))
-        return StraightenedState(state.position, state.log_density, (inner,)), tuning
+        return inner._replace(own_step=step_size.neutral(state.log_density)), tuning
 
     def observe(self, state: StraightenedState) -> Tree:
         return self.inner.observe(state.inner[0])
@@ -159,7 +174,8 @@ class Straightening(Adaptation):
         self, state: StraightenedState, tuning: StraightenedTuning, window: Window
     ) -> tuple[StraightenedState, StraightenedTuning]:
         old, inner = cast(tuning.layers, np.float64), state.inner[0]
-        layers = old if window.stage == "settle" else _after_window(old, tuning.anchors, window)
+        refits = old and window.stage != "settle"
+        layers = _after_window(old, tuning.anchors, window) if refits else old
         if layers is not old:
             seen = _fewer_records(window.observed)
             points = (x.transpose(0, 2, 1, 3) for x in (seen.position, seen.gradient))
@@ -169,9 +185,10 @@ class Straightening(Adaptation):
             z, gradient = (x.reshape(shape).transpose(0, 2, 1, 3) for x in (z, gradient))
             window = window.replace(observed=seen._replace(position=z, gradient=gradient))
             theta, gradient = pushed_forward(old, inner.position, inner.gradient)
-            inner = _state_under(layers, inner, theta, state.log_density, gradient)
+            log_density = inner.log_density - forward(old, inner.position)[1]
+            inner = _state_under(layers, inner, theta, log_density, gradient)
         inner, own = self.inner.update(inner, tuning.inner, window)
-        return state._replace(inner=(inner,)), StraightenedTuning(layers, tuning.anchors, own)
+        return state._replace(inner=(inner,)), tuning._replace(layers=layers, inner=own)
 
     def scale_step_size(self, tuning: StraightenedTuning, factor: Array) -> StraightenedTuning:
         return tuning._replace(inner=self.inner.scale_step_size(tuning.inner, factor))
