@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from benchmarks import funnel_tails, funnels, hard_cases, held_out
-from conftest import by_default, ignoring_convergence, needs_reference
+from conftest import by_default, errors_of_moments, ignoring_convergence, needs_reference
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import fft, stats
@@ -14,6 +14,7 @@ import jbayes as jb
 from jbayes.numerics.cosines import Cosines
 from jbayes.numerics.metric import Dense
 from jbayes.samplers.straightening import funnel_fit, sampler
+from jbayes.samplers.straightening.correlated import Correlated, Decorrelated
 from jbayes.samplers.straightening.funnel import Funnel, Wiring
 from jbayes.samplers.straightening.sampler import Plan, Straightened, StraightenedTuning
 
@@ -72,7 +73,8 @@ def test_layers_agree_with_autodiff_and_undo_themselves(seed):
     for found, wanted in zip(back, (z, log_jacobian, pulled), strict=True):
         np.testing.assert_allclose(found.squeeze(), wanted, atol=1e-6)
     there = sampler.pushed_forward(layers, z[None, :, None], pulled[None, :, None])
-    np.testing.assert_allclose(np.squeeze(there), [theta, gradient], atol=1e-8)
+    for found, wanted in zip(there, (theta, log_jacobian, gradient), strict=True):
+        np.testing.assert_allclose(found.squeeze(), wanted, atol=1e-8)
 
 
 @pytest.mark.parametrize("size", [7, 8])
@@ -142,6 +144,60 @@ def test_straightened_hmc_is_invariant_only_with_the_jacobian(monkeypatch):
     assert stays_in_the_funnel()
     monkeypatch.setattr("jbayes.samplers.straightening.funnel._log_product", lambda sd: 0 * sd[0])
     assert not stays_in_the_funnel()
+
+
+def correlated_pairs():
+    """Its log sds and atanh ρ are standard normal, and it has no data, so it can be drawn exactly."""
+
+    def log_density(p, _):
+        white, rho = p["x"] * jnp.exp(-p["log_sd"]), jnp.tanh(p["r"])
+        rest = (white[:, 1] - rho * white[:, 0]) ** 2 / (1 - rho**2) + jnp.log1p(-(rho**2))
+        squares = (white[:, 0] ** 2 + rest).sum() + (p["log_sd"] ** 2).sum() + p["r"] ** 2
+        return -squares / 2 - 6 * p["log_sd"].sum()
+
+    return jb.Model(log_density, {"log_sd": jb.real(2), "r": jb.real(), "x": jb.real(6, 2)})
+
+
+def test_correlated_effects_are_standardised_exactly_and_need_their_jacobian(monkeypatch):
+    rng, target = np.random.default_rng(2), correlated_pairs().target()
+    h, (first, other) = rng.normal(size=(3, 4000)), rng.normal(size=(2, 6, 4000))
+    second = np.tanh(h[2]) * first + other / np.cosh(h[2])
+    theta = np.vstack([h, (np.stack([first, second], 1) * np.exp(h[:2])).reshape(12, -1)])
+    # Two sets of three groups, around a centre that is far from the effects.
+    kinds = ((3, 5, 7), (4, 6, 8)), ((9, 11, 13), (10, 12, 14))
+    sets = tuple(Correlated(own, *rng.uniform(0.5, 2, (2, 2, 3))) for own in kinds)
+    aid = Straightened(jb.HMC(), Plan((), (), (), kinds))
+    tuning = StraightenedTuning((), (), jb.HMC().initial_tuning(target), sets)
+
+    def moved(theta):
+        law = Decorrelated.of(target, sets)
+        inner = jb.HMC().init(None, law.standardised(theta), law)
+        state = aid.state_around(inner)._replace(position=theta)
+        keys = jax.random.split(jax.random.key(0), 3)
+        step = lambda state, key: (aid.step(key, state, target, tuning, jb.Clock())[0], None)  # noqa: E731
+        return inner, jax.lax.scan(step, state, keys)[0].position
+
+    def is_invariant(end):
+        standard = *end[:3], end[3] / np.exp(end[0])
+        return min(stats.kstest(draws, stats.norm.cdf).pvalue for draws in standard) > 1e-3
+
+    start, end = jax.jit(moved)(theta)
+    assert np.median(abs(start.gradient + start.position)) < 1e-4
+    assert (end[0] != h[0]).mean() > 0.95 and is_invariant(end)
+    monkeypatch.setattr("jbayes.samplers.straightening.correlated._log_jacobian", lambda law: 0.0)
+    # Another number of chains makes JAX trace the density again.
+    assert not is_invariant(jax.jit(moved)(theta[:, 1:])[1])
+
+
+@pytest.mark.slow
+def test_correlated_effects_are_found_and_their_run_is_extended(tmp_path):
+    model = correlated_pairs()
+    fit = jb.sample(model, seed=1)
+    assert fit.evaluations < 20 * fit.raw_verdict.ess
+    assert abs(errors_of_moments(fit, "r", 0, 1)).max() < 4
+    fit.save(tmp_path / "fit.nc")
+    longer = jb.load(tmp_path / "fit.nc", model).extend(20)
+    assert np.array_equal(longer.draws["x"], fit.extend(20).draws["x"])
 
 
 def tails_are_right(model, reference, seeds):

@@ -23,7 +23,12 @@ from jbayes.samplers.jumps import Jumps
 from jbayes.samplers.protocol import Modes, Sampler
 from jbayes.samplers.straightening.correlated import Correlated
 from jbayes.samplers.straightening.funnel import Wiring
-from jbayes.samplers.straightening.sampler import FITTED_POINTS, Plan, Straightened, StraightenedState
+from jbayes.samplers.straightening.sampler import (
+    FITTED_POINTS,
+    Plan,
+    Straightened,
+    StraightenedState,
+)
 
 # States of each chain that are looked at, at the least, and the iterations between them.
 _STATES, _SPACING = 2, 2
@@ -36,7 +41,9 @@ def can_aid(chains: Chains) -> bool:
 def can_climb(chains: Chains) -> bool:
     """Whether the host can follow the gradient in the chains' own coordinates."""
     aid = chains.programs.aid
-    return can_aid(chains) and (aid is None or (isinstance(aid, Straightened) and not aid.plan.correlated))
+    return can_aid(chains) and (
+        aid is None or (isinstance(aid, Straightened) and not aid.plan.correlated)
+    )
 
 
 def with_jumps(chains: Chains, modes: Modes) -> Chains:
@@ -75,9 +82,13 @@ def straighten(chains: Chains, row: int, iteration: int) -> Chains | None:
         probe, parts, groups = examined()
     else:
         sets = ()
-    layers = tuple(find_layers(probe, target.space, parts, groups, x[[row]], gradient[[row]], scales))
+    layers = tuple(
+        find_layers(probe, target.space, parts, groups, x[[row]], gradient[[row]], scales)
+    )
     moved = Plan.of(layers, sets).moved
-    if not moved or (isinstance(programs.aid, Straightened) and 2 * moved < programs.aid.plan.moved):
+    if not moved or (
+        isinstance(programs.aid, Straightened) and 2 * moved < programs.aid.plan.moved
+    ):
         return None
     # The other data sets have the same funnels, with coefficients of their own.
     layers, anchors = with_necks(

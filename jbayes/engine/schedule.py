@@ -51,10 +51,11 @@ def laggards_may_climb(state: RunState) -> bool:
 
 
 def learns_again(state: RunState, settings: Settings, stranded: float) -> bool:
-    """A stranded chain needs its own step size for longer, not shorter steps for all."""
+    """A chain that shorter steps for all have not freed needs its own step size for longer."""
     affordable = state.evaluations < limits.WARMUP_BUDGET_SHARE * settings.most_evaluations
     allowed = settings.warmup is None and state.returns_to_warmup < limits.MOST_RETURNS_TO_WARMUP
-    return stranded > limits.RECHECK_SHARE and allowed and affordable
+    tried = state.step_size_cuts >= limits.CUTS_BEFORE_LEARNING_AGAIN
+    return stranded > limits.RECHECK_SHARE and tried and allowed and affordable
 
 
 def after_window(state: RunState, settings: Settings, evidence: WindowEvidence) -> Branches:
@@ -64,7 +65,7 @@ def after_window(state: RunState, settings: Settings, evidence: WindowEvidence) 
     )
     if state.stage == "check":
         if learns_again(state, settings, evidence.stranded):
-            state = replace(state, returns_to_warmup=state.returns_to_warmup + 1)
+            state = replace(state, returns_to_warmup=state.returns_to_warmup + 1, step_size_cuts=0)
             length = _window_length(state.first_window, state.windows)
             return {_enter(state, "learn", length): everyone}
         again = settings.warmup is None and evidence.diverged.mean() > limits.RECHECK_SHARE

@@ -51,6 +51,8 @@ CHECK_TRANSITIONS = 1024
 UNSTABLE_SHARE = 0.01
 # Five cuts make the step size a quarter; a posterior that needs more has a funnel.
 STEP_SIZE_CUT, MOST_STEP_SIZE_CUTS = 0.75, 5
+# Two cuts nearly halve it, which frees a chain that is only in a sharp part of the posterior.
+CUTS_BEFORE_LEARNING_AGAIN = 2
 # Among many data sets, the check is repeated only if this share of them failed it.
 RECHECK_SHARE = 0.25
 # Fewer chains than this reach no useful ESS unless each is long enough to be judged alone.

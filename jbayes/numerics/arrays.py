@@ -18,7 +18,11 @@ from jbayes.numerics.records import Array, Tree
 
 def namespace(*arrays: Array) -> Any:
     """`jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+    for array in arrays:
+        # The first test is a tenth of the second's cost, and tuning asks thousands of times.
+        if type(array) is not np.ndarray and isinstance(array, jax.Array):
+            return jnp
+    return np
 
 
 def with_rows(array: Array, rows: Array, values: Array) -> Array:

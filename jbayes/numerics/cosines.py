@@ -23,7 +23,8 @@ class Cosines(Record):
     def color(self, weights: Array) -> Array:
         if isinstance(weights, np.ndarray):
             return fft.idct(weights, axis=-2, norm="ortho")
-        rows, size = weights.mT, weights.shape[-2]
+        # Fused with the transpose, whatever made the weights would not be vectorised.
+        rows, size = jax.lax.optimization_barrier(weights).mT, weights.shape[-2]
         later = jnp.concatenate([0 * rows[..., :1], rows[..., : (size - 1) // 2 : -1]], -1)
         waves = jax.lax.complex(rows[..., : size // 2 + 1], -later)
         rows = jnp.fft.irfft(waves * (1 / _twiddles(size)).astype(waves.dtype), size)

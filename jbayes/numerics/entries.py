@@ -42,6 +42,8 @@ def with_entries(array: Array, entries: Entries, values: Array) -> Array:
 
 def added_at(array: Array, entries: Entries, values: Array) -> Array:
     """A copy with `values` added to some rows, which may repeat."""
+    if not entries:
+        return array
     if len(set(entries)) == len(entries):
         return with_entries(array, entries, entries_of(array, entries) + values)
     place: Any = ..., np.array(entries), slice(None)

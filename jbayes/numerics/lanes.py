@@ -23,7 +23,7 @@ from jax import lax
 
 from jbayes.numerics import compat, elementary, small_matrices
 from jbayes.numerics.exactness import before_jumps
-from jbayes.numerics.products import product, transposed_product
+from jbayes.numerics.products import column_sums, product, transposed_product
 from jbayes.numerics.records import Array, Tree
 
 _ELEMENTWISE = frozenset(
@@ -35,8 +35,6 @@ _ROUNDED_DIFFERENTLY = ("cholesky", "dot_general", "triangular_solve")
 _OWN_VERSIONS = {"log": elementary.log, "log1p": elementary.log1p}
 # Sums this short are written out, and so fuse with what they add up.
 _UNROLLED_SUM = 12
-# XLA shares a sum this large among threads, which are all busy; it does not share a product.
-_SHARED_SUM = 2**14
 _SCAN_UNROLL = 8
 # Shorter sums gain nothing from regrouping: they fuse into one loop as they are.
 _REGROUPED_SUM = 24
@@ -190,8 +188,8 @@ def sum_over(x: Array, axes: Sequence[int] = (0,)) -> Array:
             x = functools.reduce(
                 lax.add, [lax.index_in_dim(x, i, axis, False) for i in range(x.shape[axis])]
             )
-        elif x.ndim == 2 and x.size >= _SHARED_SUM and x.dtype.kind == "f" and axis == 0:
-            x = product(jnp.ones((1, len(x)), x.dtype), x)[0]
+        elif x.ndim == 2 and x.dtype.kind == "f" and axis == 0:
+            x = column_sums(x)
         else:
             x = x.sum(axis, x.dtype)
     return x

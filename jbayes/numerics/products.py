@@ -10,6 +10,15 @@ from jbayes.numerics.records import Array
 _SMALL = 32 * 32
 # A product with a matrix this small is written out, and so fuses with what is around it.
 _WRITTEN_OUT = 4
+# XLA shares a sum this large among threads, which are all busy; it does not share a product.
+_SHARED_SUM = 2**13
+
+
+def column_sums(x: Array) -> Array:
+    """x.sum(-2), in NumPy or JAX."""
+    if isinstance(x, np.ndarray) or x.size < _SHARED_SUM:
+        return x.sum(-2)
+    return product(jnp.ones((1, x.shape[-2]), x.dtype), x)[..., 0, :]
 
 
 def product(left: Array, right: Array) -> Array:
@@ -26,10 +35,12 @@ def product(left: Array, right: Array) -> Array:
 def transposed_product(matrix: Array, columns: Array) -> Array:
     """matrix' @ columns. A tall matrix is read in its own order, which is up to 8 times as fast."""
     rows, width = matrix.shape[-2:]
-    if isinstance(columns, np.ndarray) or rows < 256 or width < 16 or columns.shape[-1] == 1:
+    if isinstance(columns, np.ndarray) or rows < 256 or columns.shape[-1] == 1:
         return product(matrix.mT, columns)
     # Without barriers XLA would fold the transposes back into the product.
     keep = jax.lax.optimization_barrier
+    if width < 16:
+        return product(keep(matrix.mT) if columns.shape[-1] <= 8 else matrix.mT, columns)
     return keep(product(keep(columns.mT), matrix)).mT
 
 

@@ -26,6 +26,8 @@ _WRAPPERS = (
     " _piecewise",
     "/lax/slicing.py",
 )
+# Among those, the test of a `fori_loop`'s counter wraps nothing.
+_LOOP_TEST = " _fori_cond_fun"
 # These can leave no mark of a cached trace in the jaxpr: `jit` does with inline=True.
 _UNMARKED = {"jit", "closure_convert", "make_jaxpr", "eval_shape", "frompyfunc"}
 # A longer list or dict is taken to hold data.
@@ -50,7 +52,7 @@ def is_fixed(traced: Any) -> bool:
     """Whether that function is a library's own."""
     source = source_of(traced)
     if source.startswith(JAX):
-        return not any(wrapper in source for wrapper in _WRAPPERS)
+        return source.endswith(_LOOP_TEST) or not any(wrapper in source for wrapper in _WRAPPERS)
     return source.startswith(_JBAYES) or _NUMPYRO in source
 
 

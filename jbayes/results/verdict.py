@@ -9,10 +9,11 @@ import numpy as np
 from scipy.special import chdtri, stdtrit
 
 from jbayes.errors import listing
+from jbayes.numerics.arrays import Workspace
 from jbayes.results import lost_tails
 from jbayes.results.advice import SENTENCES
 from jbayes.results.agreement import half_chain_groups
-from jbayes.results.diagnostics import Columns
+from jbayes.results.diagnostics import Columns, screen
 from jbayes.results.draws import Draws
 from jbayes.results.running import GROUPS
 
@@ -213,10 +214,14 @@ def _cleared(draws: Draws, table: Columns, required_ess: float) -> np.ndarray:
 
 
 def ess_of(draws: Draws, scalar: int) -> float:
-    """The ESS of one scalar of the first data set; NaN if its draws are not stored."""
-    table = {name: np.full((1, scalar + 1), np.nan) for name in ("ess_bulk", "ess_tail")}
-    draws.refine(table, np.arange(scalar + 1)[None] == scalar)
-    return float(np.minimum(*table.values())[0, scalar])
+    """Roughly, the ESS of one scalar of the first data set; NaN if its draws are not stored."""
+    for array in draws.analysed.values():
+        rows = array[0].reshape(-1, *array.shape[-2:])
+        if scalar < len(rows):
+            table = screen([rows[scalar, None]], draws.groups, Workspace())
+            return float(np.minimum(table["ess_bulk"], table["ess_tail"])[0])
+        scalar -= len(rows)
+    return math.nan
 
 
 def smallest_ess(table: Columns) -> np.ndarray:

@@ -10,6 +10,7 @@ from jbayes.errors import whole_number
 from jbayes.model.target import Target
 from jbayes.numerics import variates
 from jbayes.numerics.elementary import computed_once, log
+from jbayes.numerics.products import column_sums
 from jbayes.numerics.records import Array, static
 from jbayes.samplers import step_size
 from jbayes.samplers.gradient import DIVERGENCE, FIRST_WINDOW, GeometryAdaptation, check_settings
@@ -112,11 +113,11 @@ class HMC(Sampler):
 
         start, rest = Visited(*state[:3]), jnp.zeros_like(origin)
         momentum = variates.normal(key, origin.shape)
-        kinetic = (momentum**2).sum(0) / 2
+        kinetic = column_sums(momentum**2) / 2
         carry = (rest, metric.stretch_by(1, momentum), start, start.log_density, kinetic < 0)
         jump, velocity, end, lowest, failed_at_once = jax.lax.fori_loop(0, steps, advance, carry)
         velocity = kicked(velocity, end.gradient, jump, step / 2)
-        correction = kinetic - (metric.stretch_by(-1, velocity) ** 2).sum(0) / 2
+        correction = kinetic - column_sums(metric.stretch_by(-1, velocity) ** 2) / 2
         chosen, info = accept(key, start, end, correction)
 
         error = start.log_density - end.log_density - correction
@@ -163,9 +164,11 @@ def _steps_and_sizes(
     key: Array, factor: Array, tuning: HMCTuning, clock: Clock
 ) -> tuple[Array, Array]:
     """The number of steps, shared by all chains, and each chain's step size."""
-    # An evenly spread jitter of the length prevents resonance.
+    # An evenly spread jitter of the length prevents resonance. Where one step spans the length, the
+    # posterior is near the fitted normal law, and a quarter period suits every direction.
     jitter = jnp.asarray(clock.iteration, np.uint32) * _GOLDEN_RATIO_BITS / 2.0**32
-    length = tuning.length * (0.6 + 0.8 * jitter.astype(float))
+    spread = jnp.where(tuning.geometry.step_size >= tuning.length, 0.3, 0.8)
+    length = tuning.length * (1 + spread * (jitter.astype(float) - 0.5))
     typical = jnp.exp(log(factor).mean())
     largest = tuning.geometry.step_size * typical
     steps = jnp.clip(jnp.nan_to_num(jnp.ceil(length / largest)), 1, tuning.geometry.max_steps)

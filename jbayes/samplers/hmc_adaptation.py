@@ -15,6 +15,7 @@ from jbayes.samplers.protocol import Adaptation, Guess, Window
 _QUARTER_PERIOD = math.pi / 2
 # A trajectory is lengthened while the squared jump grows at least as this power of its length.
 _WORTHWHILE_GROWTH = 0.4
+_BEYOND_THE_CAP = 1.25
 
 
 class HMCTuning(NamedTuple):
@@ -54,6 +55,8 @@ class HMCAdaptation(Adaptation):
         # The next window grows from the length that it can run within max_steps, not the one asked.
         reachable = relative * geometry.step_size * geometry.max_steps / length
         relative = xp.minimum(relative, xp.maximum(1, reachable))
+        # If this window proves to be the last, the draws keep near a length that has been tried.
+        length = xp.minimum(length, _BEYOND_THE_CAP * geometry.step_size * geometry.max_steps)
         geometry = geometry._replace(step_size=xp.minimum(geometry.step_size, 1.5 * length))
         mean = xp.nan_to_num(points.mean + shift)
         return state, HMCTuning(geometry, mean, frequency, length, relative)

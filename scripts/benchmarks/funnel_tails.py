@@ -134,9 +134,13 @@ def simulated(name: str, scale: str) -> dict[str, Tails]:
     return {scale: Tails(low, high, published["smallest_ess"])}
 
 
-def by_importance(log_density: Callable[[np.ndarray], np.ndarray], start: np.ndarray) -> Tails:
-    """For the exponential of the last coordinate, from t draws around the mode."""
-    mode = optimize.minimize(lambda x: -log_density(x[None])[0], start, method="BFGS")
+def by_importance(
+    log_density: Callable[[np.ndarray], np.ndarray], start: np.ndarray
+) -> list[Tails]:
+    """For the exponential of each coordinate, from t draws around the mode."""
+    mode = optimize.minimize(
+        lambda x: -log_density(x[None])[0], start, method="BFGS", options={"gtol": 1e-2}
+    )
     mean, covariance = mode.x, mode.hess_inv
     for count in (2000, 2000, 40_000):
         proposal = stats.multivariate_t(mean, covariance, df=5, seed=count)
@@ -144,8 +148,8 @@ def by_importance(log_density: Callable[[np.ndarray], np.ndarray], start: np.nda
         heights = np.concatenate([log_density(part) for part in np.split(points, count // 200)])
         weights = special.softmax(heights - proposal.logpdf(points))
         mean, covariance = weights @ points, np.cov(points.T, aweights=weights)
-    ends = np.quantile(points[:, -1], LEVELS, weights=weights, method="inverted_cdf")
-    return Tails(*np.exp(ends), 1 / (weights @ weights))
+    ends = np.quantile(points, LEVELS, axis=0, weights=weights, method="inverted_cdf")
+    return [Tails(*np.exp(own), 1 / (weights @ weights)) for own in ends.T]
 
 
 def traffic() -> dict[str, Tails]:
@@ -162,7 +166,7 @@ def traffic() -> dict[str, Tails]:
         rows = special.logsumexp(terms + np.log(width / sd), -1, weights)
         return rows.sum(1) - (b**2).sum(1) / 200 - s**2 / 2 + points[:, 4]
 
-    return {"s": by_importance(log_density, np.array([3, 0, 0, 0, -1.0]))}
+    return {"s": by_importance(log_density, np.array([3, 0, 0, 0, -1.0]))[-1]}
 
 
 REFERENCES: dict[str, Callable[[], dict[str, Tails]]] = {

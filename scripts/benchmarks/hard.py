@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import jbayes as jb
-from benchmarks import funnel_tails, funnels, hard_cases, held_out
+from benchmarks import funnel_slopes, funnel_tails, funnels, hard_cases, held_out
 from benchmarks.jax_peers import NumPyroNUTS
 from benchmarks.measure import ours, side_by_side
 
@@ -19,7 +19,7 @@ PATIENCE = 3.0
 def tails(names: list[str]) -> None:
     """The mass beyond each scale's 5% and 95% points, in standard errors."""
     print(f"{'Tails':<26}{'converged':>10}{'worst run':>10}{'pooled':>8}{'gradients/ESS':>15}")
-    for build, reference in _chosen(names):
+    for build, reference in _chosen(names, funnel_slopes.CORRELATED):
         model, known, runs, costs = build(), reference(), [], []
         for seed in range(SEEDS):
             if (fit := jb.sample(model, seed=seed)).converged:
@@ -79,7 +79,7 @@ def _peer_rate(peer: NumPyroNUTS, build: Any, known: dict[str, Any], seed: int) 
     return timing.rate({}) * bool((abs(funnel_tails.z_scores([errors])[0]) < 4).all())
 
 
-def _chosen(names: list[str]) -> list[tuple[Any, Any]]:
+def _chosen(names: list[str], more: Any = ()) -> list[tuple[Any, Any]]:
     pairs = [(build, funnel_tails.REFERENCES[build.__name__]) for build in funnels.TUNED_ON]
-    pairs += held_out.HELD_OUT.items()
+    pairs += (held_out.HELD_OUT | dict(more)).items()
     return [pair for pair in pairs if pair[0].__name__ in names or not names]

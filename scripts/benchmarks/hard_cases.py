@@ -5,11 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.stats import cauchy, multivariate_normal, norm
+from jax.scipy.stats import cauchy, norm
 from scipy import stats
 
 import jbayes as jb
-from benchmarks.funnels import SCHOOLS, hard_data
+from benchmarks.funnel_slopes import binary_slopes
+from benchmarks.funnels import SCHOOLS
 
 
 def mixture(weights: Any, means: Any, sds: Any, size: int) -> jb.Model:
@@ -73,20 +74,6 @@ def u_shaped() -> jb.Model:
 
 def student(df: float = 0.5) -> jb.Model:
     return jb.Model(lambda p, df: -(df + 1) / 2 * jnp.log1p(p["x"] ** 2 / df), {"x": jb.real()}, df)
-
-
-def radon_slopes() -> jb.Model:
-    def log_density(p: Any, d: Any) -> Any:
-        sd, rho, own = p["tau"], p["rho"], p["effect"][d["county_idx"]]
-        covariance = jnp.outer(sd, sd) * jnp.array([[1, rho], [rho, 1]])
-        prior = multivariate_normal.logpdf(p["effect"], p["mu"], covariance).sum()
-        prior += norm.logpdf(p["mu"], 0, 10).sum() + norm.logpdf(sd).sum() + jnp.log1p(-(rho**2))
-        mean = own[:, 0] + own[:, 1] * d["floor_measure"]
-        return prior + norm.logpdf(p["sigma"]) + norm.logpdf(d["log_radon"], mean, p["sigma"]).sum()
-
-    params = {"mu": jb.real(2), "tau": jb.positive(2), "rho": jb.interval(-1, 1)}
-    params |= {"sigma": jb.positive(), "effect": jb.real(85, 2)}
-    return jb.Model(log_density, params, hard_data("radon"))
 
 
 def horseshoe(rows: int = 100, columns: int = 30) -> jb.Model:
@@ -200,5 +187,5 @@ CASES = {
     "change_point": (change_point, None, None),
     "predator_and_prey": (predator_and_prey, None, None),
     "horseshoe": (horseshoe, None, None),
-    "radon_slopes": (radon_slopes, None, None),
+    "binary_slopes": (binary_slopes, None, None),
 }

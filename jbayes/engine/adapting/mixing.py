@@ -14,6 +14,7 @@ from jbayes.numerics.records import Array
 from jbayes.results import verdict
 from jbayes.results.draws import Draws
 from jbayes.results.ranks import normal_scores
+from jbayes.samplers.gradient import DENSE_UP_TO
 
 
 def mixing(
@@ -42,9 +43,11 @@ def mixing(
     ess = np.where(table["constant"], np.inf, np.nan_to_num(table["ess_bulk"])).min(axis=1)
     each = ess / draws.chains
     steady = ~(table["drift"] > 2 * verdict.drift_limit(draws, table)).any(axis=1)
-    # A covariance needs more effective draws the larger it is.
+    # A dense covariance needs more effective draws the larger it is.
     least = limits.ESS_A_CHAIN_APART if apart else limits.ESS_A_CHAIN
-    enough = (each >= least) & (each * chains >= min(50 + 2 * size, 200))
+    enough = (each >= least) & (
+        each * chains >= min(50 + 2 * size, 200 if size <= DENSE_UP_TO else 100)
+    )
     if heights is not None:
         steady &= verdict.stragglers(np.asarray(heights)[:datasets]) == 0
     agree = (table["r_hat"] <= limits.WINDOW_R_HAT).all(axis=1, where=~table["constant"])
@@ -60,10 +63,10 @@ def steps_too_long(rates: dict[str, np.ndarray], datasets: int) -> np.ndarray:
     return found
 
 
-def stranded(counts: dict[str, np.ndarray], iterations: int) -> float:
-    """The share of data sets in which a few chains make nearly all the unstable trajectories."""
+def stranded(counts: dict[str, np.ndarray], iterations: int) -> np.ndarray:
+    """By data set, whether a few chains make nearly all the unstable trajectories."""
     rates = counts["unstable"] / iterations
-    return float(((rates.max(axis=1) > 0.6) & (np.median(rates, axis=1) < 0.2)).mean())
+    return (rates.max(axis=1) > 0.6) & (np.median(rates, axis=1) < 0.2)
 
 
 def suggests_funnels(heights: np.ndarray, size: int) -> np.ndarray:

@@ -158,5 +158,7 @@ def _least_squares(
         (values / sd)[..., None],
     )
     norms = np.linalg.norm(design, axis=-2, keepdims=True) + 1e-300
-    solved = np.linalg.pinv(design / norms, rcond=1e-9) @ wanted / norms.mT
+    unit = design / norms
+    normal = unit.mT @ unit + 1e-13 * np.eye(unit.shape[-1])
+    solved = np.linalg.solve(normal, unit.mT @ wanted) / norms.mT
     return solved[..., 0], (wanted - design @ solved)[..., 0]

@@ -21,13 +21,14 @@ def end_window(
     chains: Chains, recorder: Recorder, state: RunState, settings: Settings, findings: Findings
 ) -> WindowEvidence:
     rows, length = recorder.rows, state.stop - state.origin
-    rates, stranded = recorder.rates(length), 0.0
+    rates, stranded = recorder.rates(length), np.zeros(len(rows), bool)
     diverged, mixed, ess = np.zeros(len(rows), bool), np.zeros(len(rows), bool), np.ones(len(rows))
     if state.stage == "check":
         if aids.can_aid(chains) and rates["unstable"].any():
             stranded = mixing.stranded(recorder.host_counts(), length)
-        if not schedule.learns_again(state, settings, stranded):
-            shorten_steps(chains, rows[diverged := mixing.steps_too_long(rates, len(rows))])
+        if not schedule.learns_again(state, settings, stranded.mean()):
+            diverged = stranded | mixing.steps_too_long(rates, len(rows))
+            shorten_steps(chains, rows[diverged])
     else:
         _learn(chains, recorder, state, findings)
     if schedule.wants_mixing(state):
@@ -36,7 +37,7 @@ def end_window(
         _watch_settling(chains, recorder, state, findings)
     assert recorder.watch is not None
     records = recorder.watch.parameters.shape[1]
-    return WindowEvidence(evaluations(rates), diverged, mixed, ess, records, stranded)
+    return WindowEvidence(evaluations(rates), diverged, mixed, ess, records, stranded.mean())
 
 
 def suspects_funnels(

@@ -93,13 +93,23 @@ class Chains:
         self, function: Callable[..., Tree], kernel: Kernel, shared: Tree, *like: Tree
     ) -> Callable[..., Tree]:
         """`function(kernel, shared, *own)` for each row, from and to NumPy arrays."""
+        launch = self.launcher(function, kernel, shared, *like)
+        return lambda *own: to_host(launch(*cast(own, self._dtype)))
+
+    def launcher(
+        self, function: Callable[..., Tree], kernel: Kernel, shared: Tree, *like: Tree
+    ) -> Callable[..., Tree]:
+        """Like `over_batch`, for arrays of the run's precision. It does not wait for the results."""
         device = self.devices[0]
         program = self.programs.over_batch(
             function, kernel, device, shared, *cast(like, self._dtype)
         )
         # A search calls it many times, so what does not change is flattened once.
         held = functools.cache(lambda: jax.tree.leaves((*self._held(kernel, device), shared)))
-        return lambda *own: to_host(program(held(), cast(own, self._dtype)))
+        return lambda *own: program(held(), own)
+
+    def on_device(self, tree: Tree) -> Tree:
+        return self._own.on(self.devices[0], tree)
 
     def start(self, theta: np.ndarray, tuning: Tree) -> None:
         def start_tile(tile: int) -> Carry:
@@ -109,7 +119,7 @@ class Chains:
             )
             return self._call(self.programs.start(device), self.programs.kernel, device, None, own)
 
-        self.carries = self._each_tile(start_tile)
+        self.carries = list(map(start_tile, range(self.layout.tiles)))
         self.set_tuning(tuning)
 
     def start_from(self, state: Tree, tuning: Tree) -> None:
@@ -193,13 +203,13 @@ class Chains:
     def lanes_disagree(self, rows: np.ndarray) -> bool:
         """Whether lanes and the plain density differ where any chain of these rows now is."""
 
-        def differs(tile: int) -> bool:
+        def launched(tile: int) -> Any:
             device, state = self._device(tile), (as_point(self.carries[tile].state),)
             program = self.programs.check_lanes(device)
-            found = self._call(program, self.programs.unaided, device, None, state)
-            return bool(np.asarray(found)[rows].any())
+            return self._call(program, self.programs.unaided, device, None, state)
 
-        return self.programs.needs_lane_check and any(self._each_tile(differs))
+        tiles = range(self.layout.tiles if self.programs.needs_lane_check else 0)
+        return any(np.asarray(found)[rows].any() for found in list(map(launched, tiles)))
 
     def wait(self) -> None:
         """Until every call has ended and its records are on the host."""

@@ -56,6 +56,7 @@ class Programs:
         # The check of lanes needs no aid, and so is compiled once.
         self.unaided: Kernel = job.kernel.replace(target=target)
         self._advance: dict[Any, Compiled] = {}
+        self._check: dict[Any, Compiled] = {}
 
     def with_aid(self, aid: Sampler | None) -> "Programs":
         return Programs(self.job, self.layout, self.in_lanes, aid)
@@ -101,9 +102,10 @@ class Programs:
         return self.in_lanes and self.layout.width > 1 and self.job.cost.uses != "nothing"
 
     def check_lanes(self, device: Any) -> Compiled:
-        return self.over_batch(
-            lanes_disagree, self.unaided, device, None, as_point(self.carry.state)
-        )
+        if device not in self._check:
+            point = as_point(self.carry.state)
+            self._check[device] = self.over_batch(lanes_disagree, self.unaided, device, None, point)
+        return self._check[device]
 
     @functools.cached_property
     def carry(self) -> Carry:

@@ -16,6 +16,7 @@ from jbayes.numerics.ascent import Evaluate
 
 # A climb ends when so many steps have not added this much to the log mass.
 _PATIENCE, _GAIN = 5, 2.0
+_LAST_FEW = 0.25
 _MOST_STEPS, _MEMORY = 120, 8
 # A point is on a cliff if its log density is this many times the origin's.
 _CLIFF = 20.0
@@ -27,21 +28,20 @@ def approach(
 ) -> np.ndarray:
     """For the `wanted` data sets. `slices` are the parameters' places in the flat vector."""
     climbers, size = _Climbers(density, _off_cliffs(density, points, slices)), points.shape[2]
-    kept, best, waited = (
-        climbers.points,
-        np.full(points.shape[:2], -np.inf),
-        np.zeros(points.shape[:2]),
-    )
+    kept, height = climbers.points, climbers.value
+    best, waited = np.full(height.shape, -np.inf), np.zeros(height.shape)
     for _ in range(_MOST_STEPS):
-        if not (going := wanted[:, None] & ~climbers.ended & (waited < _PATIENCE)).any():
+        going = wanted[:, None] & ~climbers.ended & (waited < _PATIENCE)
+        # The last few climb on only while they are among the lowest.
+        few = going.mean(1, keepdims=True) <= _LAST_FEW
+        going &= ~(few & (height >= np.sort(height, axis=1)[:, height.shape[1] // 4, None]))
+        if not going.any():
             break
         gain = climbers.step(going)
         mass = climbers.value + np.log(climbers.diagonal).sum(-1) / 2
         better = (gain > size) | ((gain > 0) & (mass > best + _GAIN))
-        kept, best = (
-            np.where(better[..., None], climbers.points, kept),
-            np.where(better, mass, best),
-        )
+        kept = np.where(better[..., None], climbers.points, kept)
+        height, best = np.where(better, climbers.value, height), np.where(better, mass, best)
         waited = np.where(better, 0, waited + (gain > 0))
     return kept
 

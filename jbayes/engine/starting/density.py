@@ -1,5 +1,6 @@
 """The log density and its gradient at a handful of points, called from the host, and climbs."""
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,6 +10,7 @@ from jbayes.engine.executing.chunk import Kernel
 from jbayes.model.data import cast
 from jbayes.model.target import Target
 from jbayes.numerics.ascent import Climb, climb
+from jbayes.numerics.programs import to_host
 from jbayes.numerics.records import Array
 from jbayes.numerics.threads import in_parallel
 from jbayes.samplers.protocol import Sampler
@@ -34,16 +36,19 @@ class Density:
         alone, self._heavy = not chains.programs.job.many and target.in_lanes, target.work >= _HEAVY
         self._parts = 2 if alone and (self._heavy or size**2 >= _HEAVY) else 1
         width = SEARCHES // self._parts
-        self._unused = np.zeros((datasets, size, size, width), dtype)
-        like = np.zeros((datasets, target.size, width)), self._unused, np.zeros(datasets, np.int32)
+        # With no iterations, a climb only evaluates its points.
+        stay = np.zeros((datasets, size, size, width), dtype), np.zeros(datasets, np.int32)
+        self._width, self._dtype = width, dtype
+        self._stay = functools.cache(lambda: chains.on_device(stay))
+        like = np.zeros((datasets, target.size, width)), *stay
         self.why_no_gradient = "" if wants_gradient and not target.space.discrete else "not wanted"
         if not self.why_no_gradient:
             try:
-                self._program = chains.over_batch(_climb, kernel, None, *like)
+                self._program = chains.launcher(_climb, kernel, None, *like)
             except (ValueError, TypeError, NotImplementedError) as error:
                 self.why_no_gradient = str(error).strip().partition("\n")[0].partition(". ")[0]
         if self.why_no_gradient:
-            self._program = chains.over_batch(_value, kernel, None, *like)
+            self._program = chains.launcher(_value, kernel, None, *like)
 
     @property
     def has_gradient(self) -> bool:
@@ -53,17 +58,21 @@ class Density:
         count = points.shape[1]
         if count % SEARCHES:
             points = points[:, np.minimum(np.arange(-(-count // SEARCHES) * SEARCHES), count - 1)]
-        stay = np.zeros(len(points), np.int32)
-        width = self._unused.shape[-1]
+        theta, width = np.asarray(points.mT, self._dtype), self._width
 
         def at(first: int) -> Any:
-            return self._program(points[:, first : first + width].mT, self._unused, stay)[1:3]
+            return self._program(theta[..., first : first + width], *self._stay())[1:3]
 
-        # Handing a call to another thread pays only if it is slow, or one of many.
         firsts = range(0, points.shape[1], width)
-        shared = self._parts > 1 and (self._heavy or len(firsts) > 4)
-        parts = in_parallel(at, firsts) if shared else list(map(at, firsts))
-        values, gradients = (np.concatenate(x, -1, dtype=float) for x in zip(*parts, strict=True))
+        if self._parts > 1 and self._heavy:
+            parts = in_parallel(lambda first: to_host(at(first)), firsts)
+        else:
+            # Handing a light call to another thread costs more than it saves.
+            parts = list(map(at, firsts))
+        values, gradients = (
+            np.concatenate([np.asarray(x) for x in own], -1, dtype=float)
+            for own in zip(*parts, strict=True)
+        )
         return values[:, :count], gradients.mT[:, :count]
 
     def climb(self, points: np.ndarray, covariance: np.ndarray, iterations: np.ndarray) -> Climb:
@@ -119,10 +128,13 @@ class Density:
         return bool(np.mean(verdicts) > 0.5)
 
     def _call(self, theta: np.ndarray, covariance: np.ndarray, iterations: np.ndarray) -> Any:
+        def part(own: Any) -> Any:
+            return to_host(self._program(*cast(own, self._dtype), iterations))
+
         if self._parts == 1:
-            return self._program(theta, covariance, iterations)
+            return part((theta, covariance))
         pairs = zip(*(np.split(x, self._parts, -1) for x in (theta, covariance)), strict=True)
-        results = in_parallel(lambda pair: self._program(*pair, iterations), pairs)
+        results = in_parallel(part, pairs)
         return jax.tree.map(lambda *x: np.concatenate(x, -1), *results)
 
 

@@ -68,7 +68,9 @@ class Correlated(Record):
             ]
             root = jnp.sqrt(abs(column[0]) + (_WIDEST * step) ** -2)
             law.pull.append((at_centre[j] - _dot(own, law.pull)) / root)
-            for row, entry in zip(law.factor[j:], [root, *(x / root for x in column[1:])], strict=True):
+            for row, entry in zip(
+                law.factor[j:], [root, *(x / root for x in column[1:])], strict=True
+            ):
                 row.append(entry)
         return law
 

@@ -11,6 +11,8 @@ or not. Each effect has its own a and b, and all share c and e.
 Points are (..., size, point), in NumPy or JAX, and the coefficients have the same leading axes.
 """
 
+import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,7 +25,7 @@ from jbayes.numerics.arrays import namespace
 from jbayes.numerics.cosines import Cosines
 from jbayes.numerics.entries import Entries, added_at, entries_of, with_entries
 from jbayes.numerics.metric import Dense
-from jbayes.numerics.products import product
+from jbayes.numerics.products import column_sums, product, transposed_product
 from jbayes.numerics.records import Array, Record, static
 
 
@@ -112,23 +114,24 @@ class Funnel(Record):
         law = self.law(features)
         offset = law.sd * own
         effects = law.mean + offset if self.basis is None else self.basis.color(law.mean + offset)
-
-        def pulled_back(gradient: Array) -> Array:
-            slope = self.effect_gradient(gradient)
-            gradient = with_entries(gradient, self.wiring.effects, law.sd * slope)
-            return self._with_influence(gradient, features, law, offset, slope, 1)
-
+        pulled_back = functools.partial(
+            self._pulled_back, features=features, law=law, offset=offset
+        )
         return with_entries(z, self.wiring.effects, effects), _log_product(law.sd), pulled_back
 
     def inverse(self, x: Array, gradient: Array) -> tuple[Array, Array, Array]:
         """z, the log Jacobian and the gradient of z, from the model's point and gradient."""
-        law = self.law(self.features(x))
-        z = with_entries(x, self.wiring.effects, (self.effects(x) - law.mean) / law.sd)
-        _, log_jacobian, pulled_back = self.forward(z)
-        return z, log_jacobian, pulled_back(gradient)
+        features, entries = self.features(x), self.wiring.effects
+        law = self.law(features)
+        offset = self.effects(x) - law.mean
+        z, gradient = (
+            with_entries(x, entries, offset / law.sd),
+            self._pulled_back(gradient, features, law, offset),
+        )
+        return z, _log_product(law.sd), gradient
 
-    def pushed_forward(self, z: Array, gradient: Array) -> tuple[Array, Array]:
-        """The model's point and gradient, from those of z."""
+    def pushed_forward(self, z: Array, gradient: Array) -> tuple[Array, Array, Array]:
+        """The model's point, the log Jacobian and the model's gradient, from z and its gradient."""
         features, entries = self.features(z), self.wiring.effects
         law = self.law(features)
         offset, slope = law.sd * entries_of(z, entries), entries_of(gradient, entries) / law.sd
@@ -136,7 +139,8 @@ class Funnel(Record):
         effects = law.mean + offset
         if self.basis is not None:
             effects, slope = self.basis.color(effects), self.basis.color_gradient(slope)
-        return with_entries(z, entries, effects), with_entries(gradient, entries, slope)
+        x, gradient = with_entries(z, entries, effects), with_entries(gradient, entries, slope)
+        return x, _log_product(law.sd), gradient
 
     def effects(self, x: Array) -> Array:
         own = entries_of(x, self.wiring.effects)
@@ -178,6 +182,11 @@ class Funnel(Record):
         mean = stretch * (shares[0] * locations[0] + shares[1] * locations[1])
         return Law(mean, xp.sqrt(variance), shares, (locations[0], locations[1]), stretch)
 
+    def _pulled_back(self, gradient: Array, features: Features, law: Law, offset: Array) -> Array:
+        slope = self.effect_gradient(gradient)
+        gradient = with_entries(gradient, self.wiring.effects, law.sd * slope)
+        return self._with_influence(gradient, features, law, offset, slope, 1)
+
     def _with_influence(
         self, gradient: Array, features: Features, law: Law, offset: Array, slope: Array, sign: int
     ) -> Array:
@@ -189,10 +198,10 @@ class Funnel(Record):
             share * (slope * (law.stretch * location - law.mean) - widening)
             for share, location in zip(law.shares, law.locations, strict=True)
         ] + [slope * law.mean]
-        totals = xp.stack([x.sum(-2) for x in by_log], axis=-2)
+        totals = xp.stack([column_sums(x) for x in by_log], axis=-2)
         by_feature = product(self.exponents[..., :width].mT, totals)
         for row, weight in enumerate(by_location):
-            by_feature += product(self.slopes[..., row, :, :width].mT, weight)
+            by_feature += transposed_product(self.slopes[..., row, :, :width], weight)
         gradient = added_at(gradient, wiring.shared, sign * self._by_shared(features, by_feature))
         for place, entries in enumerate(wiring.local, width):
             own = sum(self.slopes[..., k, :, place, None] * x for k, x in enumerate(by_location))
@@ -204,10 +213,13 @@ class Funnel(Record):
         return gradient
 
     def _by_shared(self, features: Features, by_feature: Array) -> Array:
-        xp, wiring = namespace(by_feature), self.wiring
-        ends = np.cumsum([1, len(wiring.shared), len(wiring.half_lines), len(wiring.intervals)])
-        _, plain, by_exp, by_sigmoid, by_softplus = xp.split(by_feature, ends, axis=-2)
-        _, _, exp, sigmoid, _ = xp.split(features.shared + self.origin[..., None], ends, axis=-2)
+        wiring, values = self.wiring, features.shared + self.origin[..., None]
+        counts = len(wiring.shared), len(wiring.half_lines), *[len(wiring.intervals)] * 2
+        places = list(
+            itertools.starmap(slice, itertools.pairwise(itertools.accumulate(counts, initial=1)))
+        )
+        plain, by_exp, by_sigmoid, by_softplus = (by_feature[..., at, :] for at in places)
+        exp, sigmoid = (values[..., at, :] for at in places[1:3])
         plain = added_at(plain, wiring.half_lines, exp * by_exp)
         return added_at(
             plain, wiring.intervals, sigmoid * (by_softplus + (1 - sigmoid) * by_sigmoid)
@@ -219,4 +231,4 @@ def _log(x: Array) -> Array:
 
 
 def _log_product(sd: Array) -> Array:
-    return _log(sd).sum(-2)
+    return column_sums(_log(sd))

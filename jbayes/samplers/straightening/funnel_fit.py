@@ -108,9 +108,11 @@ def _of_effects(funnel: Funnel, chosen: slice) -> Funnel:
 
 
 def refit(funnel: Funnel, x: np.ndarray, gradient: np.ndarray, anchors: int) -> Funnel:
-    """The last `anchors` points lie beyond the posterior."""
+    """The last `anchors` points lie beyond the posterior. It is `funnel` itself if none is better."""
     points = _points(funnel, x, gradient, anchors)
-    return _descend(_Trial.of(funnel, points), points, 8).funnel
+    # The old coefficients are judged on points that are new to them, and the new ones are not.
+    by_chance = 2 * (2 + funnel.free[0, 3:].sum()) / points.drawn
+    return _descend(_Trial.of(funnel, points), points, 8, by_chance).funnel
 
 
 def _points(funnel: Funnel, x: np.ndarray, gradient: np.ndarray, anchors: int = 0) -> _Points:
@@ -118,7 +120,8 @@ def _points(funnel: Funnel, x: np.ndarray, gradient: np.ndarray, anchors: int = 
     return _Points(funnel.features(x), *own, x.shape[-1] - anchors)
 
 
-def _descend(trial: _Trial, points: _Points, steps: int) -> _Trial:
+def _descend(trial: _Trial, points: _Points, steps: int, least_gain: float = 0.0) -> _Trial:
+    """The first step is taken only if it lowers the loss by `least_gain`."""
     going = np.ones(len(points.effects), bool)
     for _ in range(steps):
         weights = trial.weights(points.drawn)
@@ -131,11 +134,11 @@ def _descend(trial: _Trial, points: _Points, steps: int) -> _Trial:
             new = _Trial.of(_moved(start, step, 0.5**halving), points)
             gain = before - new.loss(weights, points.drawn)
             better = waiting & (gain > 0)
-            trial, waiting = where_rows(better, new, trial), waiting & ~better
-            going &= ~better | (gain > _PROGRESS)
+            trial, waiting = where_rows(better & (gain > least_gain), new, trial), waiting & ~better
+            going &= ~better | (gain > max(_PROGRESS, least_gain))
             if not waiting.any():
                 break
-        going &= ~waiting
+        going, least_gain = going & ~waiting, 0.0
     return trial
 
 

@@ -37,10 +37,10 @@ class HeavyTails(Record):
         _, log_jacobian, pulled_back = self.forward(z)
         return z, log_jacobian, pulled_back(gradient)
 
-    def pushed_forward(self, z: Array, gradient: Array) -> tuple[Array, Array]:
+    def pushed_forward(self, z: Array, gradient: Array) -> tuple[Array, Array, Array]:
         own, slope = entries_of(z, self.entries), entries_of(gradient, self.entries)
         slope = (slope - np.tanh(own)) / (self.scale[..., None] * np.cosh(own))
-        return self.forward(z)[0], with_entries(gradient, self.entries, slope)
+        return *self.forward(z)[:2], with_entries(gradient, self.entries, slope)
 
     def refit(self, x: np.ndarray, gradient: np.ndarray, anchors: int) -> "HeavyTails":
         low, centre, high = np.quantile(

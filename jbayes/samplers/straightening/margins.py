@@ -20,6 +20,8 @@ _KNOTS, _ROUNDING = np.linspace(-3, 3, 7), 0.6
 _BINS = 7
 # A log scale with a smaller sd is near normal as it is.
 _NARROW = 0.15
+# With a larger standard error, for one sd of the scale, a bin's mean gradient tells nothing.
+_NOISY = 1.5
 
 
 class Margins(Record):
@@ -56,10 +58,11 @@ class Margins(Record):
         _, log_jacobian, pulled_back = self.forward(z)
         return z, log_jacobian, pulled_back(gradient)
 
-    def pushed_forward(self, z: Array, gradient: Array) -> tuple[Array, Array]:
+    def pushed_forward(self, z: Array, gradient: Array) -> tuple[Array, Array, Array]:
         x, slope, bend = self._curve(entries_of(z, self.entries))
         own = (entries_of(gradient, self.entries) - bend / slope) / slope
-        return with_entries(z, self.entries, x), with_entries(gradient, self.entries, own)
+        x, gradient = with_entries(z, self.entries, x), with_entries(gradient, self.entries, own)
+        return x, np.log(slope.prod(-2)), gradient
 
     def refit(self, x: np.ndarray, gradient: np.ndarray, anchors: int) -> "Margins":
         """The mean gradient at a value is the slope of its marginal log density there."""
@@ -105,13 +108,15 @@ def _quantiles(x: np.ndarray, gradient: np.ndarray, anchors: int, levels: np.nda
     """At some normal scores. The last `anchors` points show the tails beyond the others."""
     order = np.argsort(x[:-anchors])[: (len(x) - anchors) // _BINS * _BINS].reshape(_BINS, -1)
     # The ends of each bin's gradients are dropped, since a chain that lags has wild ones.
-    places, scores = x[order].mean(1), np.sort(gradient[order])[:, 1:-1].mean(1)
+    trimmed = np.sort(gradient[order])[:, 1:-1]
+    places, scores = x[order].mean(1), trimmed.mean(1)
     middle, spread = places[_BINS // 2], np.ptp(places) / 3
     far = (
         np.flatnonzero((x[-anchors:] < places[0] - spread) | (x[-anchors:] > places[-1] + spread))
         - anchors
     )
-    if not spread > _NARROW:
+    error = np.sqrt(trimmed.var(1).mean() / trimmed.shape[1]) * spread
+    if not (spread > _NARROW and error < _NOISY):
         return middle + spread * levels
     # On a side with no anchors, the gradient is taken to steepen half as fast as in the last bins.
     beyond: list[Any] = [(x[far], gradient[far])]

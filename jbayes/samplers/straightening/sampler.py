@@ -1,6 +1,7 @@
 """HMC on a straightened posterior. The change of variables is refitted in each window of warm-up."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -15,6 +16,7 @@ from jbayes.numerics import fisher
 from jbayes.numerics.arrays import where_rows
 from jbayes.numerics.entries import Entries, entries_of
 from jbayes.numerics.records import Array, Record, Tree, static
+from jbayes.numerics.threads import in_parallel
 from jbayes.samplers import step_size
 from jbayes.samplers.gradient import Geometry
 from jbayes.samplers.hmc import HMCState
@@ -41,6 +43,8 @@ Layers = tuple[Layer, ...]
 FITTED_POINTS, ANCHORS = 128, 16
 # A refit that moves no point by this many conditional sds is not worth mapping a window again.
 _WORTHWHILE_CHANGE = 0.25
+# Points are mapped in blocks whose arrays stay in a core's cache.
+_CACHED_ENTRIES = 2**16
 
 
 @dataclass(frozen=True)
@@ -162,10 +166,12 @@ class Straightening(Adaptation):
         metric = fisher.refit(own.geometry.metric, *centred, 3.0)
         own = own._replace(geometry=Geometry(metric, np.full(len(z), 0.6), own.geometry.max_steps))
         tuning = StraightenedTuning(layers, anchors, own)
-        inner = _state_under(
-            tuning.layers, state, state.position, state.log_density, state.gradient
+        z, log_jacobian, gradient = straightened(layers, state.position, state.gradient)
+        log_density, own_step = (
+            state.log_density + log_jacobian,
+            step_size.neutral(state.log_density),
         )
-        return inner._replace(own_step=step_size.neutral(state.log_density)), tuning
+        return HMCState(z, log_density, gradient, own_step, state.trajectory), tuning
 
     def observe(self, state: StraightenedState) -> Tree:
         return self.inner.observe(state.inner[0])
@@ -178,15 +184,25 @@ class Straightening(Adaptation):
         layers = _after_window(old, tuning.anchors, window) if refits else old
         if layers is not old:
             seen = _fewer_records(window.observed)
-            points = (x.transpose(0, 2, 1, 3) for x in (seen.position, seen.gradient))
-            flat = (x.reshape(*x.shape[:2], -1) for x in points)
-            z, _, gradient = straightened(layers, *pushed_forward(old, *flat))
-            shape = *z.shape[:2], -1, seen.position.shape[-1]
-            z, gradient = (x.reshape(shape).transpose(0, 2, 1, 3) for x in (z, gradient))
-            window = window.replace(observed=seen._replace(position=z, gradient=gradient))
-            theta, gradient = pushed_forward(old, inner.position, inner.gradient)
-            log_density = inner.log_density - forward(old, inner.position)[1]
-            inner = _state_under(layers, inner, theta, log_density, gradient)
+            # The chains' present state goes along as one more record.
+            z, gradient = (
+                np.concatenate([records, now[:, None]], axis=1).transpose(0, 2, 1, 3)
+                for records, now in (
+                    (seen.position, inner.position),
+                    (seen.gradient, inner.gradient),
+                )
+            )
+            flat = (x.reshape(*x.shape[:2], -1) for x in (z, gradient))
+            z, gain, gradient = (
+                x.reshape(*x.shape[:2], -1, z.shape[-1]).transpose(0, 2, 1, 3)
+                for x in _under_others(old, layers, *flat)
+            )
+            seen = seen._replace(position=z[:, :-1], gradient=gradient[:, :-1])
+            window = window.replace(observed=seen)
+            log_density = inner.log_density + gain[:, -1, 0]
+            inner = inner._replace(
+                position=z[:, -1], log_density=log_density, gradient=gradient[:, -1]
+            )
         inner, own = self.inner.update(inner, tuning.inner, window)
         return state._replace(inner=(inner,)), tuning._replace(layers=layers, inner=own)
 
@@ -206,10 +222,13 @@ def straightened(layers: Sequence[Layer], x: Array, gradient: Array) -> tuple[Ar
     return x, total, gradient
 
 
-def pushed_forward(layers: Layers, z: Array, gradient: Array) -> tuple[Array, Array]:
+def pushed_forward(layers: Layers, z: Array, gradient: Array) -> tuple[Array, Array, Array]:
+    """The inverse of `straightened`, with the same log Jacobian."""
+    total = 0.0
     for layer in layers:
-        z, gradient = layer.pushed_forward(z, gradient)
-    return z, gradient
+        z, log_jacobian, gradient = layer.pushed_forward(z, gradient)
+        total += log_jacobian
+    return z, total, gradient
 
 
 def forward(layers: Layers, z: Array) -> tuple[Array, Array, Callable[[Array], Array]]:
@@ -221,11 +240,23 @@ def forward(layers: Layers, z: Array) -> tuple[Array, Array, Callable[[Array], A
     return z, total, lambda gradient: functools.reduce(lambda g, step: step(g), steps, gradient)
 
 
-def _state_under(
-    layers: Layers, state: HMCState, theta: Array, log_density: Array, gradient: Array
-) -> HMCState:
-    z, log_jacobian, gradient = straightened(layers, theta, gradient)
-    return state._replace(position=z, log_density=log_density + log_jacobian, gradient=gradient)
+def _under_others(
+    old: Layers, new: Layers, z: np.ndarray, gradient: np.ndarray
+) -> list[np.ndarray]:
+    """The same points under new layers: z, the gain in log density as one row, and the gradient."""
+    while old and old[-1] is new[-1]:
+        old, new = old[:-1], new[:-1]
+
+    def moved(first: int) -> tuple[np.ndarray, ...]:
+        with np.errstate(all="ignore"):
+            own = (x[..., first : first + step] for x in (z, gradient))
+            x, before, slope = pushed_forward(old, *own)
+            x, after, slope = straightened(new, x, slope)
+            return x, (after - before + np.zeros_like(x[:, 0]))[:, None], slope
+
+    step = max(_CACHED_ENTRIES // math.prod(z.shape[:2]), 16)
+    blocks = in_parallel(moved, range(0, z.shape[-1], step))
+    return [np.concatenate(x, axis=-1) for x in zip(*blocks, strict=True)]
 
 
 def refitted(old: Layers, x: Array, gradient: Array, anchors: Array) -> Layers:
@@ -249,9 +280,8 @@ def refitted(old: Layers, x: Array, gradient: Array, anchors: Array) -> Layers:
 def _after_window(old: Layers, anchors: Array, window: Window) -> Layers:
     """`old` itself if no data set gains."""
     z, gradient = _spread_points(window, old)
-    x, gradient = pushed_forward(old, z, gradient)
-    layers = refitted(old, x, gradient, anchors)
-    new, _, gradient = straightened(layers, x, gradient)
+    layers = refitted(old, *pushed_forward(old, z, gradient)[::2], anchors)
+    new, _, gradient = _under_others(old, layers, z, gradient)
     changes = [(entries_of(new - z, _moved_by(layer)) ** 2).mean(1).max(-1) for layer in old]
     change = np.sqrt(np.max(changes, axis=0))
     gains = (change > _WORTHWHILE_CHANGE) & np.isfinite(change + gradient.sum((1, 2)))
