@@ -15,7 +15,7 @@ _SHARED_SUM = 2**13
 
 
 def column_sums(x: Array) -> Array:
-    """x.sum(-2), in NumPy or JAX."""
+    """x.sum(-2). XLA's own sum down a tall, narrow matrix takes several times as long on a CPU."""
     if isinstance(x, np.ndarray) or x.size < _SHARED_SUM:
         return x.sum(-2)
     return product(jnp.ones((1, x.shape[-2]), x.dtype), x)[..., 0, :]
@@ -42,8 +42,3 @@ def transposed_product(matrix: Array, columns: Array) -> Array:
     if width < 16:
         return product(keep(matrix.mT) if columns.shape[-1] <= 8 else matrix.mT, columns)
     return keep(product(keep(columns.mT), matrix)).mT
-
-
-def column_sums(matrix: Array) -> Array:
-    """XLA's own sum down a tall, narrow matrix takes several times as long on a CPU."""
-    return product(jnp.ones((1, len(matrix)), matrix.dtype), matrix)[0]
