@@ -11,6 +11,9 @@ from jbayes.engine.settings import checked_seed
 from jbayes.errors import ConvergenceWarning, InputError, known_names, listing, whole_number
 from jbayes.inference import mapping, prediction, printing, storage
 from jbayes.inference import outcome as outcomes
+from jbayes.inference.fit_arviz import WithArviz
+from jbayes.inference.fit_plots import WithPlots
+from jbayes.inference.fit_run import WithRun
 from jbayes.inference.mapping import Estimate
 from jbayes.inference.means import WithMeans
 from jbayes.inference.outcome import Outcome
@@ -20,7 +23,7 @@ from jbayes.model.freezing import frozen
 from jbayes.model.labels import check_labels, labels_of
 from jbayes.model.model import Model
 from jbayes.model.space import check_name
-from jbayes.results import figures, netcdf, plots, tables, verdict
+from jbayes.results import tables, verdict
 from jbayes.results.advice import SENTENCES
 from jbayes.results.draws import Draws, for_users, from_users
 from jbayes.results.verdict import Verdict
@@ -28,10 +31,9 @@ from jbayes.samplers.protocol import Sampler
 
 if TYPE_CHECKING:
     import pandas as pd
-    from matplotlib.figure import Figure
 
 
-class Fit(WithMeans, Posterior):
+class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
     """Posterior draws with their diagnostics. `jb.sample`, `jb.load` and `from_draws` make one."""
 
     def __init__(self, outcome: Outcome, model: Model | None = None) -> None:
@@ -120,16 +122,6 @@ class Fit(WithMeans, Posterior):
         return _Named(self._draws.values, self._draws.running)
 
     @property
-    def warmup_draws(self) -> dict[str, np.ndarray]:
-        """Every warm-up iteration, if the run had `keep_warmup=True`."""
-        return {name: for_users(array)[0] for name, array in self._draws.warmup.items()}
-
-    @property
-    def stats(self) -> dict[str, np.ndarray]:
-        """What the sampler knows of each draw: `lp` (unconstrained scale) and `diverging`."""
-        return {name: for_users(array)[0] for name, array in self._draws.stats.items()}
-
-    @property
     def converged(self) -> bool:
         """Whether the draws passed every check in docs/diagnostics.md."""
         return self.raw_verdict.converged
@@ -143,46 +135,6 @@ class Fit(WithMeans, Posterior):
     def notes(self) -> list[str]:
         """Things to know that do not invalidate the draws, such as restarts and NaN proposals."""
         return list(self.raw_verdict.notes)
-
-    @property
-    def acceptance_rate(self) -> float:
-        """The mean acceptance probability; for Gibbs, over the blocks that are not exact draws."""
-        if not self._draws.iterations:
-            return float("nan")
-        return float(np.mean(list(self.acceptance_by_block.values()) or 1.0))
-
-    @property
-    def acceptance_by_block(self) -> dict[str, float]:
-        return {
-            name.partition(" ")[2] or "all": float(total.mean()) / self._draws.iterations
-            for name, total in self._draws.counts.items()
-            if name.startswith("acceptance")
-        }
-
-    @property
-    def divergences(self) -> int:
-        """Divergent transitions after warm-up."""
-        return int(np.sum(self._draws.counts.get("divergences", 0)))
-
-    @property
-    def evaluations(self) -> int:
-        """Gradients that HMC or NUTS took after warm-up, over all chains."""
-        return int(np.sum(self._draws.counts.get("evaluations", 0)))
-
-    @property
-    def tuning(self) -> dict[str, Any]:
-        """What warm-up learnt, such as `covariance` and `step_size`, on the unconstrained scale."""
-        return {name: value[0] for name, value in self._outcome.tuning.items()}
-
-    @property
-    def info(self) -> dict[str, Any]:
-        """How the draws were made: sampler, seed, chains, warm-up, device, seconds and so on."""
-        return {"chains": self._draws.chains, "draws": self._draws.length, **self._outcome.about}
-
-    @property
-    def seed(self) -> Any:
-        """Pass it to `sample` to repeat the run."""
-        return self._outcome.about.get("seed")
 
     def summary(self, names: Names = None) -> "pd.DataFrame":
         """A row for each scalar. A moment that does not exist is NaN; see docs/diagnostics.md."""
@@ -280,69 +232,6 @@ class Fit(WithMeans, Posterior):
         """The deviance information criterion. `var_name` is as for `loo`."""
         return prediction.dic(self.warned()._draws, self.model, var_name)
 
-    def loo(self, *, var_name: Names = None, **options: Any) -> Any:
-        """Leave-one-out cross-validation by `arviz.loo`, which takes the options.
-
-        `var_name` names the sites of a NumPyro model whose rows are left out, where it has several.
-        """
-        import arviz
-
-        draws = self.warned()._draws
-        pointwise, step = prediction.held_out_log_likelihood(draws, self.model, var_name)
-        # A masked observation has the term 0 in every draw.
-        rows, counted = self._rows(pointwise), pointwise.any(axis=(0, -2, -1))
-        if not counted.all():
-            rows = np.flatnonzero(counted) if rows is None else rows[counted]
-            pointwise = pointwise[:, counted]
-        terms = {"y": prediction.with_distinct_tails(pointwise)}
-        return arviz.loo(self._with_likelihood(terms, step, rows), **options)
-
-    def to_arviz(self, *, log_likelihood: bool | None = None) -> Any:
-        """An `InferenceData` under ArviZ 0.x and a `DataTree` under 1.x.
-
-        By default it has the pointwise log likelihood if the model gives one and it takes under
-        33 million numbers. With True it always has, and the draws are thinned to that size.
-        """
-        available = prediction.has_log_likelihood(self.model) and not self._draws.running
-        if log_likelihood or (log_likelihood is None and available):
-            terms, step = prediction.named_log_likelihoods(self._draws, self.model)
-            if log_likelihood or step == 1:
-                return self._with_likelihood(terms, step, self._rows(terms.get("y")))
-        return netcdf.to_arviz(netcdf.to_groups(self._draws))
-
-    def plot_trace(self, names: Names = None) -> "Figure":
-        """A band for all chains and lines for four, with warm-up if it was kept."""
-        return self._titled(plots.trace(self._leading(names)))
-
-    def plot_autocorrelation(self, names: Names = None, lags: int = 40) -> "Figure":
-        """Autocorrelations about the overall mean, averaged over chains."""
-        return self._titled(plots.autocorrelation(self._leading(names), whole_number("lags", lags)))
-
-    def plot_density(self, names: Names = None) -> "Figure":
-        """Marginal densities of all chains, and of four sets of chains that started apart."""
-        return self._titled(plots.density(self._leading(names)))
-
-    def plot_pairs(self, names: Names = None) -> "Figure":
-        """Joint densities of the first six scalars, with divergences in red."""
-        return self._titled(plots.pairs(self._leading(names)))
-
-    def plot_effects(self, names: Names = None, prob: float = 0.95) -> "Figure":
-        """Medians and central intervals: by default of the fixed effects, without the intercept."""
-        draws = self._draws.slopes() if names is None else self._only(names)
-        return self._titled(figures.intervals(draws, prob))
-
-    def plot_predictive(self, *, seed: Any = 0) -> "Figure":
-        """The observations beside posterior predictive draws; for censored times, Kaplan–Meier."""
-        if getattr(self.model, "is_incomplete", False):
-            return self._titled(self._formula().check_of_incomplete(self))
-        few = self._draws.thinned(max(self._draws.chains * self._draws.length // 2000, 1))
-        predicted = prediction.predict(few, self.model, None, seed)
-        if not (observed := self.model and self.model.observed()):
-            raise InputError(
-                f"simulate returns {listing(predicted)}, which data does not hold as such."
-            )
-        return self._titled(plots.predictive_check(observed, predicted))
-
     def extend(self, draws: int, *, progress: bool | None = None) -> "Fit":
         """A new fit with `draws` more draws a chain: the very ones that a longer run would make."""
         if self._outcome.job is None:
@@ -371,21 +260,6 @@ class Fit(WithMeans, Posterior):
     def _data(self) -> Any:
         return self.model and self.model.data
 
-    def _rows(self, pointwise: np.ndarray | None) -> np.ndarray | None:
-        """The table's labels for the pointwise terms of a built-in model."""
-        rows = getattr(self.model, "observed_rows", None)
-        if rows is None or pointwise is None or pointwise.shape[1:-2] != (len(rows),):
-            return None
-        return np.asarray(rows if rows.nlevels == 1 else rows.map(str))
-
-    def _with_likelihood(self, terms: Mapping[str, np.ndarray], step: int, rows: Any) -> Any:
-        extra = {"log_likelihood": {name: for_users(array)[0] for name, array in terms.items()}}
-        groups = netcdf.to_groups(self._draws.thinned(step), extra)
-        if rows is not None:
-            unlabelled = groups["log_likelihood"]
-            groups["log_likelihood"] = unlabelled.assign_coords({unlabelled["y"].dims[-1]: rows})
-        return netcdf.to_arviz(groups)
-
     def _only(self, names: Names) -> Draws:
         if names is None:
             return self._draws
@@ -393,15 +267,9 @@ class Fit(WithMeans, Posterior):
         known_names("names", names, self._draws.shapes)
         return self._draws.only(names)
 
-    def _leading(self, names: Names) -> Draws:
-        return self._draws.leading(plots.MOST_PANELS) if names is None else self._only(names)
-
     def _table(self, columns: Callable[[Draws], Any], names: Names) -> "pd.DataFrame":
         draws = self._only(names)
         return tables.frame(draws, columns(draws))
-
-    def _titled(self, figure: "Figure") -> "Figure":
-        return plots.titled(figure, self.converged)
 
     def _offspring(
         self, values: dict[str, np.ndarray], source: str, judged: bool, *labels: Any
