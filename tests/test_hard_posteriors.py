@@ -9,6 +9,7 @@ from conftest import errors_of_moments, ignoring_convergence
 from jax.scipy.stats import norm
 
 import jbayes as jb
+from jbayes.engine.batch import Batch
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))]
 
@@ -138,3 +139,17 @@ def test_intervals_cover_under_the_stopping_rule():
     ]
     errors = np.concatenate([table["mean"] / table["mcse"] for table in tables])
     assert abs(np.mean(abs(errors) < 1.96) - 0.95) < 3 * np.sqrt(0.95 * 0.05 / len(errors))
+
+
+def test_among_many_scalars_a_run_ends_only_when_all_have_been_looked_at(monkeypatch):
+    looked, assess = [], Batch._assess
+
+    def spy(batch, draws, **options):
+        looked.append(len(draws.labels))
+        return assess(batch, draws, **options)
+
+    monkeypatch.setattr(Batch, "_assess", spy)
+    model = jb.Model(lambda p, _: -(p["x"] ** 2).sum() / 2, {"x": jb.real(500)})
+    table = jb.sample(model, seed=1, target_ess=2000).summary()
+    assert looked[:2] == [63, 63] and looked[-1] == 500
+    assert table[["ess_bulk", "ess_tail"]].min(axis=None) >= 2000

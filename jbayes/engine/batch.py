@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import time
 from dataclasses import dataclass
 
@@ -239,14 +240,16 @@ class Batch:
         ):
             self.move_on(cohort, more)
             return
-        found = self._assess(draws)
-        rates = {
-            name: total.mean(axis=1) / draws.iterations for name, total in draws.counts.items()
-        }
-        failed = found.failed | self.findings.failed_checks(rows, found.ess, self.settings.judge)
-        room = memory.room_for(draws)
-        evidence = DrawEvidence(warmup.evaluations(rates), failed, found.ess, found.weakest, room)
-        branches = schedule.after_draws(state, self.settings, evidence)
+        branches: Branches = {}
+        scalars = sum(math.prod(shape[1:-2]) for shape in map(np.shape, draws.values.values()))
+        if scalars > limits.MANY_SCALARS and not (self.job.many or self.settings.draws):
+            # A few of them can show that the run must go on. Only all of them can end it.
+            some = self._assess(draws.some_entries(limits.ENTRIES_LOOKED_AT), bounded=False)
+            if some.ess[0] < limits.PLAINLY_SHORT * self.settings.required_ess:
+                branches = self._branches(cohort, draws, some)
+                branches = {dataclasses.replace(s, weakest=None): at for s, at in branches.items()}
+        if not branches or any(new.stage == "done" for new in branches):
+            branches = self._branches(cohort, draws, found := self._assess(draws))
         back = np.any([at & new.in_warmup for new, at in branches.items()], axis=0)
         if not state.straightenings and self._straightens(cohort, back):
             return
@@ -262,10 +265,25 @@ class Batch:
                 part.verdicts = verdicts[part.state]
                 part.draws = draws if len(branches) == 1 else self.draws_of(part)
 
-    def _assess(self, draws: Draws) -> Assessment:
+    def _branches(self, cohort: Cohort, draws: Draws, found: Assessment) -> Branches:
+        rates = {
+            name: total.mean(axis=1) / draws.iterations for name, total in draws.counts.items()
+        }
+        own = self.findings.failed_checks(cohort.recorder.rows, found.ess, self.settings.judge)
+        evidence = DrawEvidence(
+            warmup.evaluations(rates),
+            found.failed | own,
+            found.ess,
+            found.weakest,
+            memory.room_for(draws),
+        )
+        return schedule.after_draws(cohort.state, self.settings, evidence)
+
+    def _assess(self, draws: Draws, bounded: bool = True) -> Assessment:
         settings, space = self.settings, self.job.model.space
         # An exact draw may rightly round to its bound.
-        bounds = space.fixed_bounds() if holds_density(self.chains.programs.carry.state) else None
+        bounded &= holds_density(self.chains.programs.carry.state)
+        bounds = space.fixed_bounds() if bounded else None
         return Assessment(
             draws, settings.required_ess, settings.draws is None, settings.judge, bounds
         )

@@ -71,6 +71,9 @@ DRAWS_KEPT_AN_EFFECTIVE_DRAW = 2
 COMMON_LENGTH_SPACING, MOST_FURTHER_THINNING = 0.6, 64
 # The most by which one check lengthens a run. Where more than ESS failed, the estimate is poor.
 MOST_GROWTH, MOST_GROWTH_IN_DOUBT = 16, 3
+# Among many scalars, some entries of each quantity are looked at first. Below this share of the
+# target ESS, the run goes on without a look at the rest.
+MANY_SCALARS, ENTRIES_LOOKED_AT, PLAINLY_SHORT = 400, 64, 0.9
 # With this many draws a chain, disagreement is no longer explained by a small ESS.
 AMPLE_DRAWS = 500
 # A run is hopeless if it would need this many times what is left of its budget or its time, or if

@@ -184,6 +184,15 @@ class Draws:
         )
         return replace(self, values=values, stats=stats)
 
+    def some_entries(self, most: int) -> "Draws":
+        """With at most so many evenly spaced rows of each quantity. They lose their labels."""
+        values = dict(self.analysed)
+        for name, array in values.items():
+            # A square matrix is kept whole, since its shape excuses its fixed entries.
+            if (shape := array.shape[1:-2]) and shape[-2:] != (shape[-1],) * 2:
+                values[name] = array[:, :: max(-(-shape[0] // most), 1)]
+        return replace(self, values=values, circular={}, coords={})
+
     def only(self, names: Sequence[str]) -> "Draws":
         values = {name: self.values[name] for name in names if name in self.values}
         running = {name: self.running[name] for name in names if name in self.running}
