@@ -33,7 +33,7 @@ def folder(tmp_path, monkeypatch):
     young = COUNTS[30:]
     bed_reader.to_bed("young.bed", np.array(young, float), {"iid": list(map(str, young.index))})
     (tmp_path / "young.csv").write_text("id\n" + "\n".join(map(str, range(51, 61))))
-    (tmp_path / "R.csv").write_text(",fat,milk\nfat,2,0.3\nmilk,0.3,1\n")
+    (tmp_path / "R.csv").write_text(";fat;milk\nfat;2;0,3\nmilk;0,3;1\n")
     return tmp_path
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import jbayes as jb
 from jbayes.cli import arguments as parsing
 from jbayes.errors import InputError, listing
-from jbayes.inputs import columns, random_effects
+from jbayes.inputs import columns, numerals, random_effects
 from jbayes.inputs.pedigrees import ID_COLUMNS
 from jbayes.inputs.placeholders import plain_name
 from jbayes.inputs.tables import write_csv
@@ -74,7 +74,12 @@ def by_id(path: Any, options: argparse.Namespace) -> Any:
     """A table of numbers under a header, with ids in its first column."""
     reading = {"encoding": options.encoding, "decimal": options.decimal, "header": 1}
     table = jb.read_table(path, labels=True, **reading)
-    return table.set_index(table.columns[0]).apply(columns.numeric)
+    table = table.set_index(table.columns[0])
+    try:
+        return table.apply(columns.numeric)
+    except InputError:
+        # Decimal commas take far longer to look for, in a table with thousands of columns.
+        return _parsed(table, options).apply(columns.numeric)
 
 
 def genotypes(options: argparse.Namespace) -> jb.Genotypes:
@@ -105,9 +110,10 @@ def cohorts(options: argparse.Namespace, records: Any) -> Any:
     if name is None or name not in table:
         return None if name == "generation" and name not in records else name
     ids = next((column for column in table if plain_name(column) in ID_COLUMNS), table.columns[0])
-    found = table[name].set_axis(table[ids]).dropna()
-    numbers = pd.to_numeric(found, errors="coerce")
-    return found if numbers.isna().any() else numbers
+    found = _parsed(table[[name]], options)[name].dropna()
+    if 2 * pd.to_numeric(found, errors="coerce").notna().sum() > len(found):
+        found = pd.to_numeric(columns.numeric(found), downcast="integer")
+    return found.set_axis(table[ids][found.index])
 
 
 def write(
@@ -140,6 +146,13 @@ def write(
         own = {"trend": functools.partial(trend, result)} if trend else {}
         for name, plot in (_plots(options, result, fit) | own).items():
             plot().figure.savefig(options.plots / f"{name}.png", dpi=150)
+
+
+def _parsed(table: Any, options: argparse.Namespace) -> Any:
+    try:
+        return numerals.parsed(table, options.decimal, "", [])
+    except ValueError as error:
+        raise InputError(f"Cannot read the numbers: {error}") from error
 
 
 def _sources(options: argparse.Namespace) -> list[Path]:

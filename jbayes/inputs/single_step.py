@@ -82,16 +82,12 @@ class Genotyped:
 
     def diagonal(self, pedigree: Pedigree) -> np.ndarray:
         """Of H = A + A₍.₂₎ A₂₂⁻¹ (G − A₂₂) A₂₂⁻¹ A₍₂.₎."""
-        from scipy import linalg
-
         whitener = inverse_of_root(self.pedigree_root)
-        turn = whitener @ self.root
-        values, vectors = linalg.eigh(turn @ turn.T, overwrite_a=True, driver="evd")
         flow, mendelian = GeneFlow.of(pedigree), pedigree.mendelian_variances()
         found, places = 1 + pedigree.inbreeding.to_numpy(), self.places(pedigree)
-        for piece in pieces(len(places), len(pedigree) // 4):
-            columns = flow.of_some(mendelian, places, whitener.T @ vectors[:, piece])
-            found += columns**2 @ (values[piece] - 1)
+        for sign, root in (1, whitener.T @ (whitener @ self.root)), (-1, whitener.T):
+            for piece in pieces(len(places), len(pedigree) // 4):
+                found += sign * (flow.of_some(mendelian, places, root[:, piece]) ** 2).sum(1)
         return found
 
 
