@@ -15,6 +15,7 @@ from jbayes.inference.prior import prior_predictive
 from jbayes.inference.sample import sample
 from jbayes.inference.sensitivity import sensitivity
 from jbayes.inputs.genotypes import Genotypes, genomic_relationship, read_plink
+from jbayes.inputs.kernels import Kernel
 from jbayes.inputs.pedigrees import Pedigree
 from jbayes.inputs.relatives import Animal, Sire
 from jbayes.inputs.tables import read_table
@@ -66,6 +67,7 @@ __all__ = [
     "Gibbs",
     "Independence",
     "InputError",
+    "Kernel",
     "MetropolisHastings",
     "Model",
     "Pedigree",

@@ -30,7 +30,7 @@ def study(count=40, width=7, seed=0):
 def sweep_z(prior, formula="y ~ 1", **priors):
     data, X = study(40, 35)
     priors |= {"residual": InverseGamma(4, 3)}
-    model = markers(formula, data, X, prior=prior, priors=priors, beta_prior=(0, 1))
+    model = markers(formula, data, X, prior=prior, priors=priors, beta_prior=(0, 1), method="gibbs")
     target = model.target()
     values = jax.tree.map(jnp.asarray, target.data)
 

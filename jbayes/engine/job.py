@@ -158,6 +158,19 @@ class Job:
         cost = self.kernel.sampler.cost(self.kernel.target)
         return cost._replace(work=max(cost.work, self.kernel.target.size, 1))
 
+    def as_stored(self, stored: Mapping[str, Any]) -> "Job":
+        """For the models as the release that stored a run had them."""
+        given = self.originals or self.models
+        if self.choice != "own" or (first := given[0].as_stored(stored)) is given[0]:
+            return self
+        models, derived = [first, *(m.as_stored(stored) for m in given[1:])], first.traced_derived()
+        known = {*first.params, *(derived.program.results if derived else ())}
+        keep, where = [n for n in self.kernel.stored if n in known], (self.devices, self.dtype)
+        job = Job.prepare(
+            models, None, keep, *where, self.many, bool(self.back), self.kernel.judged
+        )
+        return dataclasses.replace(job, workers=self.workers)
+
     def as_chosen(self, choice: str) -> "Job":
         """The job with the default sampler that `choice` leads to."""
         if (self.choice, choice) != ("smooth", "no gradient"):

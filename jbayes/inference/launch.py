@@ -108,7 +108,10 @@ def _resumed(
         raise InputError(f"{what} was made with a difference in the data. Pass the same ones.")
     keys = dataset_keys(header["settings"]["seed"], sum(len(group.places) for group in groups))
     groups = [
-        group._replace(job=group.job.as_chosen(record["choice"]), keys=keys[group.places])
+        group._replace(
+            job=group.job.as_stored(record["fingerprints"]).as_chosen(record["choice"]),
+            keys=keys[group.places],
+        )
         for group, record in zip(groups, records, strict=True)
     ]
     _require_same_settings(what, header["settings"], groups[0].job, settings, options)

@@ -48,6 +48,7 @@ def load(path: str | os.PathLike[str], model: Model | None, sampler: Sampler | N
     draws = dataclasses.replace(draws, dtype=about.get("dtype", "float64"))
     if sampler is not None and model is None:
         raise InputError("A sampler is of use only with its model: pass model= too.")
+    model = model and model.as_stored(about.get("fingerprints", {}))
     if model is not None and run and (sampler is not None or about["reason"]):
         devices = find_devices(able_to(draws.dtype).platform if _needs_the_cpu(draws) else None)
         choice = (

@@ -67,10 +67,14 @@ class Pedigree:
         parents = np.concatenate([self.parents, np.full((len(dams), 2), -1)])
         free = (offspring >= 0) & (self.parents[offspring, 1] < 0) & (self.shares[1] == 0.5)
         parents[offspring[free], 1] = len(self) + np.flatnonzero(free)
-        larger = object.__new__(Pedigree)
-        larger.shares, larger.groups = self.shares, self.groups
-        larger._arrange(names, parents, _generations(names, parents))
-        return larger
+        return self.of_others(names, parents, self.groups)
+
+    def of_others(self, names: np.ndarray, parents: np.ndarray, groups: Any = None) -> "Pedigree":
+        """One of the same kind, for animals and positions of parents that need no checks."""
+        other = object.__new__(Pedigree)
+        other.shares, other.groups = self.shares, groups
+        other._arrange(names, parents, _generations(names, parents))
+        return other
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -9,7 +9,7 @@ import numpy as np
 from jbayes.errors import InputError, listing
 from jbayes.inputs import columns, ids
 from jbayes.inputs.gene_flow import GeneFlow
-from jbayes.inputs.genotypes import LARGEST_MATRIX
+from jbayes.inputs.genotypes import LARGEST_MATRIX, pieces
 from jbayes.inputs.pedigrees import SIRE_COLUMNS, Pedigree
 from jbayes.inputs.placeholders import plain_name
 from jbayes.inputs.single_step import BLENDING, Genotyped
@@ -109,6 +109,14 @@ class Animal:
             places = self.genotyped.places(self.pedigree)
             found += flow.of_some(mendelian, places, self.genotyped.correction(found[places]))
         return found
+
+    def between(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """A part of the relationship matrix, by positions among `ids`."""
+        if self.matrix is not None:
+            return self.matrix[np.ix_(rows, columns)]
+        everyone = np.arange(len(self.own_variance))[:, None]
+        runs = pieces(len(columns), len(everyone))
+        return np.hstack([self.times(everyone == columns[own])[rows] for own in runs])
 
     @property
     def groups(self) -> np.ndarray:

@@ -209,6 +209,10 @@ class Model:
         kept = self._kept_trace(self.log_density)
         return kept or self.traced("log_density", self._checked_density)
 
+    def as_stored(self, stored: Mapping[str, Any]) -> Self:
+        """With the sampler and quantities of a stored run, if a release has since changed them."""
+        return self
+
     def traced_derived(self) -> Traced | None:
         if self.derived is None:
             return None

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jbayes.errors import InputError, known_names
-from jbayes.inputs.relatives import Animal
 from jbayes.models.core.model import CoreModel
 from jbayes.models.core.specification import Options, specified
 from jbayes.models.core.survival import SurvivalModel
@@ -31,7 +30,7 @@ def mixed(
     entry: str | None = None,
     censored: tuple[Any, Any] | None = None,
     truncated: tuple[Any, Any] | None = None,
-    genetic: Mapping[Any, Animal] | None = None,
+    genetic: Mapping[Any, Any] | None = None,
     variances: Mapping[Any, Any] | None = None,
     priors: Mapping[Any, Any] | None = None,
     correlated: Mapping[Any, bool] | None = None,
@@ -74,7 +73,9 @@ def mixed(
             A limit is None, a number, a column's name or one number a row; a blank is no limit.
         truncated: (low, high), likewise. Records outside the limits were never collected.
         genetic: `jb.Animal(...)` or `jb.Sire(...)`, by the column that holds the ids. A pair of
-            columns, such as ("id", "dam"), has correlated direct and maternal effects.
+            columns, such as ("id", "dam"), has correlated direct and maternal effects. A dict of
+            them by name gives a column several kernels. With one, or with a `jb.Kernel` for env,
+            (1 | line:env) is a genotype-by-environment term; see docs/markers.md.
         variances: Known variances, by the term's name or "residual"; matrices for slopes, maternal
             effects or several traits. If all are known in a normal model, `jb.exact` gives BLUPs.
         priors: From `jb.priors`, by name: "beta", a term, "residual", "cutpoints" or "nu". A term
@@ -92,7 +93,7 @@ def mixed(
         drop: Labels of fixed effects to hold at 0, such as aliased ones.
         missing: "error" or "drop", for rows that lack a predictor or a group.
         unknown_groups: "own" keeps a row that lacks a group, such as a dam, as a group by itself.
-        method: "collapsed", "gibbs" or "hmc". By default it follows from the model.
+        method: "collapsed", "spectral", "gibbs" or "hmc". By default it follows from the model.
     """
     options = {name: value for name, value in locals().items() if name not in ("formula", "data")}
     del options["correlated"]

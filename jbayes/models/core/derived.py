@@ -127,6 +127,27 @@ def variance_components(p: Values, data: Tree, genomic: Array) -> dict[str, Arra
         if multiple == 1 and f"{name}_pe" in shares:
             lasting = shares[name] + shares[f"{name}_pe"]
             found[label.replace("h2", "repeatability", 1)] = lasting / phenotypic
+    for label, (multiple, names, pe) in total_heritabilities(data).items():
+        additive = sum(shares[name] for name in names)
+        found[label] = multiple * additive / phenotypic
+        if multiple == 1 and pe in shares:
+            found[label.replace("h2", "repeatability", 1)] = (additive + shares[pe]) / phenotypic
+    return found
+
+
+def total_heritabilities(data: Tree) -> dict[str, tuple[int, list[str], str]]:
+    """For each sum of genetic parts: its multiple, the parts, and the name of any lasting effect."""
+    terms = [term for term in data["terms"] if term.multiple and not term.roles]
+    if "panel" in data and SUMMED in data:
+        summed = [term for term in terms if term.u in data[SUMMED].names]
+        if summed and GENOMIC in data[SUMMED].names:
+            pe = f"{summed[0].kernel_of or summed[0].name}_pe"
+            return {"h2": (1, [*(term.name for term in summed), GENOMIC], pe)}
+    found = {}
+    for column in dict.fromkeys(term.kernel_of for term in terms if term.kernel_of):
+        if len(own := [term for term in terms if term.kernel_of == column]) > 1:
+            label = "h2" if len(own) == len(heritabilities(data)) else f"h2_{column}"
+            found[label] = own[0].multiple, [term.name for term in own], f"{column}_pe"
     return found
 
 

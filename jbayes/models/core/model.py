@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +16,16 @@ from jbayes.model.data import as_arrays
 from jbayes.model.space import Space
 from jbayes.model.supports import Support, real
 from jbayes.models.builtin import same_values
-from jbayes.models.core import density, derived, priors, records, solving, swapping, wording
+from jbayes.models.core import (
+    density,
+    derived,
+    earlier,
+    priors,
+    records,
+    solving,
+    swapping,
+    wording,
+)
 from jbayes.models.core.breeding import WithBreedingValues
 from jbayes.models.core.genetic_parts import MOST_STORED
 from jbayes.models.core.predictions import WithPredictions
@@ -29,6 +38,7 @@ from jbayes.models.predictor import coefficients
 from jbayes.models.predictor.coefficients import JointNormal, Orthogonalised
 from jbayes.models.predictor.structures import Unrelated
 from jbayes.models.predictor.terms import fixed_term, random_terms, rows_of
+from jbayes.models.spectral.bases import Spectra
 from jbayes.models.whitened import coordinates, sampler
 from jbayes.numerics.records import Tree
 from jbayes.results.draws import Draws
@@ -98,6 +108,8 @@ class CoreModel(WithPredictions, WithBreedingValues):
         spec, advice = self.spec, "If it was made by jbayes {}, build the model with {}."
         if self.method == "hmc" and self._solver is not None and not spec.options.method:
             return advice.format("0.2.0", 'method="collapsed" or method="gibbs"')
+        if self.method == "spectral" and not spec.options.method:
+            return advice.format("0.3.0", 'method="gibbs" or method="collapsed"')
         if self.method == "plain" and spec.beta_prior is None:
             return advice.format("0.1.0", 'beta_prior="normal"')
         centred = any(
@@ -105,6 +117,9 @@ class CoreModel(WithPredictions, WithBreedingValues):
             for term, _, columns, *_ in self.built[: len(spec.groupings)]
         )
         return advice.format("0.1.0", "centre=False") * centred
+
+    def as_stored(self, stored: Mapping[str, Any]) -> Self:
+        return earlier.as_stored(self, stored)
 
     @property
     def has_variances_of_effects(self) -> bool:
@@ -245,11 +260,17 @@ class CoreModel(WithPredictions, WithBreedingValues):
         if structural:
             self._solver = solving.Solver(data, self.built) if gaussian else None
             self.method = self.method or self._method(data)
-            if self._solver and self.method != "hmc" and (data["terms"] or "panel" not in data):
+            if self.method == "spectral":
+                spectra = Spectra.of(data, self.groupings, *self._further_bases(data))
+                data["system"] = as_arrays(spectra)
+            elif self._solver and self.method != "hmc" and (data["terms"] or "panel" not in data):
                 data["system"] = as_arrays(self._solver.system(self.method))
         if self.method == "hmc":
             data["whitening"] = as_arrays(coordinates.whitening(data, self.built))
         return data
+
+    def _further_bases(self, data: Tree) -> list[Any]:
+        return []
 
     def _constants(self) -> dict[str, Any]:
         spec, found = self.spec, dict[str, Any]()

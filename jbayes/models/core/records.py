@@ -9,6 +9,7 @@ import numpy as np
 from jbayes.errors import InputError
 from jbayes.inputs.collinearity import require_full_rank
 from jbayes.inputs.formulas import INTERCEPT
+from jbayes.inputs.kernels import Kernel
 from jbayes.models.core.specification import Specification
 from jbayes.models.predictor import slopes
 from jbayes.models.predictor.grouping import Grouping
@@ -106,9 +107,10 @@ def loadings(grouping: Grouping, rows: np.ndarray, prefix: str = "") -> list[Loa
 def _require_identified(
     spec: Specification, counted: np.ndarray, X: np.ndarray, with_residual: bool
 ) -> None:
-    """Refuses genetic slopes and maternal effects whose covariances the records cannot give."""
+    """Refuses genetic slopes, maternal effects and kernels whose covariances the records cannot give."""
     unknown = [grouping for grouping in spec.groupings if f"sd_{grouping.name}" not in spec.known]
     checked = {g.name for g in unknown if g.relatives and len(g.effect.labels) > 1}
+    checked |= {g.name for g in unknown if g.kernel_of or isinstance(g.relatives, Kernel)}
     if not checked:
         return
     components = [

@@ -21,6 +21,8 @@ from jbayes.models.predictor.grouping import coarser
 from jbayes.models.predictor.structures import Unrelated
 from jbayes.models.predictor.term_priors import Built
 from jbayes.models.predictor.terms import as_declared, fixed_term, misfit_of, rows_of, sd_units
+from jbayes.models.spectral import bases
+from jbayes.models.spectral.sampler import Spectral
 from jbayes.models.whitened.sampler import Whitened
 from jbayes.numerics.elimination import UPDATE_COST, Plan
 from jbayes.numerics.records import Array, Tree, Values
@@ -116,11 +118,16 @@ class Solver:
 
 
 def method_of(spec: Specification, data: Tree, solver: Solver | None) -> str:
-    """ "collapsed", "gibbs" or "hmc"; or "plain", for a sampler of the log density as it stands."""
+    """ "collapsed", "spectral", "gibbs" or "hmc"; or "plain", to sample the density as it stands."""
     asked = spec.options.method
+    if solver is not None and asked == "spectral" and not bases.decomposable(data):
+        raise InputError(
+            'method="spectral" takes one trait, terms without slopes, weights within a factor of '
+            f"1,000, and pedigrees of at most {bases.LARGEST:,} recorded animals. Leave method out."
+        )
     if solver is not None:
-        return asked or solver.method()
-    if asked in ("collapsed", "gibbs"):
+        return asked or ("spectral" if bases.suits(data) else solver.method())
+    if asked not in (None, "hmc"):
         raise InputError(
             f'method="{asked}" needs normal errors with one unknown variance, no censoring and a '
             "normal or flat prior of beta. Leave method out."
@@ -134,6 +141,8 @@ def sampler_of(method: str, space: Space, data: Tree) -> Sampler:
     scales = tuple(density.scale_supports(data))
     if method == "plain":
         return Independence() if data["beta_prior"] is not None and space.size <= _FEW else HMC()
+    if method == "spectral":
+        return Spectral()
     if method == "gibbs":
         return interweaved(space, scales, data["terms"])
     return Collapsed(scales) if method == "collapsed" else Whitened()

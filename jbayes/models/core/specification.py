@@ -59,7 +59,9 @@ class Options:
     def of(cls, **given: Any) -> "Options":
         known_names("The call", given, [field.name for field in fields(cls)])
         options = cls(**given)
-        known_names("method", [options.method or "gibbs"], ("collapsed", "gibbs", "hmc"))
+        known_names(
+            "method", [options.method or "gibbs"], ("collapsed", "gibbs", "hmc", "spectral")
+        )
         known_names("unknown_groups", [options.unknown_groups], ("error", "own"))
         if options.centre not in (None, True, False):
             raise InputError(f"centre must be True, False or None, not {options.centre!r}.")
@@ -155,7 +157,9 @@ def specified(
     if is_ordinal:
         frame, categories = outcomes.scored(frame, name, options.categories)
     exchangeable = (beta_prior is None or coefficients.is_flat(beta_prior)) and options.mean is None
-    as_codes = codes and exchangeable and not is_ordinal and options.method != "gibbs"
+    as_codes = (
+        codes and exchangeable and not is_ordinal and options.method not in ("gibbs", "spectral")
+    )
     design, effects = mixed_design(
         formula,
         frame,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jbayes.inputs.formulas import INTERCEPT
+from jbayes.inputs.kernels import Cells
 from jbayes.model.wishart import matrix_words
 from jbayes.models.builtin import row_labels
 from jbayes.models.core import density, derived
@@ -150,22 +151,44 @@ def remarks(spec: Specification, data: Tree) -> list[str]:
             else f"{term.multiple} × " * (term.multiple > 1) + _share(term)
         )
         found.append(f"{label} = {share} / ({total})" + f", on {scale}" * bool(scale))
+    for label, (_, names, _) in derived.total_heritabilities(data).items():
+        found.append(f"{label} = {' + '.join(f'h2_{name}' for name in names)}")
     genetic = {g.effect.group: g.name for g in spec.groupings if g.relatives}
     for grouping, term in zip(spec.groupings, terms, strict=True):
         for each in grouping.roles or [grouping]:
-            alone = all(
-                g is grouping or g.effect.group != each.effect.group for g in spec.groupings
-            )
+            beside = [g for g in spec.groupings if g.effect.group == each.effect.group]
+            alone = all(g is grouping or g.effect is grouping.effect for g in beside)
+            alone &= not beside or beside[0] is grouping
             repeated = np.bincount(each.level[~np.isnan(spec.design.y)]).max() > 1
             if term.multiple == 1 and term.priors and alone and repeated:
                 found.append(
                     f"Some levels of {each.name} have several records, and their lasting "
-                    f"environment counts as genetic. A second (1 | {each.name}) separates it."
+                    f"environment counts as genetic. A second (1 | {each.kernel_of or each.name}) "
+                    "separates it."
                 )
         other = genetic.get(grouping.effect.group)
         if other and not grouping.relatives and not grouping.name.endswith("_pe"):
             found.append(f"{grouping.name} is not genetic; the pedigree applies to {other} alone.")
+        found += _on_interaction(grouping, [group[0] for group in genetic if len(group) == 1])
     return found
+
+
+def _on_interaction(grouping: Any, related: list[str]) -> list[str]:
+    """`related` are the columns whose own effects have relatives."""
+    if isinstance(cells := grouping.relatives, Cells):
+        parts = (
+            f"{'the relationships' if x else 'the identity'} of {c}"
+            for c, x in cells.factors.items()
+        )
+        return [f"{grouping.name} has the covariance of {' × '.join(parts)}, and is not additive."]
+    group = grouping.effect.group
+    if grouping.relatives or len(group) == 1 or not set(group) & set(related):
+        return []
+    other = next((column for column in group if column not in related), group[-1])
+    return [
+        f"The levels of {grouping.name} are unrelated. For genotype by environment, give "
+        f"{other} a jb.Kernel() in genetic=."
+    ]
 
 
 def _share(term: Term) -> str:

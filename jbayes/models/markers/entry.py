@@ -48,8 +48,8 @@ def markers(
         **options: As for `mixed`, such as `family`, `weights`, `genetic` and `missing`.
     """
     known_names("prior", [prior], TITLES)
-    if options.get("method"):
-        raise InputError("A marker model has one sampler for each family; leave method out.")
+    if options.get("method") not in (None, "gibbs"):
+        raise InputError('A marker model takes method="gibbs", for the plain sweep, or no method.')
     priors, sparse = by_name("priors", priors), prior in ("bayes_b", "bayes_c")
     own = {name: priors.pop(name) for name in (*SCALED, *["pi"] * sparse) if name in priors}
     frame, genotypes = columns.as_frame(data), as_genotypes(genotypes)

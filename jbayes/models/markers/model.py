@@ -12,12 +12,15 @@ from jbayes.model.space import Space
 from jbayes.model.supports import Support, interval, positive, real
 from jbayes.models.core import density, derived, priors, solving
 from jbayes.models.core.specification import Specification
+from jbayes.models.markers.beside import SpectralSweep
 from jbayes.models.markers.panel import Panel
 from jbayes.models.markers.results import WithMarkerResults
+from jbayes.models.markers.ridge import MarkerBasis, SpectralRidge
 from jbayes.models.markers.slabs import MarkerPrior
 from jbayes.models.markers.sweep import MarkerSweep
 from jbayes.models.markers.working import WorkingSweep
 from jbayes.models.predictor.terms import fixed_term
+from jbayes.models.spectral import bases
 from jbayes.numerics.records import Tree
 
 TITLES = {
@@ -48,6 +51,8 @@ class MarkerModel(WithMarkerResults):
     Its `data` adds the `panel` of the records, that of the `others`, who have none, each
     individual's `place` in the two, and the individual of each unseen row.
     """
+
+    _ridge: bool | None = None
 
     def __init__(
         self, spec: Specification, entries: dict[str, Any], genotyped: Genotyped, prior: MarkerPrior
@@ -114,7 +119,9 @@ class MarkerModel(WithMarkerResults):
 
     def _method(self, data: Tree) -> str:
         if solving.is_gaussian(self.spec, data) and fixed_term(data) is None:
-            return "gibbs"
+            return self.spec.options.method or ("spectral" if self._in_bases(data) else "gibbs")
+        if self.spec.options.method:
+            raise InputError("This marker model has one sampler; leave method out.")
         if self._prior.on == "marker/residual":
             raise InputError(
                 "priors['marker/residual'] is for normal errors with one variance and no censoring. "
@@ -123,7 +130,27 @@ class MarkerModel(WithMarkerResults):
         return "hmc"
 
     def _sampler(self, space: Space, data: Tree) -> Any:
+        if self.method == "spectral":
+            return SpectralRidge() if self._as_a_term(data) else SpectralSweep()
         return MarkerSweep() if self.method == "gibbs" else WorkingSweep()
+
+    def _in_bases(self, data: Tree) -> bool:
+        """Whether the markers or some related term have an eigenbasis that pays for itself."""
+        related = any(grouping.related for grouping in self.groupings)
+        most = np.clip(4 * data["panel"].codes.size, 1e6, bases.MOST_ENTRIES)
+        return (related or self._as_a_term(data)) and bases.decomposable(data, most)
+
+    def _as_a_term(self, data: Tree) -> bool:
+        """The first data decide, so that other weights keep the sampler."""
+        if self._ridge is None:
+            affordable = MarkerBasis.affordable(data["panel"], bases.weights_of(data))
+            self._ridge = self._kind == "ridge" and affordable
+        return self._ridge
+
+    def _further_bases(self, data: Tree) -> list[Any]:
+        if not self._as_a_term(data):
+            return []
+        return [MarkerBasis.of_panel(data["panel"], bases.weights_of(data))]
 
     def _supports(self, data: Tree) -> dict[str, Support]:
         effects = density.effect_supports(data)

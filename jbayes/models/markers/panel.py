@@ -4,6 +4,7 @@ The sweep is single-site Gibbs. A block's products with the residuals are formed
 chains, its markers are updated in turn through its Gram matrix, and the residuals once at the end.
 """
 
+from collections.abc import Iterator
 from typing import Self
 
 import jax
@@ -18,7 +19,7 @@ from jbayes.numerics.records import Array, Record, Tree, static
 
 
 class Panel(Record):
-    """Effects are (marker, chain), and values of individuals are (chain, individual)."""
+    """Effects are (marker, chain), residuals (individual, chain), and `times` (chain, individual)."""
 
     # (block, marker, individual) and (block, marker). Markers past `size` are 0.
     codes: Array
@@ -44,6 +45,19 @@ class Panel(Record):
         if weights is not None:
             blocks = (X * np.sqrt(weights) for X in blocks)
         return np.stack([X @ X.T for X in blocks])
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        """The centred genotypes on the host, some markers at a time."""
+        codes = self.codes.reshape(-1, self.codes.shape[2])[: self.size]
+        mean = self.mean.ravel()[: self.size]
+        return (centred(codes[own], mean[own]) for own in pieces(*codes.shape))
+
+    def against(self, values: Array) -> Array:
+        """X' values, for values that are (individual, chain)."""
+        found = jax.lax.map(
+            lambda block: product(_centred(*block), values), (self.codes, self.mean)
+        )
+        return found.reshape(-1, values.shape[1])[: self.size]
 
     def times(self, effects: Array) -> Array:
         def add(total: Array, block: Tree) -> tuple[Array, None]:

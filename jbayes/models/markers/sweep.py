@@ -55,11 +55,11 @@ class MarkerSweep(Sampler):
     def step(
         self, key: Array, state: MarkerState, target: Target, tuning: Tree, clock: Clock
     ) -> tuple[MarkerState, Info]:
-        data, keys, log_step = target.data, bits.split(key, 4), state.log_step
+        data, keys, log_step = target.data, bits.split(key, 5), state.log_step
         known = {name: x for name, x in data["known"].items() if name == "sigma"}
         p = state.values | jax.tree.map(lambda x: jnp.broadcast_to(x, log_step.shape), known)
         weights = data["marker_prior"].slab.weights_given(keys[0], p["effect"] / p["sd_marker"])
-        rest = each_chain(lambda one: data["y"] - offset_of(data) - predictor(one, data), p)
+        rest = data["y"][:, None] - self.predictor(p, data)
         residuals, info = rest - state.fitted, {}
         if "pi" in p:
             upward, size = log_step > 0, -jnp.abs(log_step)
@@ -74,11 +74,14 @@ class MarkerSweep(Sampler):
         effects = p["effect"]
         p = {name: x for name, x in p.items() if name not in (*known, "effect")}
         fitted = refreshed(rest - residuals, effects, data, clock)
+        y = data["y"][:, None] - fitted
+        p = self.draw_terms(keys[3], p, y, target)
         p, factor = each_chain(
-            functools.partial(draw_the_rest, space=target.space, data=data),
-            bits.split(keys[3], len(log_step)),
+            functools.partial(draw_scales, space=target.space, data=data),
+            bits.split(keys[4], len(log_step)),
             p,
             fitted,
+            y - self.predictor(p, data),
             scales.sums_of(effects, weights),
         )
         # Or XLA would draw the factor anew for every marker and record.
@@ -87,6 +90,24 @@ class MarkerSweep(Sampler):
 
     def emit(self, key: Array, state: MarkerState, target: Target) -> Values:
         return with_derived(key, state.values, state.fitted, target.data)
+
+    def predictor(self, p: Values, data: Tree) -> Array:
+        """Without the markers, as (record, chain)."""
+        return each_chain(lambda one: offset_of(data) + predictor(one, data), p)
+
+    def draw_terms(self, key: Array, p: Values, y: Array, target: Target) -> dict[str, Array]:
+        """β, the terms and their variances, given the response less the genomic values."""
+        data = target.data
+        own = [name for term in data["terms"] for name in term.supports()]
+        blocks = interweaved.blocks(target.space, own, data["terms"])
+
+        def one(key: Array, p: dict[str, Array], y: Array) -> Values:
+            left = standardised(data | {"y": y})
+            for index, (_, update) in enumerate(blocks):
+                p = p | update(bits.fold_in(key, index), p, left)
+            return p
+
+        return each_chain(one, bits.split(key, y.shape[-1]), p, y)
 
 
 def with_derived(key: Array, p: Values, fitted: Array, data: Tree) -> Values:
@@ -111,21 +132,19 @@ def refreshed(fitted: Array, effects: Array, data: Tree, clock: Clock) -> Array:
     return jax.lax.cond(is_due, lambda: data["panel"].times(effects).T, lambda: fitted)
 
 
-def draw_the_rest(
+def draw_scales(
     key: Array,
     p: dict[str, Array],
     fitted: Array,
+    residuals: Array,
     sums: tuple[Array, Array],
     space: Space,
     data: Tree,
 ) -> tuple[dict[str, Array], Array]:
-    """One chain's other parameters, and a factor for all its marker effects."""
-    keys, left = bits.split(key, 3), standardised(data | {"y": data["y"] - fitted})
-    own = [name for term in data["terms"] for name in term.supports()]
-    for index, (_, update) in enumerate(interweaved.blocks(space, own, data["terms"])):
-        p = p | update(bits.fold_in(keys[0], index), p, left)
-    residuals, fitted = left["y"] - predictor(p, left), fitted * data.get("weights", 1.0) ** 0.5
-    errors = left["count"], residuals @ residuals
-    p = p | scales.draw_scales(keys[1], p, sums, space, data, errors)
-    factor = scales.stretch(keys[2], data["known"] | p, fitted, residuals, data)
+    """One chain's sigma, sd_marker and pi, and a factor for all its marker effects."""
+    (first, second), scale = bits.split(key), data.get("weights", 1.0) ** 0.5
+    fitted, residuals = fitted * scale, residuals * scale
+    errors = standardised(data)["count"], residuals @ residuals
+    p = p | scales.draw_scales(first, p, sums, space, data, errors)
+    factor = scales.stretch(second, data["known"] | p, fitted, residuals, data)
     return p | {"sd_marker": p["sd_marker"] * factor}, factor

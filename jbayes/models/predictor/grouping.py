@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from jbayes.errors import InputError, known_names, listing
+from jbayes.errors import InputError, listing
 from jbayes.inputs import ids
 from jbayes.inputs.columns import require_one_spelling
 from jbayes.inputs.formulas import INTERCEPT
+from jbayes.inputs.kernels import Cells
 from jbayes.inputs.placeholders import is_unknown
 from jbayes.inputs.random_effects import UNKNOWN_GROUP, RandomEffect, group_ids, new_labels
-from jbayes.inputs.relatives import Animal, Sire, names_sires
+from jbayes.inputs.relatives import Animal, Sire
 from jbayes.inputs.unknown_parents import DAM, ParentColumn, parent_column, side_named
 from jbayes.models.predictor import maternal
+from jbayes.models.predictor.kernels import Kernels
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Grouping:
     roles: tuple["Grouping", ...] = ()
     # Where the traits of one model leave their structure, so that it is built once.
     shared: dict[str, Any] | None = None
+    # Its column, if that has several kernels.
+    kernel_of: str = ""
 
     @property
     def related(self) -> bool:
@@ -62,6 +66,8 @@ class Grouping:
         table = new_labels(new, [*group, *animals], own_if_unknown)
         filled = {each.name: each.filled(table, "new record") for each in self.parents}
         parts = {name: filled.get(name, table[name]) for name in group}
+        if isinstance(self.relatives, Cells):
+            return self.relatives.of_rows(parts)
         found = group_ids(parts)
         if self.relatives is not None and self.related:
             unknown, level = _is_own(found), np.empty(len(found), int)
@@ -128,39 +134,33 @@ def coarser(level: np.ndarray, finer: np.ndarray, size: int = 0) -> np.ndarray |
 def groupings(effects: Sequence[RandomEffect], genetic: Mapping[Any, Animal]) -> list[Grouping]:
     """A term is named for its group. The second (1 | id) of a genetic group is id_pe."""
     genetic, correlated = maternal.by_column(genetic)
-    known_names("genetic", genetic, [":".join(effect.group) for effect in effects])
+    kernels = Kernels(genetic, effects)
     table = {name: labels for effect in effects for name, labels in effect.parts.items()}
-    parents, found = _parent_columns(effects, table, genetic), dict[str, Grouping]()
-    filled = {name: column.filled(table) for name, column in parents.items()}
-    _check_spelling(effects, genetic)
+    parents, found = _parent_columns(effects, table, kernels.one_a_column), dict[str, Grouping]()
+    filled = table | {name: column.filled(table) for name, column in parents.items()}
+    _check_spelling(effects, kernels.one_a_column)
+    related: dict[str, RandomEffect] = {}
     for effect in sorted(effects, key=lambda effect: INTERCEPT not in effect.labels):
         column = ":".join(effect.group)
-        name, relatives = column.replace("/", "_"), None
-        if column in genetic and name not in found:
-            relatives = _checked(column, genetic[column])
-        elif column in genetic and (
-            INTERCEPT in effect.labels or effect.labels == found[name].effect.labels
+        terms = {} if column in related else kernels.of(effect.group, filled)
+        if any(terms.values()):
+            related[column] = effect
+        elif column in related and (
+            INTERCEPT in effect.labels or effect.labels == related[column].labels
         ):
-            name += "_pe"
-        elif INTERCEPT not in effect.labels:
-            name = "_".join([name, *effect.labels]).replace("/", "_")
-        if name in found or name == "residual":
-            raise InputError(
-                f"The formula has the random effect {name} twice, or the name is taken. "
-                "Only a column named in genetic= may serve two effects."
-            )
-        own = tuple(parents[part] for part in effect.group if part in parents)
-        labels = group_ids({part: filled.get(part, table[part]) for part in effect.group})
-        if relatives is not None and relatives.ids is not None:
-            if own and own[0].side == DAM:
-                relatives = _with_unknown_dams(relatives, own[0], table)
-            relatives = _with_unknown_groups(column, relatives, labels)
-            levels, level = np.asarray(relatives.ids), relatives.locate(column, labels)
+            terms = {f"{column}_pe": None}
         else:
-            levels, what = np.array(ids.natural_order(labels), object), f"The column {column}"
-            ids.keys(what, levels, joined=len(effect.group) > 1)  # Refuses 2:1 beside 02:01.
-            level = ids.positions(what, labels, levels, what)
-        found[name] = Grouping(name, effect, relatives, levels, level.astype(np.int32), own)
+            terms = {"_".join([column, *effect.labels * (INTERCEPT not in effect.labels)]): None}
+        own = tuple(parents[part] for part in effect.group if part in parents)
+        for label, relatives in terms.items():
+            if (name := label.replace("/", "_")) in found or name == "residual":
+                raise InputError(
+                    f"The formula has the random effect {name} twice, or the name is taken. "
+                    "Only a column named in genetic= may serve two effects."
+                )
+            about = _with_levels(effect, relatives, own, table, filled)
+            kernel_of = column.replace("/", "_") * (len(terms) > 1)
+            found[name] = Grouping(name, effect, *about, own, kernel_of=kernel_of)
     for columns in correlated:
         roles = [found[column.replace("/", "_")] for column in columns]
         if (joined := _correlated(roles, genetic[columns[0]])).name in found:
@@ -170,6 +170,29 @@ def groupings(effects: Sequence[RandomEffect], genetic: Mapping[Any, Animal]) ->
             n: joined if each is roles[0] else each for n, each in found.items() if n not in others
         }
     return list(found.values())
+
+
+def _with_levels(
+    effect: RandomEffect,
+    relatives: Animal | None,
+    parents: Sequence[ParentColumn],
+    table: Mapping[str, np.ndarray],
+    filled: Mapping[str, np.ndarray],
+) -> tuple[Animal | None, np.ndarray, np.ndarray]:
+    """The relatives with any unknown animals added, the ids of all levels, and each row's level."""
+    column, labels = ":".join(effect.group), group_ids({c: filled[c] for c in effect.group})
+    if isinstance(relatives, Cells):
+        levels, level = np.asarray(relatives.ids), relatives.of_rows(filled)
+    elif relatives is not None and relatives.ids is not None:
+        if parents and parents[0].side == DAM:
+            relatives = _with_unknown_dams(relatives, parents[0], table)
+        relatives = _with_unknown_groups(column, relatives, labels)
+        levels, level = np.asarray(relatives.ids), relatives.locate(column, labels)
+    else:
+        levels, what = np.array(ids.natural_order(labels), object), f"The column {column}"
+        ids.keys(what, levels, joined=len(effect.group) > 1)  # Refuses 2:1 beside 02:01.
+        level = ids.positions(what, labels, levels, what)
+    return relatives, levels, level.astype(np.int32)
 
 
 def _correlated(roles: Sequence[Grouping], given: Any) -> Grouping:
@@ -271,17 +294,3 @@ def _check_spelling(effects: Sequence[RandomEffect], genetic: Mapping[str, Any])
             distinct = dict.fromkeys(effect.parts[name])
             if not all(label in listed or is_unknown(label) for label in distinct):
                 require_one_spelling(name, distinct)
-
-
-def _checked(column: str, relatives: Any) -> Animal:
-    if not isinstance(relatives, Animal):
-        raise InputError(
-            f"genetic[{column!r}] must be jb.Animal(pedigree) or jb.Sire(pedigree), "
-            f"not a {type(relatives).__name__}."
-        )
-    if names_sires(column) and not isinstance(relatives, Sire):
-        raise InputError(
-            f"The column {column} holds sires, whose variance is a quarter of the additive one. "
-            "Use jb.Sire; or rename the column, if the records are the sires' own."
-        )
-    return relatives

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.errors import InputError
 from jbayes.inputs.pedigrees import Pedigree
 from jbayes.inputs.single_step import Genotyped, inverse_of_root
+from jbayes.numerics import eigen
 from jbayes.numerics.records import Array, Record, static
 
-# Relative to the largest eigenvalue: what rounding can explain, and what stands in for 0.
-_ROUNDING, _FLOOR = 1e-4, 1e-10
+# Relative to the largest eigenvalue: what stands in for 0.
+_FLOOR = 1e-10
 
 
 class Unrelated(Record):
@@ -134,18 +134,14 @@ class Rotated(Unrelated):
     log_det: Array
 
     @classmethod
-    def of(cls, matrix: np.ndarray, records: np.ndarray) -> Self:
+    def of(cls, name: str, matrix: np.ndarray, records: np.ndarray) -> Self:
         """`records` is each level's total weight among the observed responses."""
-        values, vectors = np.linalg.eigh(matrix)
-        if values[0] < -_ROUNDING * values[-1]:
-            raise InputError(
-                f"The relationship matrix has the eigenvalue {values[0]:.3g}, so it is no "
-                "covariance matrix. Compute it for all pairs from the same markers or pedigree."
-            )
-        sds = np.sqrt(np.maximum(values, _FLOOR * values[-1]))
+        values, vectors = eigen.by_blocks(matrix)
+        eigen.semidefinite(name, values)
+        sds = np.sqrt(np.maximum(values, _FLOOR * values.max()))
         root, inverse = vectors * sds, (vectors / sds).T
         if np.ptp(records):
-            turn = np.linalg.eigh((root.T * records) @ root)[1]
+            turn = eigen.by_blocks((root.T * records) @ root)[1]
             root, inverse = root @ turn, turn.T @ inverse
         return cls(len(matrix), root, inverse, 2 * np.log(sds).sum())
 

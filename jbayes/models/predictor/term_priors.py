@@ -87,6 +87,7 @@ def term_of(
         sds_and_partials(known)[1] if known is not None and width > 1 else None,
         kinship if relatives and not grouping.effect.is_intercept else None,
         tuple(each.name for each in grouping.roles),
+        grouping.kernel_of,
     )
     return Built(term, inverse, columns, sizes, generations)
 
@@ -104,7 +105,11 @@ def _structure(
         return Descent.of(pedigree), pedigree.inverse(), pedigree.generation
     if relatives is not None and relatives.matrix is not None:
         information = np.ones(size) if weights is None else np.bincount(level, weights, size)
-        return Rotated.of(relatives.matrix, information), sparse.eye_array(size), None
+        return (
+            Rotated.of(grouping.name, relatives.matrix, information),
+            sparse.eye_array(size),
+            None,
+        )
     return Unrelated(size), sparse.eye_array(size), None
 
 

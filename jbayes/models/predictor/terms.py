@@ -90,6 +90,8 @@ class Term(Covariance, Record):
     kinship: Array = None
     # The column of each coefficient, if they belong to different animals.
     roles: tuple[str, ...] = static(default=())
+    # Its column, if that has several kernels.
+    kernel_of: str = static(default="")
 
     is_fixed: ClassVar[bool] = False
 

@@ -1,0 +1,1 @@
+"""Normal traits with several dense covariance matrices, each sampled in its own eigenbasis."""
