@@ -105,7 +105,8 @@ def built(formulas, arguments):
         ),
         (
             ["milk ~ (1 | id) + (1 | env) + (1 | id:env)"],
-            "--pedigree plain.csv --genotypes snps.csv --gblup --kernel env=E.csv --weights w",
+            "--pedigree plain.csv --genotypes snps.csv --gblup --kernel env=E.csv --weights w "
+            "--interaction id:env=genomic",
             lambda: {
                 "genetic": {
                     "id": {
@@ -113,6 +114,7 @@ def built(formulas, arguments):
                         "genomic": jb.Animal(matrix=jb.genomic_relationship(COUNTS)),
                     },
                     "env": jb.Kernel(ENVIRONMENTS),
+                    "id:env": "genomic",
                 },
                 "weights": "w",
             },
@@ -120,8 +122,6 @@ def built(formulas, arguments):
     ],
 )
 def test_options_build_the_librarys_model(formulas, arguments, options):
-    if "--kernel" in arguments and not hasattr(jb, "Kernel"):
-        pytest.skip("no kernels yet")
     expected = jb.models.mixed(formulas, TABLE, **options())
     found = built(formulas, arguments)[1]
     assert str(found) == str(expected) and list(found.params) == list(expected.params)

@@ -128,19 +128,20 @@ def test_the_reliability_of_an_index_is_averaged_over_the_variances():
     np.testing.assert_allclose(table.reliability[IDS], expected, atol=1e-9)
 
 
-def test_terms_of_the_same_animals_are_summed():
-    genetic = {"id": jb.Animal(PEDIGREE), "again": jb.Animal(matrix=W @ W.T, ids=COUNTS.index)}
-    known = {"id": 0.5, "again": 0.05, "residual": 1}
-    formula, table = "milk ~ (1 | id) + (1 | again)", TABLE.assign(again=TABLE.id)
-    model = mixed(formula, table, genetic=genetic, variances=known)
+def test_the_additive_terms_of_the_same_animals_are_summed():
+    kernels = {"a": jb.Animal(PEDIGREE), "g": jb.Animal(matrix=W @ W.T, ids=COUNTS.index)}
+    kernels["d"] = jb.Kernel(pd.DataFrame(A**2, PEDIGREE.id, PEDIGREE.id))
+    known = {"id_a": 0.5, "id_g": 0.05, "id_d": 0.2, "residual": 1}
+    model = mixed("milk ~ (1 | id)", TABLE, genetic={"id": kernels}, variances=known)
+    rest = np.eye(30) + 0.2 * Z @ A**2 @ Z.T
     K, exact = 0.5 * A[4:38, 4:38] + 0.05 * W @ W.T, jb.exact(model)
-    mean, covariance = conditioned(ONES, Z[:, 4:38], K, np.eye(30), TABLE.milk.to_numpy())
+    mean, covariance = conditioned(ONES, Z[:, 4:38], K, rest, TABLE.milk.to_numpy())
     found = model.breeding_values(exact).loc[COUNTS.index.astype(str)]
     np.testing.assert_allclose(found.ebv, mean[1:], atol=1e-7)
     for posterior in exact, exact.sample(8, seed=1):
         found = model.breeding_values(posterior).reliability[COUNTS.index.astype(str)]
         np.testing.assert_allclose(found, 1 - covariance.diagonal()[1:] / K.diagonal(), atol=1e-7)
-    assert len(model.breeding_values(exact, "id")) == SIZE
+    assert len(model.breeding_values(exact, "id_a")) == SIZE
 
 
 def test_effects_of_other_animals_are_not():

@@ -146,8 +146,15 @@ def _add_terms(group: Any) -> None:
         type=_column_and_path,
         action="append",
         default=[],
-        metavar="COLUMN=FILE",
-        help="a covariance that is not additive, as between environments",
+        metavar="COLUMN[=FILE]",
+        help="a covariance that is not additive, as between environments; or unrelated levels",
+    )
+    group.add_argument(
+        "--interaction",
+        action="append",
+        default=[],
+        metavar="TERM=KERNELS",
+        help="the kernels of an interaction, as in line:env=genomic; by default all",
     )
     role = group.add_mutually_exclusive_group()
     role.add_argument("--animal", metavar="COLUMN", help="the ids of an animal model")
@@ -253,11 +260,9 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def _column_and_path(text: str) -> tuple[str, Path]:
-    column, found, path = text.partition("=")
-    if not found:
-        raise argparse.ArgumentTypeError(f"write COLUMN=FILE, not {text!r}")
-    return column.strip(), _path(path)
+def _column_and_path(text: str) -> tuple[str, Path | None]:
+    column, _, path = text.partition("=")
+    return column.strip(), _path(path) if path else None
 
 
 def _line_or_names(text: str) -> int | list[str]:

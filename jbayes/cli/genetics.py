@@ -1,10 +1,13 @@
 """From the options on pedigrees, matrices and genotypes to `genetic=`."""
 
 import argparse
+import re
+from pathlib import Path
 from typing import Any
 
 import jbayes as jb
-from jbayes.cli import files
+from jbayes.cli import files, values
+from jbayes.cli.arguments import names
 from jbayes.errors import InputError
 from jbayes.inputs.pedigrees import ID_COLUMNS
 from jbayes.inputs.placeholders import plain_name
@@ -29,12 +32,16 @@ def genetic(options: argparse.Namespace) -> dict[Any, Any]:
         key = (column, options.maternal) if options.maternal else column
         kernels[key] = [(name, kind(**given)) for name, given in _sources(options)]
     for column, path in options.kernel:
-        kernels.setdefault(column, []).append(
-            (path.stem, vars(jb)["Kernel"](files.by_id(path, options)))
-        )
+        own = (_name(path), jb.Kernel(files.by_id(path, options))) if path else ("own", jb.Kernel())
+        kernels.setdefault(column, []).append(own)
     if any(len(dict(own)) < len(own) for own in kernels.values()):
         raise InputError("Two kernels would have one name, which is that of the file. Rename one.")
-    return {key: own[0][1] if len(own) == 1 else dict(own) for key, own in kernels.items()}
+    found = {key: own[0][1] if len(own) == 1 else dict(own) for key, own in kernels.items()}
+    return found | {term: names(text) for term, text in map(values.named, options.interaction)}
+
+
+def _name(path: Path) -> str:
+    return re.sub(r"\W|^(?=\d)", "_", path.stem)
 
 
 def _sources(options: argparse.Namespace) -> list[tuple[str, dict[str, Any]]]:
@@ -48,7 +55,7 @@ def _sources(options: argparse.Namespace) -> list[tuple[str, dict[str, Any]]]:
         found.append(("pedigree", given))
     if options.gblup:
         found.append(("genomic", {"matrix": jb.genomic_relationship(files.genotypes(options))}))
-    found += [(path.stem, {"matrix": files.by_id(path, options)}) for path in options.matrix]
+    found += [(_name(path), {"matrix": files.by_id(path, options)}) for path in options.matrix]
     return found or [("unrelated", {})]
 
 

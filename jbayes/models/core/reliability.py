@@ -23,6 +23,8 @@ from jbayes.numerics.records import Array, Values
 
 # Draws of the variances at which the equations are solved.
 _FEWEST_STRATA, _MOST_STRATA = 8, 256
+# Unknowns in a dense block, which is inverted at each of them.
+_LARGEST_DENSE = 3000
 # A regression on the variances needs this many draws for each of them.
 _DRAWS_A_COLUMN = 50
 
@@ -108,8 +110,13 @@ def _covariances(term: Any, known: Values, scales: Values) -> Array:
 
 def _has_selected_inverse(model: Any, merit: Merit) -> bool:
     """A sparse factor has entries for the coefficients of one level, but not across terms."""
-    is_dense = any(isinstance(term.structure, Rotated) for term in model.data["terms"])
-    return bool(model.factorable) and (len(merit.parts) == 1 or is_dense)
+    terms = model.data["terms"]
+    if matrices := [term for term in terms if isinstance(term.structure, Rotated)]:
+        diagonal = max(term.structure.size * (term.width == 1) for term in matrices)
+        dense = sum(term.structure.size * term.width for term in terms) - diagonal
+    else:
+        dense = sum(len(getattr(term.structure, "genotyped", ())) * term.width for term in terms)
+    return dense <= _LARGEST_DENSE and bool(matrices or len(merit.parts) == 1) and model.factorable
 
 
 def _given(standard: np.ndarray, scales: Values) -> np.ndarray:
