@@ -48,10 +48,13 @@ class Probe:
         found: list[np.ndarray] = []
         for name, place in space.slices().items():
             entries, shape = np.arange(place.start, place.stop), space[name].shape
-            if len(shape) == 2 and np.prod(shape) == len(entries) and min(shape) <= _SMALL:
+            if len(shape) != 2 or min(shape) > _SMALL:
+                blocks = [entries]
+            elif np.prod(shape) == len(entries):
                 blocks = list(np.moveaxis(entries.reshape(shape), np.argmin(shape), 0))
             else:
-                blocks = [entries]
+                # No two entries of a small covariance matrix are alike.
+                blocks = list(entries[:, None]) if shape[0] == shape[1] else [entries]
             for block in blocks:
                 singles = block if len(block) <= _SMALL else self._hubs_within(block)
                 found += [*singles[:, None], np.setdiff1d(block, singles)]
