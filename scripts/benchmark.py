@@ -23,6 +23,7 @@ from benchmarks import (
     hard,
     interfaces,
     many,
+    national,
     regression,
     studies,
 )
@@ -50,6 +51,7 @@ SUITES = {
     "marker-runs": lambda options: genomic.convergence(options.only),
     "marker-agreement": lambda options: genomic.agreement(options.only),
     "genetic-size": lambda options: genomic_size.run(options.only),
+    "national": lambda options: national.run(options.only),
     # Last, and run only on request.
     "deviceless": lambda options: deviceless.run(options.only),
 }

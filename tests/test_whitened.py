@@ -56,6 +56,12 @@ MODELS = {
         family="binomial",
         genetic={("id", "dam"): jb.Animal(PEDIGREE)},
     ),
+    "single step": lambda: mixed(
+        "k ~ x + (1 | id)",
+        TABLE,
+        family="poisson",
+        genetic={"id": jb.Animal(PEDIGREE, genotypes=pd.DataFrame(GENOTYPES[:20], range(51, 71)))},
+    ),
     "genetic slopes": lambda: mixed(
         "k ~ x + (x | id)", TABLE, family="poisson", genetic={"id": jb.Animal(PEDIGREE)}
     ),

@@ -168,7 +168,7 @@ def _no_draws(batch: Batch, count: int) -> Draws:
     for name, moments in batch.chains.programs.carry.moments.items():
         empty = Running.empty((count, *moments.mean.shape[1:-1]), chains)
         unknown = blank((*empty.shape, empty.cells.mean.shape[-1]), float)
-        running[name] = empty.with_batch(Moments(unknown, unknown), length)
+        running[name] = empty.with_batches([(Moments(unknown, unknown), length)])
     return Draws(
         {name: blank((*s.shape, length, chains), s.dtype) for name, s in job.shapes.items()},
         batch.findings.groups,

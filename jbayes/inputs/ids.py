@@ -1,5 +1,6 @@
 """Ids of animals and groups, which one file spells 7 and the next 7.0, "7" or "007"."""
 
+import itertools
 import re
 from collections.abc import Iterable
 from decimal import Decimal
@@ -31,6 +32,8 @@ def keys(what: str, ids: np.ndarray, *, joined: bool = False) -> np.ndarray:
     """The key of each label, or of each part of `joined` ones such as 02:01."""
     each = (":".join(map(key, i.split(":"))) for i in ids) if joined else map(key, ids)
     found = np.array(list(each), object)
+    if (found == ids).all():
+        return found
     spellings: dict[str, str] = {}
     for plain, label in zip(found, ids, strict=True):
         if spellings.setdefault(plain, label) != label and plain != "0":
@@ -60,7 +63,9 @@ def require_distinct(column: str, new: Iterable[str], fitted: Iterable[str]) -> 
 
 def natural_order(ids: Iterable[str]) -> list[str]:
     """The distinct ids: numbers by size, then the rest alphabetically."""
-    return sorted(set(ids), key=lambda i: (0, len(i), i) if i.isdecimal() else (1, 0, i))
+    ordered = sorted(dict.fromkeys(ids))
+    numbers = sorted(filter(str.isdecimal, ordered), key=len)
+    return numbers + list(itertools.filterfalse(str.isdecimal, ordered))
 
 
 def positions(what: str, wanted: Any, known: np.ndarray, source: str) -> np.ndarray:
@@ -82,6 +87,8 @@ def positions(what: str, wanted: Any, known: np.ndarray, source: str) -> np.ndar
 
 
 def _label(what: str, value: Any) -> str:
+    if type(value) is int or (type(value) is str and value.isascii() and value.isalnum()):
+        return str(value)
     if isinstance(value, float | np.floating) and float(value).is_integer():
         if abs(float(value)) >= 2**53:
             raise InputError(

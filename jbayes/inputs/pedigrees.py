@@ -1,13 +1,13 @@
 """Pedigrees: ordering, inbreeding, and the sparse inverse of the relationship matrix A."""
 
 import functools
-import itertools
 from typing import Any
 
 import numpy as np
 
 from jbayes.errors import InputError, listing
-from jbayes.inputs import columns, ids, parent_groups, placeholders
+from jbayes.inputs import columns, ids, inbreeding, parent_groups, placeholders
+from jbayes.inputs.gene_flow import GeneFlow
 from jbayes.inputs.placeholders import is_unknown, plain_name
 
 MOST_GENERATIONS = 500
@@ -15,7 +15,6 @@ SIRE_COLUMNS = ("sire", "father", "dad", "sireid", "fatherid")
 DAM_COLUMNS = ("dam", "mother", "mom", "mum", "damid", "motherid")
 _GRANDSIRE_COLUMNS = ("mgs", "maternalgrandsire", "damsire")
 ID_COLUMNS = ("id", "animal", "animalid", "individual", "iid", "progeny", "offspring")
-_SIRES_AT_ONCE = 64
 
 
 class Pedigree:
@@ -93,64 +92,17 @@ class Pedigree:
         """The sparse A⁻¹ in the order of `ids`, by Henderson's rules with inbreeding."""
         from scipy import sparse
 
-        deviations = sparse.eye_array(len(self)) - self._descent
+        deviations = sparse.eye_array(len(self)) - GeneFlow.of(self).descent
         weights = sparse.diags_array(1 / self.mendelian_variances())
         return (deviations.T @ weights @ deviations).tocsr()
 
     def mendelian_variances(self) -> np.ndarray:
         """The variance of each animal around its parents' mean, in units of the additive one."""
-        return self._mendelian(self._inbreeding)
-
-    def _mendelian(self, inbreeding: np.ndarray) -> np.ndarray:
-        inherited = np.append(1 + inbreeding, 0)[self.parents] @ self.shares**2
-        # Long selfing takes it to 0 by rounding.
-        return np.maximum(1 - inherited, 1e-10)
-
-    @functools.cached_property
-    def _descent(self) -> Any:
-        """P, for which A = (I − P)⁻¹ D (I − P)⁻ᵀ with the Mendelian variances in D."""
-        from scipy import sparse
-
-        child, side = np.nonzero(self.parents >= 0)
-        entries = self.shares[side], (child, self.parents[child, side])
-        return sparse.csr_array(entries, shape=(len(self), len(self)))
+        return inbreeding.mendelian_variances(self, self._inbreeding)
 
     @functools.cached_property
     def _inbreeding(self) -> np.ndarray:
-        """Generation by generation, from the columns of A for a few sires at a time."""
-        inbreeding, mated = np.zeros(len(self)), (self.parents >= 0).all(axis=1)
-        for generation in range(1, self.generation[-1] + 1):
-            young = np.flatnonzero(mated & (self.generation == generation))
-            batch = np.unique(self.parents[young, 0], return_inverse=True)[1] // _SIRES_AT_ONCE
-            mendelian = self._mendelian(inbreeding)
-            for number in np.unique(batch):
-                chosen = young[batch == number]
-                related = self._relationships(self.parents[chosen], mendelian)
-                inbreeding[chosen] = 2 * self.shares.prod() * related
-        return inbreeding
-
-    def _relationships(self, pairs: np.ndarray, mendelian: np.ndarray) -> np.ndarray:
-        """A[sire, dam] for each pair, by two passes over their ancestors (Colleau 2002)."""
-        needed, latest = np.zeros(len(self) + 1, bool), np.unique(pairs)
-        needed[-1] = True
-        while len(latest):
-            needed[latest] = True
-            latest = np.unique(self.parents[latest])
-            latest = latest[~needed[latest]]
-        kept = np.flatnonzero(needed[:-1])
-        descent, pairs = self._descent[kept][:, kept], np.searchsorted(kept, pairs)
-        ascent = descent.T.tocsr()
-        edges = [0, *(np.flatnonzero(np.diff(self.generation[kept])) + 1), len(kept)]
-        levels = list(itertools.starmap(slice, itertools.pairwise(edges)))
-        sires, which = np.unique(pairs[:, 0], return_inverse=True)
-        columns = np.zeros((len(kept), len(sires)))
-        columns[sires, np.arange(len(sires))] = 1
-        for level in reversed(levels):
-            columns[level] += ascent[level] @ columns
-        columns *= mendelian[kept, None]
-        for level in levels:
-            columns[level] += descent[level] @ columns
-        return columns[pairs[:, 1], which]
+        return inbreeding.coefficients(self)
 
 
 def _rows(table: Any) -> tuple[np.ndarray, bool]:
@@ -187,7 +139,8 @@ def _rows(table: Any) -> tuple[np.ndarray, bool]:
             rows[:, place] = ids.labels("The pedigree", frame.iloc[:, column])
     filled = (rows != "").any(axis=1)
     rows = rows[filled]
-    unknown = np.vectorize(is_unknown, [bool])(rows)
+    codes, distinct = pd.factorize(rows.ravel())
+    unknown = np.array(list(map(is_unknown, distinct)), bool)[codes].reshape(rows.shape)
     if unknown[:, 0].any() or not len(rows):
         raise InputError(
             f"The pedigree has no id in {columns.places(frame.index[filled], unknown[:, 0])}. "
@@ -220,16 +173,17 @@ def _numbered(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Every id in natural order, whether it has a row, and the positions of each one's parents."""
     import pandas as pd
 
-    names = np.array(ids.natural_order(set(rows.ravel()) - {""}), object)
+    codes, distinct = pd.factorize(rows.ravel())
+    names = np.array(ids.natural_order(distinct[distinct != ""]), object)
     ids.keys("The pedigree", names)  # Refuses 7 beside 007.
-    numbers = np.unique(pd.Index(names).get_indexer(rows.ravel()).reshape(-1, 3), axis=0)
-    repeated = numbers[1:, 0][np.diff(numbers[:, 0]) == 0]
+    numbers = pd.Index(names, object).get_indexer(pd.Index(distinct, object))[codes].reshape(-1, 3)
+    parents = np.full((len(names), 2), -1)
+    parents[numbers[:, 0]] = numbers[:, 1:]
+    repeated = numbers[(parents[numbers[:, 0]] != numbers[:, 1:]).any(1), 0]
     if len(repeated):
         raise InputError(
             f"The pedigree gives different parents for {listing(names[np.unique(repeated)])}."
         )
-    parents = np.full((len(names), 2), -1)
-    parents[numbers[:, 0]] = numbers[:, 1:]
     return names, np.isin(np.arange(len(names)), numbers[:, 0]), parents
 
 

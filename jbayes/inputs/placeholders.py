@@ -22,7 +22,8 @@ _FEWEST_GENERATIONS = 3
 
 
 def plain_name(column: object) -> str:
-    return "".join(filter(str.isalnum, folded(str(column))))
+    name = folded(str(column))
+    return name if name.isalnum() else "".join(filter(str.isalnum, name))
 
 
 def is_unknown(label: str) -> bool:
@@ -81,8 +82,9 @@ def check_descent(
             founders = other < 0
             if (own[founders] == rowless[0]).sum() > 1 and not founders.all():
                 _refuse(names[rowless], "stands wherever an unknown parent would")
-        pairs = np.unique(np.c_[own, generation[listed]][own >= 0], axis=0)
-        spans = np.bincount(pairs[:, 0], minlength=len(names))
+        depth = generation.max() + 1
+        pairs = np.unique((own * depth + generation[listed])[np.isin(own, rowless)])
+        spans = np.bincount(pairs // depth, minlength=len(names))
         lasting = spans >= max(_FEWEST_GENERATIONS, generation.max() / 2)
         for parent in rowless[offspring[rowless] > 1]:
             name = names[parent]

@@ -93,7 +93,8 @@ def mixed(
         drop: Labels of fixed effects to hold at 0, such as aliased ones.
         missing: "error" or "drop", for rows that lack a predictor or a group.
         unknown_groups: "own" keeps a row that lacks a group, such as a dam, as a group by itself.
-        method: "collapsed", "spectral", "gibbs" or "hmc". By default it follows from the model.
+        method: "collapsed", "spectral", "gibbs", "hmc" or "preconditioned". By default it follows
+            from the model.
     """
     options = {name: value for name, value in locals().items() if name not in ("formula", "data")}
     del options["correlated"]

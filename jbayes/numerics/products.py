@@ -10,6 +10,7 @@ from jbayes.numerics.records import Array
 _SMALL = 32 * 32
 # A product with a matrix this small is written out, and so fuses with what is around it.
 _WRITTEN_OUT = 4
+_FEW_ROWS = 48
 # XLA shares a sum this large among threads, which are all busy; it does not share a product.
 _SHARED_SUM = 2**13
 
@@ -42,3 +43,21 @@ def transposed_product(matrix: Array, columns: Array) -> Array:
     if width < 16:
         return product(keep(matrix.mT) if columns.shape[-1] <= 8 else matrix.mT, columns)
     return keep(product(keep(columns.mT), matrix)).mT
+
+
+@jax.custom_vjp
+def components(rows: Array, columns: Array) -> Array:
+    """rows @ columns, for a few long rows that are constant."""
+    return product(rows, columns)
+
+
+@jax.custom_vjp
+def combination(rows: Array, weights: Array) -> Array:
+    """rows' @ weights, likewise. XLA's library is slow at it, so it is written out."""
+    if not 0 < len(rows) <= _FEW_ROWS:
+        return product(rows.T, weights)
+    return sum(row[:, None] * weight for row, weight in zip(rows, weights, strict=True))
+
+
+components.defvjp(lambda x, y: (components(x, y), x), lambda x, y: (None, combination(x, y)))
+combination.defvjp(lambda x, y: (combination(x, y), x), lambda x, y: (None, components(x, y)))

@@ -5,12 +5,15 @@ and the sum of squares of each group of chains, so memory does not grow with dra
 """
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jbayes.numerics.arrays import namespace
 from jbayes.numerics.records import Array, Record, static
+from jbayes.numerics.threads import in_parallel
 from jbayes.results import agreement
 from jbayes.results.agreement import Halves
 from jbayes.results.diagnostics import Columns
@@ -18,6 +21,8 @@ from jbayes.results.ess import effective_size
 
 BATCHES = 32
 GROUPS = 16
+# Scalars whose cells stay in a core's cache.
+_BLOCK = 512
 
 
 class Moments(NamedTuple):
@@ -69,19 +74,40 @@ class Running(Record):
     def of_datasets(self, chosen: Any) -> "Running":
         return self.replace(cells=Moments(*(x[chosen] for x in self.cells)))
 
-    def with_batch(self, by_group: Moments, count: int) -> "Running":
-        """Append a batch, given as (data set, *shape, group), of `count` draws a chain."""
-        groups, pairs = self.cells.mean.shape[-1], zip(self.cells, by_group, strict=True)
-        cells = Moments(*(np.concatenate([old, new[..., None, :]], -2) for old, new in pairs))
-        counts = np.append(self.counts, count)
-        if len(counts) == BATCHES and count == counts[0]:
-            paired = Moments(*(x.reshape(*x.shape[:-2], -1, 2, groups) for x in cells))
-            cells, counts = paired.pooled(count * self._group_sizes(), -2), 2 * counts[::2]
-        return Running(cells, counts, self.chains)
+    def with_batches(self, batches: Sequence[tuple[Moments, int]]) -> "Running":
+        """Append batches, each given as (data set, *shape, group), with its draws a chain."""
+        shape, groups = self.cells.mean.shape[:-2], self.cells.mean.shape[-1]
+        counts = np.append(self.counts, [count for _, count in batches]).astype(int)
+        merges = len(counts) == BATCHES and counts[-1] == counts[0]
+        size, each = math.prod(shape), counts[0] * self._group_sizes()
+        parts = [Moments(*(x.reshape(size, -1, groups) for x in own)) for own, _ in batches]
+        parts = [self._flat, *parts]
+        cells = Moments(*(np.empty((size, len(counts) // (1 + merges), groups)) for _ in range(2)))
+
+        def fill(rows: slice) -> None:
+            joined = jax.tree.map(lambda *x: np.concatenate([y[rows] for y in x], 1), *parts)
+            if merges:
+                paired = Moments(*(x.reshape(len(x), -1, 2, groups) for x in joined))
+                joined = paired.pooled(each, -2)
+            cells.mean[rows], cells.squares[rows] = joined
+
+        _by_blocks(fill, size)
+        cells = Moments(*(x.reshape(*shape, *x.shape[1:]) for x in cells))
+        return Running(cells, 2 * counts[::2] if merges else counts, self.chains)
 
     def columns(self) -> Columns:
         """What `diagnose` and `estimate` give for stored draws, as far as moments can tell."""
-        cells = Moments(*(x.reshape(-1, *x.shape[-2:]) for x in self.cells))
+        cells = self._flat
+        found = _by_blocks(
+            lambda rows: self._columns(Moments(*(x[rows] for x in cells))), len(cells.mean)
+        )
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *found)
+
+    @property
+    def _flat(self) -> Moments:
+        return Moments(*(x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]) for x in self.cells))
+
+    def _columns(self, cells: Moments) -> Columns:
         counts = self.counts[:, None] * self._group_sizes()
         mean, squares = cells.pooled(counts, (1, 2))
         variance = squares / max(counts.sum() - 1, 1)
@@ -107,3 +133,11 @@ class Running(Record):
 
     def _group_sizes(self) -> np.ndarray:
         return np.bincount(np.arange(self.chains) % GROUPS)
+
+
+def _by_blocks(function: Callable[[slice], Any], size: int) -> list[Any]:
+    def apply(first: int) -> Any:
+        with np.errstate(all="ignore"):
+            return function(slice(first, first + _BLOCK))
+
+    return in_parallel(apply, range(0, max(size, 1), _BLOCK))

@@ -143,6 +143,8 @@ class Cost(NamedTuple):
     chains_a_core: int
     # The iterations after which it is first worth adapting.
     first_window: int = 20
+    # The entries whose covariance warm-up learns, if they are not all.
+    learnt: int | None = None
 
 
 class Sampler(Record):

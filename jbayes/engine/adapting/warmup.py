@@ -103,7 +103,8 @@ def _mixing(
     assert recorder.watch is not None
     judge, job = settings.judge, chains.programs.job
     columns = mixing.watched_columns(job.watched_shapes, judge) if judge else None
-    args = recorder.watch, len(recorder.rows), chains.size, chains.workspace, columns
+    size = job.cost.learnt or chains.size
+    args = recorder.watch, len(recorder.rows), size, chains.workspace, columns
     mixed, ess = mixing.mixing(*args, apart=False)
     if schedule.may_stay_apart(state) and not mixed.all():
         alone, own_ess = mixing.mixing(*args, apart=True)

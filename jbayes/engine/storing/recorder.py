@@ -14,7 +14,7 @@ from jbayes.engine.run_state import RunState
 from jbayes.engine.storing import memory
 from jbayes.engine.thresholds import FEWEST_DRAWS
 from jbayes.numerics.records import Array, Tree
-from jbayes.results.running import Moments, Running
+from jbayes.results.running import BATCHES, Moments, Running
 
 if TYPE_CHECKING:
     from jbayes.engine.executing.layout import Layout
@@ -27,7 +27,9 @@ class Recorder:
     """
 
     records: Records
-    running: dict[str, Running]
+    _running: dict[str, Running]
+    # Batches that have yet to join those. Each joining copies all the batches so far.
+    _closed: tuple[tuple[dict[str, Moments], int], ...]
     # Draws that are in the chains' own moments, and not yet in `running`.
     accumulated: int
     counts: Array
@@ -40,6 +42,16 @@ class Recorder:
         self._forget_draws()
         self.warmup = self.records.values if keep_warmup else {}
         self._keep_warmup = keep_warmup
+
+    @property
+    def running(self) -> dict[str, Running]:
+        if self._closed:
+            self.running = self._with(self._closed)
+        return self._running
+
+    @running.setter
+    def running(self, running: dict[str, Running]) -> None:
+        self._running, self._closed = running, ()
 
     @property
     def slots(self) -> np.ndarray:
@@ -100,7 +112,7 @@ class Recorder:
         left = state.stop - state.iteration
         if state.in_warmup:
             return 1 if self._keep_warmup else self._watch_plan(state)[1], left
-        if self.running:
+        if self._running:
             left = min(left, state.thin * (self._batch_length(state) - self.accumulated))
         return state.thin, left
 
@@ -133,11 +145,13 @@ class Recorder:
         return store
 
     def after_chunk(self, state: RunState, records: int) -> None:
-        if self.running and state.stage == "draw":
+        if self._running and state.stage == "draw":
             length = self._batch_length(state)
             self.accumulated += records
             if self.accumulated == length:
-                self.running, self.accumulated = self._with_open_batch(), 0
+                self._closed, self.accumulated = (*self._closed, self._open_batch()), 0
+                if len(self._counts) + len(self._closed) in (1, BATCHES):
+                    self.running = self._with(self._closed)
 
     def rates(self, iterations: int) -> dict[str, np.ndarray]:
         """By data set, the sampler's counts for one chain and iteration."""
@@ -162,7 +176,7 @@ class Recorder:
         }
 
     def summaries(self) -> dict[str, Running]:
-        return self._with_open_batch() if self.accumulated else self.running
+        return self._with((*self._closed, self._open_batch())) if self.accumulated else self.running
 
     def _watch(self, state: RunState, piece: Piece, watch: Watch) -> None:
         """Watched records are counted back from the window's end."""
@@ -197,20 +211,25 @@ class Recorder:
 
     def _batch_length(self, state: RunState) -> int:
         """Closing a batch of the running summaries costs several draws, so only a short run has 1."""
-        closed = next(iter(self.running.values())).counts
-        if len(closed):
-            return int(closed[0])
+        if len(self._counts):
+            return int(self._counts[0])
         return max(4 if state.planned_draws >= FEWEST_DRAWS else 1, self.accumulated + 1)
 
-    def _with_open_batch(self) -> dict[str, Running]:
+    @property
+    def _counts(self) -> np.ndarray:
+        return next(iter(self._running.values())).counts
+
+    def _with(self, batches: Any) -> dict[str, Running]:
+        return {
+            name: own.with_batches([(by_group[name], count) for by_group, count in batches])
+            for name, own in self._running.items()
+        }
+
+    def _open_batch(self) -> tuple[dict[str, Moments], int]:
         chains, count = self._chains, self.accumulated
         tiles = [carry.moments for carry in chains.carries]
         by_group = chains.workspace.run(_by_group, tiles, np.int32(count), layout=chains.layout)
-        by_group = jax.tree.map(lambda x: np.asarray(x)[self.rows], by_group)
-        with np.errstate(all="ignore"):
-            return {
-                name: own.with_batch(by_group[name], count) for name, own in self.running.items()
-            }
+        return jax.tree.map(lambda x: np.asarray(x)[self.rows], by_group), count
 
     def _shape(self, own: tuple[int, ...]) -> tuple[int, ...]:
         return (len(self.slots), *own[:-1], self._chains.layout.chains)

@@ -189,6 +189,8 @@ class WithBreedingValues(WithGeneticParts):
         if merit.has_groups:
             forms, pev = self.forms_of(merit, rows, weights, groups=False), None
         table["reliability"] = reliabilities(self, posterior, merit, animals, weights, forms, pev)
+        if isinstance(posterior, Blup) and posterior.approximates(len(found["mean"])):
+            table["pev_is_approximate"] = np.ones(len(found["mean"]), bool)
         return pd.DataFrame(table | ({"mcse": found["mcse"]} if "mcse" in found else {}))
 
     def _index(self, merit: Merit, rows: Any, name: str | None) -> Any:

@@ -33,13 +33,14 @@ from jbayes.models.core.specification import Specification
 from jbayes.models.equations import centring
 from jbayes.models.equations.blup import Blup
 from jbayes.models.equations.integrated import Integrated
+from jbayes.models.equations.iterative import IterativeBlup
 from jbayes.models.families.times import Weibull
 from jbayes.models.predictor import coefficients
 from jbayes.models.predictor.coefficients import JointNormal, Orthogonalised
 from jbayes.models.predictor.structures import Unrelated
 from jbayes.models.predictor.terms import fixed_term, random_terms, rows_of
 from jbayes.models.spectral.bases import Spectra
-from jbayes.models.whitened import coordinates, sampler
+from jbayes.models.whitened import sampler
 from jbayes.numerics.records import Tree
 from jbayes.results.draws import Draws
 
@@ -73,7 +74,7 @@ class CoreModel(WithPredictions, WithBreedingValues):
         if not (params := self._supports(data)):
             raise InputError('The formula has no term; write "y ~ 1" for an intercept alone.')
         normalized, (dims, coords) = wording.normalized(spec, data), self._labels(data)
-        starts = {"plain": None, "hmc": sampler.start}
+        starts = {"plain": None} | dict.fromkeys(solving.WHITENED, sampler.start)
         super().__init__(
             "",
             {},
@@ -138,7 +139,7 @@ class CoreModel(WithPredictions, WithBreedingValues):
                 "is missing. To estimate them, use jb.sample(model)."
             )
         if not self._solver.invertible:
-            raise InputError("These equations are too large to invert. Use jb.sample(model).")
+            return IterativeBlup(self, self.built)
         return Blup(self, self._solver.equations)
 
     @property
@@ -199,7 +200,7 @@ class CoreModel(WithPredictions, WithBreedingValues):
 
     def centred(self) -> Centred | None:
         data = self.data
-        if "held_out" in data or fixed_term(data) is not None or self.method == "hmc":
+        if "held_out" in data or fixed_term(data) is not None or "whitening" in data:
             return None
         if derived.SUMMED in data and any(data[derived.SUMMED].groups):
             return None
@@ -263,10 +264,14 @@ class CoreModel(WithPredictions, WithBreedingValues):
             if self.method == "spectral":
                 spectra = Spectra.of(data, self.groupings, *self._further_bases(data))
                 data["system"] = as_arrays(spectra)
-            elif self._solver and self.method != "hmc" and (data["terms"] or "panel" not in data):
+            elif (
+                self._solver
+                and self.method not in solving.WHITENED
+                and (data["terms"] or "panel" not in data)
+            ):
                 data["system"] = as_arrays(self._solver.system(self.method))
-        if self.method == "hmc":
-            data["whitening"] = as_arrays(coordinates.whitening(data, self.built))
+        if self.method in solving.WHITENED:
+            return solving.with_whitening(self.method, data, self.built)
         return data
 
     def _further_bases(self, data: Tree) -> list[Any]:

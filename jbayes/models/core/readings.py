@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jbayes.inputs.genotypes import pieces
-from jbayes.models.equations.blup import Blup, NormalEffects
+from jbayes.models.equations.blup import FEW_ROWS, Blup, NormalEffects
 from jbayes.models.exact import estimates
 from jbayes.results.diagnostics import QUANTILES
 from jbayes.results.draws import Draws
@@ -28,7 +28,8 @@ def summarised(posterior: Any, forms: Sequence[Linear]) -> dict[str, np.ndarray]
     The last form is in the parameters. What running summaries cannot tell is NaN.
     """
     if isinstance(posterior, Blup):
-        if not _picks_entries(form := forms[-1]):
+        few = next(iter((form := forms[-1]).values())).shape[0] <= FEW_ROWS
+        if few or not _picks_entries(form):
             return estimates(posterior.combination(form))
         ((name, matrix),) = form.items()
         mean, sd = map(np.ravel, posterior.marginals()[name])

@@ -25,6 +25,11 @@ OUTCOMES = ("y", "time", "event", "width", "censored", "truncated")
 LIMITS = ("censored", "truncated")
 
 
+def traits_of(data: Tree) -> int:
+    """The rows that each record has."""
+    return data["family"].width if "pattern" in data else 1
+
+
 def take(entries: Mapping[str, Any], chosen: np.ndarray) -> dict[str, Any]:
     def part(name: str, x: Any) -> Any:
         return x.take(chosen) if name == "rows" else x[:, chosen] if name in LIMITS else x[chosen]

@@ -9,6 +9,7 @@ import numpy as np
 
 from jbayes import random
 from jbayes.errors import InputError
+from jbayes.model.data import as_arrays
 from jbayes.model.space import Space
 from jbayes.models.core import density
 from jbayes.models.core.specification import Specification
@@ -18,11 +19,13 @@ from jbayes.models.equations.interweaved import Sweep, interweaved
 from jbayes.models.families.continuous import INCOMPLETE, Normal
 from jbayes.models.predictor import coefficients
 from jbayes.models.predictor.grouping import coarser
-from jbayes.models.predictor.structures import Unrelated
+from jbayes.models.predictor.structures import Descent, SingleStep, Unrelated
 from jbayes.models.predictor.term_priors import Built
 from jbayes.models.predictor.terms import as_declared, fixed_term, misfit_of, rows_of, sd_units
 from jbayes.models.spectral import bases
 from jbayes.models.spectral.sampler import Spectral
+from jbayes.models.whitened import coordinates, preconditioner
+from jbayes.models.whitened.rotation import Preconditioned
 from jbayes.models.whitened.sampler import Whitened
 from jbayes.numerics.elimination import UPDATE_COST, Plan
 from jbayes.numerics.records import Array, Tree, Values
@@ -38,6 +41,11 @@ _LARGEST_CROSSED = 450
 _MOST_INVERSION_WORK = 3e11
 # An independence sampler suits this many parameters.
 _FEW = 6
+# Effects on a pedigree: enough to make the variances' posterior nearly normal; too many to consider
+# a factorisation for a fit; and too many even to plan one.
+_MANY_RELATED, _TOO_MANY_TO_SAMPLE, _TOO_MANY_TO_PLAN = 8000, 40_000, 150_000
+# The methods that work in the coordinates of a pilot fit.
+WHITENED = ("hmc", "preconditioned")
 
 
 def is_gaussian(spec: Specification, data: Tree) -> bool:
@@ -71,20 +79,30 @@ class Solver:
 
     @property
     def factorable(self) -> bool:
-        return self.plan.core <= _LARGEST_CORE
+        return _on_pedigrees(self._data) < _TOO_MANY_TO_PLAN and self.plan.core <= _LARGEST_CORE
 
     @property
     def invertible(self) -> bool:
+        if _on_pedigrees(self._data) >= _TOO_MANY_TO_PLAN:
+            return False
         return self.plan.size * self.plan.slots < _MOST_INVERSION_WORK
 
     def method(self) -> str:
         related = any(type(each.term.structure) is not Unrelated for each in self._built)
         if not related and self._widely_crossed():
             return "hmc"
-        sweep = UPDATE_COST * (self.equations.gram.nnz + self.equations.prior.nnz)
+        if _on_pedigrees(self._data) >= _TOO_MANY_TO_SAMPLE:
+            return _whitened(self._data)
+        # A product with the dense block of the genotyped is quick, entry for entry.
+        dense = sum(
+            np.size(getattr(t.structure, "excess", ())) * t.width**2 for t in self._data["terms"]
+        )
+        sweep = UPDATE_COST * (self.equations.gram.nnz + self.equations.prior.nnz - dense)
         pays = self.plan.cost < max(_CHEAP, _SWEEPS * sweep) and self.factorable
         if pays and (related or self.plan.core - self._fixed <= _LARGEST_CROSSED):
             return "collapsed"
+        if _on_pedigrees(self._data) and density.scale_supports(self._data):
+            return "preconditioned"
         return "gibbs" if related and self._sweepable and fixed_term(self._data) is None else "hmc"
 
     def system(self, method: str) -> Bordered | Sweep:
@@ -95,7 +113,7 @@ class Solver:
             )
         if method == "gibbs":
             return Sweep.of(self.equations, rows_of(self._data), self._fixed)
-        if not self.factorable:
+        if self.plan.core > _LARGEST_CORE:
             raise InputError(
                 f"The equations leave a dense core of {self.plan.core:,} unknowns, and the most is "
                 f"{_LARGEST_CORE:,}. Leave method out."
@@ -118,8 +136,12 @@ class Solver:
 
 
 def method_of(spec: Specification, data: Tree, solver: Solver | None) -> str:
-    """ "collapsed", "spectral", "gibbs" or "hmc"; or "plain", to sample the density as it stands."""
+    """One that a user may ask for; or "plain", to sample the density as it stands."""
     asked = spec.options.method
+    if asked == "preconditioned" and not (data["terms"] and density.scale_supports(data)):
+        raise InputError(
+            'method="preconditioned" needs a random effect and an unknown variance. Leave method out.'
+        )
     if solver is not None and asked == "spectral" and not bases.decomposable(data):
         raise InputError(
             'method="spectral" takes one trait, terms without slopes, weights within a factor of '
@@ -127,20 +149,38 @@ def method_of(spec: Specification, data: Tree, solver: Solver | None) -> str:
         )
     if solver is not None:
         return asked or ("spectral" if bases.suits(data) else solver.method())
-    if asked not in (None, "hmc"):
+    if asked not in (None, *WHITENED):
         raise InputError(
             f'method="{asked}" needs normal errors with one unknown variance, no censoring and a '
             "normal or flat prior of beta. Leave method out."
         )
     family = spec.family
     plain = not (data["terms"] or family.has_location or family.precision_weights or asked)
-    return "plain" if plain and "beta" not in data["known"] else "hmc"
+    return "plain" if plain and "beta" not in data["known"] else asked or _whitened(data)
+
+
+def _on_pedigrees(data: Tree) -> int:
+    terms = (term for term in data["terms"] if isinstance(term.structure, Descent | SingleStep))
+    return sum(term.structure.size * term.width for term in terms)
+
+
+def _whitened(data: Tree) -> str:
+    large = _on_pedigrees(data) >= _MANY_RELATED and density.scale_supports(data)
+    return "preconditioned" if large else "hmc"
+
+
+def with_whitening(method: str, data: Tree, built: Sequence[Built]) -> Tree:
+    data = {name: x for name, x in data.items() if name != "preconditioner"}
+    data["whitening"] = as_arrays(coordinates.whitening(data, built))
+    return data if method == "hmc" else data | as_arrays(preconditioner.preconditioned(data))
 
 
 def sampler_of(method: str, space: Space, data: Tree) -> Sampler:
     scales = tuple(density.scale_supports(data))
     if method == "plain":
         return Independence() if data["beta_prior"] is not None and space.size <= _FEW else HMC()
+    if method == "preconditioned":
+        return Preconditioned()
     if method == "spectral":
         return Spectral()
     if method == "gibbs":

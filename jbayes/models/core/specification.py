@@ -60,7 +60,9 @@ class Options:
         known_names("The call", given, [field.name for field in fields(cls)])
         options = cls(**given)
         known_names(
-            "method", [options.method or "gibbs"], ("collapsed", "gibbs", "hmc", "spectral")
+            "method",
+            [options.method or "gibbs"],
+            ("collapsed", "gibbs", "hmc", "preconditioned", "spectral"),
         )
         known_names("unknown_groups", [options.unknown_groups], ("error", "own"))
         if options.centre not in (None, True, False):

@@ -10,7 +10,7 @@ from scipy.special import ndtri
 
 from jbayes.errors import InputError
 from jbayes.models.core import density
-from jbayes.models.core.records import with_records
+from jbayes.models.core.records import traits_of, with_records
 from jbayes.models.equations.henderson import (
     Equations,
     design_parts,
@@ -31,6 +31,8 @@ from jbayes.models.predictor.terms import (
 from jbayes.numerics.records import Tree
 
 _SOLVES_AT_ONCE = 128
+# So many quantities can have a solution each, however large the equations are.
+FEW_ROWS = 32
 
 
 class NormalEffects(NamedTuple):
@@ -50,17 +52,11 @@ class Blup(Exact):
         from scipy import sparse
         from scipy.sparse.linalg import splu
 
-        super().__init__(model)
-        data, self._equations = standardised(model.data), equations
-        self._terms, self._known = data["terms"], data["known"]
-        self._basis, size = data["coordinates"].basis, equations.size
-        self._centre = self._known.get("beta", data["coordinates"].centre)
-        widths = [*(term.structure.size * term.width for term in self._terms), len(self._basis)]
-        self._parts = np.split(np.arange(size), np.cumsum(widths)[:-1])
+        data = self._lay_out(model)
         of_residuals, self._log_scale = residual_precisions(self._known, data)
         matrix = equations.matrix(precisions(self._known, self._terms), of_residuals)
         rest = data["y"] - data["rows"].X @ self._centre
-        weighted = _weighted(rest, of_residuals, data)
+        weighted = (residual_blocks(data) @ rest.reshape(-1, traits_of(data), 1)).ravel()
         information = self._transposed(self._design(data["rows"]), weighted[None])[:, 0]
         self._squares = rest @ weighted
         if data["beta_prior"] is not None:
@@ -73,6 +69,25 @@ class Blup(Exact):
         self._factor = splu(sparse.csc_array(matrix), "MMD_AT_PLUS_A", **options)
         self._solution = self._factor.solve(information)
         self._squares -= self._solution @ information
+
+    def _lay_out(self, model: Any) -> Tree:
+        """Returns the standardised data."""
+        Exact.__init__(self, model)
+        data = standardised(model.data)
+        self._terms, self._known, self._basis = (
+            data["terms"],
+            data["known"],
+            data["coordinates"].basis,
+        )
+        self._centre = self._known.get("beta", data["coordinates"].centre)
+        widths = [*(term.structure.size * term.width for term in self._terms), len(self._basis)]
+        self._size = sum(widths)
+        self._parts = np.split(np.arange(self._size), np.cumsum(widths)[:-1])
+        return data
+
+    def approximates(self, rows: int) -> bool:
+        """Whether the sds of so many quantities at once are approximate."""
+        return False
 
     def marginals(self) -> dict[str, NormalEffects]:
         return self._marginals
@@ -179,7 +194,7 @@ class Blup(Exact):
     def _select(self, part: int, matrix: Any) -> Any:
         from scipy import sparse
 
-        identity = sparse.eye_array(self._equations.size, format="csr")
+        identity = sparse.eye_array(self._size, format="csr")
         return sparse.csr_array(matrix) @ identity[self._parts[part]]
 
     def _combined(self, weights: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -214,10 +229,8 @@ class Blup(Exact):
         return x
 
 
-def _weighted(values: np.ndarray, of_residuals: np.ndarray, data: Tree) -> np.ndarray:
-    """R⁻¹ times a value for each row."""
-    if "pattern" not in data:
-        return values * of_residuals
-    width = data["family"].width
-    matrices = of_residuals.reshape(-1, width, width)[data["pattern"][::width]]
-    return (matrices @ values.reshape(-1, width, 1)).ravel()
+def residual_blocks(data: Tree) -> np.ndarray:
+    """R⁻¹ for `standardised` data, as (record, trait, trait)."""
+    traits = traits_of(data)
+    each = np.reshape(residual_precisions(data["known"], data)[0], (-1, traits, traits))
+    return each[data["pattern"][::traits] if traits > 1 else np.zeros(len(data["y"]), int)]

@@ -7,6 +7,7 @@ Rows are (record, trait), flattened. In `data`, a trait that a record lacks has 
 import math
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,6 +21,7 @@ from jbayes.models.families.ordinal import CutpointPrior, Ordinal
 from jbayes.models.predictor.covariances import Covariance
 from jbayes.numerics import student, tails
 from jbayes.numerics.arrays import namespace
+from jbayes.numerics.elimination import rows_of
 from jbayes.numerics.records import Array, Record, Tree, Values, static
 
 _LOG_2PI = math.log(2 * math.pi)
@@ -134,22 +136,34 @@ class Traits(Family):
 
     def log_kernel(self, p: Values, eta: Array, data: Tree) -> Array:
         """Each normal trait's given the earlier ones, and the others' given all of those."""
-        y, eta, weights = (x.reshape(-1, self.width) for x in (data["y"], eta, data["weights"]))
+        y, eta, weights = (
+            jnp.unstack(jnp.reshape(x, (-1, self.width)), axis=1)
+            for x in (data["y"], eta, data["weights"])
+        )
         left, regression = self._given_normal(p)
 
         def of_records(table: Array) -> Array:
-            return table if len(table) == 1 else table[data["pattern"][:: self.width]]
+            if len(table) == 1:
+                return table
+            # Without the barrier XLA would work out the entry again for each record.
+            return rows_of(jax.lax.optimization_barrier(table), data["pattern"][:: self.width])
 
-        errors = (y - eta) * jnp.sqrt(weights) * np.array(self.residual.normal)
-        innovations = (of_records(regression) * errors[:, None]).sum(-1)
-        variances = left.diagonal(0, 1, 2)
-        z = innovations * (scales := of_records(variances**-0.5))
-        terms, bounds = list(-(z**2 + of_records(jnp.log(variances)) + _LOG_2PI).T / 2), []
+        normal, z, terms, bounds = np.flatnonzero(self.residual.normal), [], [], []
+        errors = {t: (y[t] - eta[t]) * jnp.sqrt(weights[t]) for t in normal}
+        scales = [jax.lax.rsqrt(left[:, t, t]) for t in range(self.width)]
+        for t, scale in enumerate(scales):
+            given = normal[normal <= t] if t in normal else normal
+            z.append(sum(of_records(regression[:, t, k] * scale) * errors[k] for k in given))
+            terms.append(of_records(jnp.log(scale) - _LOG_2PI / 2) - z[t] ** 2 / 2)
         for each in self.thresholds:
-            t, seen = each.trait, weights[:, each.trait] > 0
-            low, high = ((x - eta[:, t]) * scales[:, t] + z[:, t] for x in each.bounds(p, y[:, t]))
+            t, seen = each.trait, weights[each.trait] > 0
+            low, high = ((x - eta[t]) * of_records(scales[t]) + z[t] for x in each.bounds(p, y[t]))
             bounds.append((jnp.where(seen, low, -_REMOTE), jnp.where(seen, high, _REMOTE)))
-            terms[t] = student.log_symmetric_mass(tails.log_normal_cdf, *bounds[-1])
+            if len(each.categories) == 2:
+                margin = jnp.where(y[t] > each.categories[0], -bounds[-1][0], bounds[-1][1])
+                terms[t] = tails.log_normal_cdf(margin)
+            else:
+                terms[t] = student.log_symmetric_mass(tails.log_normal_cdf, *bounds[-1])
         if len(bounds) == 2 and self.residual.linked is not None:
             a, b = (each.trait for each in self.thresholds)
             correlation = left[:, a, b] / jnp.sqrt(left[:, a, a] * left[:, b, b])

@@ -82,7 +82,7 @@ class SeveralTraits(CoreModel):
             coords={
                 name: x for name, x in coords.items() if any(name in own for own in dims.values())
             },
-            init=sampler.start if self.method == "hmc" else solving.start,
+            init=sampler.start if "whitening" in data else solving.start,
             sampler=self._sampler(Space.of(params), data),
             normalized="; ".join(improper) or True,
         )

@@ -4,9 +4,9 @@ Each block follows the conditional law that its effects would have if the log li
 quadratic: exp(score′t − t′ information t / 2), where t is their sum with the effects `above` them.
 So the effects are non-centred where the data say little and centred where they say much.
 
-Effects are (coefficient, level, chain). `root` is the factor of the covariance, as (coefficient,
-coefficient, 1, chain), and `weight` multiplies the information. Each block returns its effects, and
-the log of their prior times the Jacobian.
+Effects are a (level, chain) array for each coefficient, in a list or stacked. `root` is the factor
+of the covariance, as (coefficient, coefficient, 1, chain), and `weight` multiplies the information.
+Each block returns its effects, and the log of their prior times the Jacobian.
 
 With several traits the information follows the residual covariance instead. The block then deals
 with the effects times a triangle `turn`, which have the information of the pilot fit.
@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes.numerics.elementary import log
+from jbayes.numerics.listed import Vector, dot, lower
 from jbayes.numerics.products import product
 from jbayes.numerics.records import Array, Record, static
 
@@ -48,16 +49,18 @@ class Block(Record):
 
     def effects(
         self, z: Array, root: Array, weight: Array, above: Array, turn: Array = None
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Vector, Array]:
+        above = None if above is None else jnp.stack(above)
         taken = None if above is None else _apply(self.information[..., None], above)
-        return self._given(z, root, weight, self._pull(taken, turn), above)
+        effects, total = self._given(z, root, weight, self._pull(taken, turn), above)
+        return list(jnp.unstack(effects)), total
 
     def _pull(self, taken: Array, turn: Array) -> Array:
         pull = self.score[..., None] - (0.0 if taken is None else taken)
         if turn is None:
             return pull
         aim = self.aim[..., None]
-        return pull + _apply(self.information[..., None], turned_by(turn, aim) - aim)
+        return pull + _apply(self.information[..., None], _apply(turn, aim) - aim)
 
     def _given(
         self, z: Array, root: Array, weight: Array, pull: Array, above: Array
@@ -98,12 +101,12 @@ class Spectral(Block):
 
     def effects(
         self, z: Array, root: Array, weight: Array, above: Array, turn: Array = None
-    ) -> tuple[Array, Array]:
-        taken = None if above is None else between_levels(self.response, above)
+    ) -> tuple[Vector, Array]:
+        taken = None if above is None else between_levels(self.response, jnp.stack(above))
         if taken is not None and self.shape is not None:
             taken = _apply(self.shape[..., None], taken)
         effects, total = self._given(z, root, weight, self._pull(taken, turn), None)
-        return between_levels(self.vectors, effects), total
+        return list(jnp.unstack(between_levels(self.vectors, effects))), total
 
 
 def between_levels(matrix: Array, effects: Array) -> Array:
@@ -130,13 +133,15 @@ for_each.defvjp(
 )
 
 
-def turned_by(turn: Array, effects: Array, back: bool = False) -> Array:
+def turned_by(turn: Array, effects: Vector, back: bool = False) -> Vector:
     """The product with a lower triangle, or with its inverse."""
-    turn, found = for_each(turn, effects.shape[1]), list[Array]()
-    for k, own in enumerate(effects):
-        earlier = sum(turn[k, j] * (found if back else effects)[j] for j in range(k))
-        found.append((own - earlier) / turn[k, k] if back else own * turn[k, k] + earlier)
-    return jnp.stack(found)
+    rows = [[for_each(x, len(effects[0])) for x in row[: k + 1]] for k, row in enumerate(turn)]
+    if not back:
+        return lower(rows, effects)
+    found: Vector = []
+    for row, own in zip(rows, effects, strict=True):
+        found.append((own - dot(found, row)) / row[-1])
+    return found
 
 
 def inverse_root(matrix: Array) -> tuple[Array, Array]:

@@ -12,6 +12,7 @@ from jbayes.models.whitened import peeling
 from jbayes.models.whitened.blocks import Block, Spectral
 from jbayes.models.whitened.descent import Pedigreed
 from jbayes.models.whitened.nesting import Information, Node
+from jbayes.models.whitened.peeling import applied
 from jbayes.numerics.records import Array
 
 _MOST_CONFOUNDED = 32
@@ -41,7 +42,7 @@ def block_of(
     if not turns:
         return block
     information = block.information.transpose(2, 0, 1) + 1e-3 * precision
-    return block.replace(aim=_apply(peeling.inverse(information), block.score.T).T)
+    return block.replace(aim=applied(peeling.inverse(information), block.score.T).T)
 
 
 def _unrelated(
@@ -50,7 +51,7 @@ def _unrelated(
     total = effects if above is None else effects + above
     taken = np.tensordot(cross, peeling.inverse(own + precision) @ cross, ([0, 1], [0, 1]))
     cross = cross @ np.linalg.eigh(taken)[1][:, ::-1][:, : min(_MOST_CONFOUNDED, effects.size)]
-    score = _apply(own, total) - cross @ np.tensordot(total, cross, 2)
+    score = applied(own, total) - cross @ np.tensordot(total, cross, 2)
     return Block(own.transpose(1, 2, 0), (score + effects @ precision).T, cross.T)
 
 
@@ -75,8 +76,8 @@ def _spectral(
         shape = (
             information / np.maximum(values, 1e-8 * shares @ precision.diagonal())[:, None, None]
         )
-        taken, shape = _apply(shape, taken), shape.transpose(1, 2, 0)
-    score = _apply(information + precision, turn.T @ np.asarray(structure.whiten(effects))) + taken
+        taken, shape = applied(shape, taken), shape.transpose(1, 2, 0)
+    score = applied(information + precision, turn.T @ np.asarray(structure.whiten(effects))) + taken
     parts = information.transpose(1, 2, 0), score.T, np.zeros((0, width, size))
     if above is None:
         return Spectral(*parts, vectors=vectors)
@@ -86,11 +87,9 @@ def _spectral(
 def _pedigreed(node: Node, own: Array, precision: Array, effects: Array, above: Array) -> Block:
     assert node.generations is not None
     pedigree, (size, width) = peeling.pedigree_of(node.structure), effects.shape
-    root = np.linalg.cholesky(precision)
-    whitener = np.linalg.inv(root)
-    total = root @ peeling.with_descendants(node, whitener @ own @ whitener.T) @ root.T
-    score = _apply(total, effects) + pedigree.whiten(effects) / pedigree.deviation @ precision
-    score += 0.0 if above is None else _apply(own, above)
+    total = peeling.in_all(node, own, precision)
+    score = applied(total, effects) + pedigree.whiten(effects) / pedigree.deviation @ precision
+    score += 0.0 if above is None else applied(own, above)
     generations = peeling.generations_of(node.generations)
     length = _length(np.array([young.stop - young.start for young in generations]), _RUN // width)
     runs = [
@@ -115,7 +114,3 @@ def _length(generations: np.ndarray, most: int) -> int:
     """Of a run: the least work in all, where starting one costs as much as 32 animals."""
     lengths = np.arange(1, min(max(most, 64), generations.max()) + 1)
     return int(lengths[(-(-generations[:, None] // lengths) * (lengths + 32)).sum(0).argmin()])
-
-
-def _apply(matrices: Array, vectors: Array) -> Array:
-    return (matrices * vectors[:, None]).sum(-1)

@@ -1,5 +1,6 @@
 """From the pilot fit to coordinates in which the posterior is nearly standard normal."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -29,7 +30,9 @@ from jbayes.models.whitened.conditionals import block_of
 from jbayes.models.whitened.nesting import Information, Node, weighted
 from jbayes.models.whitened.newton import Problem
 from jbayes.models.whitened.pilot import Pilot, pilot
+from jbayes.numerics.elimination import rows_of as looked_up
 from jbayes.numerics.least_squares import triangle
+from jbayes.numerics.listed import Vector, add
 from jbayes.numerics.records import Array, Record, Tree, static
 from jbayes.numerics.threads import single_threaded_blas
 
@@ -45,7 +48,8 @@ class Link(Record):
     finer: int = static()
     of_finer: Array
     loading: Array
-    # If it acts on the records: how far the fixed effects give way to it, in their own sds.
+    # If it acts on the records: how far the fixed effects give way to it, in their own sds, as
+    # (coefficient, column, level).
     coupling: Array
     intercepts_only: bool = static()
     # The (coefficient, trait) of each of its columns.
@@ -55,16 +59,25 @@ class Link(Record):
     twins: Array = None
 
     def effects(
-        self, z: Array, root: Array, weight: Array, above: Array, turn: Array
-    ) -> tuple[Array, Array]:
-        """As its block's, where `turn` is that of the traits."""
+        self, z: Array, root: Array, weight: Array, coarser: list[tuple[Vector, Array]], turn: Array
+    ) -> tuple[Vector, Vector, Array]:
+        """Its own effects, their sum with those above, and its block's log density.
+
+        `coarser` has the effects that act through it, each with the level there of each of its own.
+        `turn` is that of the traits.
+        """
         if self.twins is None:
-            return self.block.effects(z, root, weight, above)
-        traits = np.array([trait for _, trait in self.columns])
-        turn = self.twins[..., None, None] * turn[traits][:, traits]
-        above = None if above is None else turned_by(turn, above)
-        effects, total = self.block.effects(z, times(turn, root), weight, above, turn)
-        return turned_by(turn, effects, back=True), total
+            turn = None
+        else:
+            traits = np.array([trait for _, trait in self.columns])
+            turn = self.twins[..., None, None] * turn[traits][:, traits]
+            root, coarser = times(turn, root), [(turned_by(turn, x), at) for x, at in coarser]
+        each = [[looked_up(x, level) for x in effects] for effects, level in coarser]
+        above = functools.reduce(add, each) if each else None
+        own, total = self.block.effects(z, root, weight, above, turn)
+        both = own, own if above is None else add(own, above)
+        own, sums = both if turn is None else (turned_by(turn, x, back=True) for x in both)
+        return own, sums, total
 
 
 class Whitening(Record):
@@ -139,6 +152,7 @@ def whitening(data: Tree, built: Sequence[Built]) -> Whitening:
             coupling = cross.T.reshape(len(gram), total.size).copy()
             coupling[:large] = giving @ coupling[:large] * (not holds_large[index])
             expected += coupling @ total.T.ravel()
+            coupling = coupling.reshape(len(gram), *total.T.shape).swapaxes(0, 1).copy()
         route = node.finer, node.of_finer, node.loading
         ones = all((column.z == 1).all() for column in node.columns)
         acts = tuple((column.coefficient, column.trait) for column in node.columns)

@@ -40,7 +40,7 @@ class Pedigreed(Block):
 
     def effects(
         self, z: Array, root: Array, weight: Array, above: Array, turn: Array = None
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Vector, Array]:
         (width, size), moved = self.score.shape, None
         sds = [root[k, k] for k in range(width)]
         if turn is not None:
@@ -52,12 +52,12 @@ class Pedigreed(Block):
         effects, total = _descend(self, scales, inputs)
         # This is 0. It has the gradient that was kept from the runs.
         rest = sum(jnp.log(sd / jax.lax.stop_gradient(sd))[0] for sd in sds)
-        return jnp.stack(effects), over_levels(total) - size * rest
+        return effects, over_levels(total) - size * rest
 
 
-def genotyped_remainder(structure: SingleStep, effects: Array, root: Array) -> Array:
+def genotyped_remainder(structure: SingleStep, effects: Vector, root: Array) -> Array:
     """What single-step relationships add to the log prior under their pedigree."""
-    white = turned_by(root, jnp.stack([rows_of(x, structure.genotyped) for x in effects]), True)
+    white = jnp.stack(turned_by(root, [rows_of(x, structure.genotyped) for x in effects], True))
     return -over_levels((white * between_levels(structure.excess, white)).sum(0)) / 2
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jbayes.model.target import each_chain
-from jbayes.models.core.records import COVARIATES, LIMITS, OUTCOMES
+from jbayes.models.core.records import COVARIATES, LIMITS, OUTCOMES, traits_of
 from jbayes.models.predictor.terms import offset_of, rows_of
 from jbayes.numerics.elimination import add_to_rows
 from jbayes.numerics.elimination import rows_of as looked_up
@@ -20,11 +20,6 @@ from jbayes.numerics.records import Array, Tree, Values
 
 # The fewest records × chains in one run. `map_lanes` adds up fewer in a slower way.
 _RUN = 2**14
-
-
-def traits_of(data: Tree) -> int:
-    """The rows that each record has."""
-    return data["family"].width if "pattern" in data else 1
 
 
 def over_chains(in_lanes: bool, function: Any, *args: Tree) -> Tree:
@@ -53,9 +48,9 @@ def value_and_grad(
 
         both = jax.value_and_grad(log_likelihood, (0, 1))
         value, (slope, of_p) = over_chains(in_lanes, both, _effects(sums, p, data), p, genomic)
-        totals, slope = list(found[1]), slope.reshape(-1, traits, chains)
+        totals, slope = list(found[1]), jnp.unstack(slope.reshape(-1, traits, chains), axis=1)
         for index, trait, level, z in _columns(data):
-            totals[index] = add_to_rows(totals[index], level, z * slope[:, trait])
+            totals[index] = add_to_rows(totals[index], level, z * slope[trait])
         return found[0] + value, totals, jax.tree.map(jnp.add, found[2], of_p)
 
     nothing = jnp.zeros(chains), *jax.tree.map(jnp.zeros_like, (sums, p))

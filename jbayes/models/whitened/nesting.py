@@ -15,7 +15,7 @@ from jbayes.models.predictor.grouping import coarser
 from jbayes.models.predictor.structures import Unrelated
 from jbayes.models.predictor.term_priors import Built
 from jbayes.models.predictor.terms import Rows, Term, by_coefficient
-from jbayes.models.whitened.peeling import inverse, of_relatives
+from jbayes.models.whitened.peeling import applied, inverse, of_relatives
 
 
 class Column(NamedTuple):
@@ -111,7 +111,9 @@ def _route(node: Node, finer: Node, traits: int) -> tuple[np.ndarray, np.ndarray
 
 def weighted(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
     """`weights` are (record, trait, trait), and `values` have one entry or row for each row."""
-    each = values.reshape(*weights.shape[:2], *values.shape[1:] or [1])
+    if values.ndim == 1:
+        return applied(weights, values.reshape(len(weights), -1)).ravel()
+    each = values.reshape(*weights.shape[:2], values.shape[1])
     return (weights * each if weights.shape[1] == 1 else weights @ each).reshape(values.shape)
 
 
@@ -142,12 +144,13 @@ def information(
 
 def uncertainty(
     nodes: Sequence[Node], precisions: Sequence[Any], found: Sequence[Information], shape: Any
-) -> tuple[np.ndarray, list[np.ndarray]]:
+) -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
     """The covariance of each record's effects, which has the `shape` of the weights. Also, for each
-    level, the share of its covariance that the data explain, where the prior's is made the identity.
+    level, the share of its covariance that the data explain, where the prior's is made the identity;
+    and the covariance of its own effects.
     """
     above: list[Any] = [0.0] * len(nodes)
-    variance, explained = np.zeros(shape), [np.zeros(0)] * len(nodes)
+    variance, explained, each = np.zeros(shape), *([np.zeros(0)] * len(nodes) for _ in range(2))
     for index, node in reversed(list(enumerate(nodes))):
         root = np.linalg.cholesky(np.linalg.inv(precisions[index]))
         whitener, identity = np.linalg.inv(root), np.eye(len(root))
@@ -159,6 +162,9 @@ def uncertainty(
             shares = pull - pull @ outer @ pull
         else:
             total, shares = of_relatives(node, inverse(identity + own @ outer) @ own)
+        each[index] = (
+            root @ (identity - shares if type(node.structure) is Unrelated else total) @ root.T
+        )
         total, bound = root @ total @ root.T, np.sqrt(shares.diagonal(0, 1, 2).clip(0, 1))
         bound = bound[:, :, None] * bound[:, None]
         explained[index] = shares.clip(-bound, bound)
@@ -167,7 +173,7 @@ def uncertainty(
             continue
         for a, b, both in _pairs(node):
             variance[:, a.trait, b.trait] += both * total[a.level, a.coefficient, b.coefficient]
-    return variance, explained
+    return variance, explained, each
 
 
 def _pairs(node: Node) -> Any:

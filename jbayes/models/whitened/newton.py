@@ -1,4 +1,4 @@
-"""The equations of the pilot fit's steps."""
+"""Henderson's equations as a product, never formed, and the pilot fit's steps by them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -74,6 +74,9 @@ class Newton:
         effects = ((inverse @ own).dot(precision).ravel() for inverse, own, precision in parts)
         return np.concatenate([*effects, self.problem.precision @ x[self.ends[-1] :]])
 
+    def times(self, x: np.ndarray, weights: Array, precisions: Sequence[Array]) -> np.ndarray:
+        return self.totals(weighted(weights, self.predictor(x))) + self.prior(x, precisions)
+
     def solve(self, weights: Array, precisions: Any, whitener: Array, right: Array) -> np.ndarray:
         """`whitener` takes standard normals to the fixed effects."""
         from scipy.sparse.linalg import LinearOperator, cg
@@ -89,11 +92,7 @@ class Newton:
             return np.concatenate([scale * z[:size], fixed @ z[size:]])
 
         def times(z: np.ndarray) -> np.ndarray:
-            x = coloured(z)
-            return coloured(
-                self.totals(weighted(weights, self.predictor(x))) + self.prior(x, precisions),
-                whitener.T,
-            )
+            return coloured(self.times(coloured(z), weights, precisions), whitener.T)
 
         operator = LinearOperator((len(right),) * 2, times, dtype=float)
         limits = {"rtol": 1e-3, "atol": 0.05, "maxiter": _MOST_GRADIENT_STEPS}

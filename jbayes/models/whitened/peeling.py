@@ -27,9 +27,17 @@ def with_descendants(node: Any, own: np.ndarray) -> np.ndarray:
     mendelian = pedigree.deviation[..., None] ** 2
     for young in generations_of(node.generations)[:0:-1]:
         passed = inverse(identity + total[young] * mendelian[young]) @ total[young]
-        shares = pedigree.shares[young, :, None, None]
-        np.add.at(total, pedigree.parents[young], shares**2 * passed[:, None])
+        passed = pedigree.shares[young, :, None, None] ** 2 * passed[:, None]
+        # With one index and one dimension, `at` is ten times as fast.
+        places = pedigree.parents[young, :, None] * identity.size + np.arange(identity.size)
+        np.add.at(total.reshape(-1), places.ravel(), passed.ravel())
     return total
+
+
+def in_all(node: Any, own: np.ndarray, precision: np.ndarray) -> np.ndarray:
+    """The same in natural units, given the prior's precision."""
+    whitener = np.linalg.inv(root := np.linalg.cholesky(precision))
+    return root @ with_descendants(node, whitener @ own @ whitener.T) @ root.T
 
 
 def of_relatives(node: Any, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -51,6 +59,14 @@ def of_relatives(node: Any, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             mendelian[young] * identity + inherited[young] @ left[young]
         )
     return variance, (identity - left) @ (identity - inherited @ (identity - left) / mendelian)
+
+
+def applied(blocks: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    return (
+        blocks[:, 0] * vectors
+        if blocks.shape[-1] == 1
+        else np.einsum("nab,nb->na", blocks, vectors)
+    )
 
 
 def inverse(blocks: np.ndarray) -> np.ndarray:

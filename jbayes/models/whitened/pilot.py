@@ -14,11 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes.model.space import Space
-from jbayes.models.core.records import COVARIATES, OUTCOMES
+from jbayes.models.core.records import COVARIATES, OUTCOMES, traits_of
 from jbayes.models.predictor.structures import Unrelated
 from jbayes.models.predictor.terms import FixedTerm, Term
 from jbayes.models.whitened import nesting
-from jbayes.models.whitened.likelihood import traits_of
 from jbayes.models.whitened.nesting import Node, weighted
 from jbayes.models.whitened.newton import Newton, Problem
 from jbayes.numerics.devices import host_device
@@ -96,7 +95,7 @@ def pilot(data: Tree, problem: Problem) -> Pilot:
 
         by_node = [block_diag(*(precisions[t] for t in node.terms)) for node in nodes]
         found = nesting.information(nodes, by_node, weights, X[:, :0], np.zeros((0, 0)))
-        variance, explained = nesting.uncertainty(nodes, by_node, found, weights.shape)
+        variance, explained, _ = nesting.uncertainty(nodes, by_node, found, weights.shape)
         fixed = (X @ whitener).reshape(*weights.shape[:2], X.shape[1])
         spread = _root(variance + np.einsum("rsj,rtj->rst", fixed, fixed), units)
 
@@ -117,9 +116,11 @@ def pilot(data: Tree, problem: Problem) -> Pilot:
                     total[place] += part
         damping = np.where(slope * last < 0, damping / 2, np.minimum(damping * 1.5, 2))
         last = np.nan_to_num(damping * slope / stiffness).clip(-0.7, 0.7)
+        # With several traits each step costs much, and many would be needed.
+        close = 0.003 if len(units) == 1 else 0.01
         if (
             gain < 1 + len(x) / 100
-            and (np.abs(last) < np.maximum(0.1 * curvature**-0.5, 0.003)).all()
+            and (np.abs(last) < np.maximum(0.1 * curvature**-0.5, close)).all()
         ):
             break
         free = free + last

@@ -9,14 +9,15 @@ import numpy as np
 from jbayes import random
 from jbayes.model.target import Target, each_chain
 from jbayes.models.core import density
+from jbayes.models.core.records import traits_of
 from jbayes.models.predictor.structures import SingleStep
 from jbayes.models.predictor.terms import as_declared, complete, fixed_term, rows_of
 from jbayes.models.whitened import likelihood
 from jbayes.models.whitened.blocks import inverse_root, times, turned_by
 from jbayes.models.whitened.descent import Pedigreed, genotyped_remainder
 from jbayes.numerics import bits
-from jbayes.numerics.elimination import rows_of as looked_up
-from jbayes.numerics.products import product
+from jbayes.numerics.listed import dot
+from jbayes.numerics.products import components, product
 from jbayes.numerics.records import Array, Record, Tree, Values, static
 from jbayes.samplers.hmc import HMC
 from jbayes.samplers.protocol import (
@@ -75,30 +76,27 @@ class WhitenedLaw(Record):
         shift = jnp.reshape(w.shift, (-1, 1))[: len(w.large)] + 0 * weight
         turn = None if w.overlap is None else self._turn(free, weight)
         effects: dict[int, Array] = {}
-        above: list[Any] = [None] * len(w.links)
+        coarser: list[list[Any]] = [[] for _ in w.links]
         for index, link in reversed(list(enumerate(w.links))):
-            own_weight = weight if link.finer < 0 else jnp.ones(1)
-            own, part = link.effects(parts[index], roots[index], own_weight, above[index], turn)
+            given = parts[index], roots[index], weight if link.finer < 0 else jnp.ones(1)
+            own, summed, part = link.effects(*given, coarser[index], turn)
             widths = np.cumsum([data["terms"][term].width for term in link.terms])
-            effects |= dict(zip(link.terms, jnp.split(own, widths[:-1]), strict=True))
-            structure = data["terms"][link.terms[0]].structure
+            effects |= dict(zip(link.terms, jnp.split(jnp.stack(own), widths[:-1]), strict=True))
+            total, structure = total + part, data["terms"][link.terms[0]].structure
             if isinstance(structure, SingleStep) and isinstance(link.block, Pedigreed):
-                part += genotyped_remainder(structure, own, roots[index])
-            total, own = total + part, own if above[index] is None else own + above[index]
+                total += genotyped_remainder(structure, own, roots[index])
             if link.finer >= 0:
-                passed = jnp.stack([looked_up(x, link.of_finer) for x in own])
-                passed = sum(link.loading[:, k, None, None] * x for k, x in enumerate(passed))
-                above[link.finer] = passed + (
-                    0.0 if above[link.finer] is None else above[link.finer]
+                coarser[link.finer].append(
+                    ([dot(summed, row) for row in link.loading], link.of_finer)
                 )
                 continue
-            sums = [*own, *sums]
-            moved = product(link.coupling, own.reshape(-1, own.shape[-1]))
+            sums = [*summed, *sums]
+            moved: Array = sum(map(components, link.coupling, summed))
             fixed, shift = fixed - moved[len(shift) :], shift - moved[: len(shift)]
         p = each_chain(self.located, free, w.centre[:, None] + product(w.basis, fixed))
         if w.large:
             traits, sizes = np.transpose(w.large)
-            p["shift"] = product(np.eye(likelihood.traits_of(data))[:, traits], shift)
+            p["shift"] = product(np.eye(traits_of(data))[:, traits], shift)
             effects[len(effects) - 1] += jnp.repeat(shift, sizes, axis=0)
         return sums, p, effects, total
 
@@ -127,7 +125,9 @@ class WhitenedLaw(Record):
             for term in (data["terms"][index] for index in link.terms):
                 white = term.structure.whiten(term.effects(p))
                 if not term.is_fixed:
-                    white = turned_by(term.root(p)[..., None, None], white.T[..., None], True)
+                    white = jnp.stack(
+                        turned_by(term.root(p)[..., None, None], white.T[..., None], True)
+                    )
                 parts.append((not term.is_fixed) * white.ravel())
             parts.append(jnp.zeros(len(link.block.confounded)))
         return jnp.concatenate(parts)
