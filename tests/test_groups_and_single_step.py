@@ -173,7 +173,9 @@ def by_quadrature(K):
     )
 
 
-@pytest.mark.parametrize("method", by_default(["collapsed"], ["collapsed", "gibbs", "hmc"]))
+@pytest.mark.parametrize(
+    "method", by_default(["collapsed"], ["collapsed", "gibbs", "hmc", "preconditioned"])
+)
 def test_each_sampler_matches_quadrature_and_would_not_with_A(method):
     model = mixed("y ~ x + (1 | id)", TABLE, genetic=both(), beta_prior=(0, 3), method=method)
     fit, (evidence, *moments) = jb.sample(model, seed=1, target_ess=2000), by_quadrature(H)
@@ -196,6 +198,17 @@ def test_loo_and_folds_are_those_of_the_dense_model():
     out = (table.fold == table.fold.iloc[0]).to_numpy()
     expected = V[out][:, ~out] @ np.linalg.solve(V[~out][:, ~out], Y[~out])
     assert (abs(table.predicted[out] - expected) < 4.5 * table.mcse[out]).all()
+
+
+def test_many_genotyped_animals_get_a_sampler_that_factorises_nothing():
+    """Their relationships are all that tell the animals' variance from the residual."""
+    founders = pd.DataFrame({"id": np.arange(1001) + 1, "sire": 0, "dam": 0})
+    counts = pd.DataFrame(RNG.binomial(2, 0.5, (1001, 20)), founders.id)
+    given = "y ~ (1 | id)", founders.assign(y=RNG.normal(size=1001))
+    genetic = {"id": jb.Animal(founders, genotypes=counts)}
+    assert mixed(*given, genetic=genetic).method == "hmc"
+    with pytest.raises(jb.InputError, match="at most 1,000 effects of genotyped"):
+        mixed(*given, genetic=genetic, method="gibbs")
 
 
 def test_a_grouping_column_of_dams_does_not_share_a_group_as_one_dam():

@@ -38,6 +38,8 @@ _CHEAP, _SWEEPS = 3e8, 60
 _LARGEST_CORE = 6000
 # Without relatives, HMC is quicker than a factor with a dense core of this many effects.
 _LARGEST_CROSSED = 450
+# The effects of genotyped animals are a dense block, which a sweep takes one at a time.
+_MOST_SWEPT = 1000
 _MOST_INVERSION_WORK = 3e11
 # An independence sampler suits this many parameters.
 _FEW = 6
@@ -79,25 +81,22 @@ class Solver:
 
     @property
     def factorable(self) -> bool:
-        return _on_pedigrees(self._data) < _TOO_MANY_TO_PLAN and self.plan.core <= _LARGEST_CORE
+        return self._plannable and self.plan.core <= _LARGEST_CORE
 
     @property
     def invertible(self) -> bool:
-        if _on_pedigrees(self._data) >= _TOO_MANY_TO_PLAN:
-            return False
-        return self.plan.size * self.plan.slots < _MOST_INVERSION_WORK
+        return self._plannable and self.plan.size * self.plan.slots < _MOST_INVERSION_WORK
 
     def method(self) -> str:
         related = any(type(each.term.structure) is not Unrelated for each in self._built)
         if not related and self._widely_crossed():
             return "hmc"
-        if _on_pedigrees(self._data) >= _TOO_MANY_TO_SAMPLE:
+        if (
+            _on_pedigrees(self._data) >= _TOO_MANY_TO_SAMPLE
+            or _genotyped(self._data) > _LARGEST_CROSSED
+        ):
             return _whitened(self._data)
-        # A product with the dense block of the genotyped is quick, entry for entry.
-        dense = sum(
-            np.size(getattr(t.structure, "excess", ())) * t.width**2 for t in self._data["terms"]
-        )
-        sweep = UPDATE_COST * (self.equations.gram.nnz + self.equations.prior.nnz - dense)
+        sweep = UPDATE_COST * (self.equations.gram.nnz + self.equations.prior.nnz)
         pays = self.plan.cost < max(_CHEAP, _SWEEPS * sweep) and self.factorable
         if pays and (related or self.plan.core - self._fixed <= _LARGEST_CROSSED):
             return "collapsed"
@@ -111,6 +110,12 @@ class Solver:
                 'method="gibbs" takes one trait, no maternal effect and no inverse Wishart. '
                 "Leave method out."
             )
+        most = _MOST_SWEPT if method == "gibbs" else _LARGEST_CORE
+        if (dense := _genotyped(self._data)) > most:
+            raise InputError(
+                f'method="{method}" takes at most {most:,} effects of genotyped animals, not '
+                f"{dense:,}. Leave method out."
+            )
         if method == "gibbs":
             return Sweep.of(self.equations, rows_of(self._data), self._fixed)
         if self.plan.core > _LARGEST_CORE:
@@ -119,6 +124,11 @@ class Solver:
                 f"{_LARGEST_CORE:,}. Leave method out."
             )
         return Bordered.of(self.equations, self.plan, self._fixed)
+
+    @property
+    def _plannable(self) -> bool:
+        data = self._data
+        return _on_pedigrees(data) < _TOO_MANY_TO_PLAN and _genotyped(data) <= _LARGEST_CORE
 
     @property
     def _sweepable(self) -> bool:
@@ -164,9 +174,15 @@ def _on_pedigrees(data: Tree) -> int:
     return sum(term.structure.size * term.width for term in terms)
 
 
+def _genotyped(data: Tree) -> int:
+    terms = (term for term in data["terms"] if isinstance(term.structure, SingleStep))
+    return sum(len(term.structure.genotyped) * term.width for term in terms)
+
+
 def _whitened(data: Tree) -> str:
     large = _on_pedigrees(data) >= _MANY_RELATED and density.scale_supports(data)
-    return "preconditioned" if large else "hmc"
+    # The preconditioner takes H for A, which is far off where many are genotyped.
+    return "preconditioned" if large and _genotyped(data) <= _LARGEST_CROSSED else "hmc"
 
 
 def with_whitening(method: str, data: Tree, built: Sequence[Built]) -> Tree:
