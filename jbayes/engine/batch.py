@@ -24,11 +24,14 @@ from jbayes.engine.starting.points import find_starts
 from jbayes.engine.storing import memory
 from jbayes.engine.storing.recorder import Recorder
 from jbayes.engine.storing.uncentring import uncentred
+from jbayes.numerics.devices import on_cpu
 from jbayes.results.draws import Draws
 from jbayes.results.verdict import Assessment, Verdict, ess_of
 
 # How often a run comes back to show progress, notice Ctrl-C and write checkpoints.
 CHUNK_SECONDS = 0.3
+# On a CPU each call maps its working memory anew, at about 1 ns a byte. That is to be a small share.
+_SECONDS_A_BYTE, _LONGEST_CHUNK = 3e-8, 4.0
 
 
 @dataclass
@@ -209,7 +212,11 @@ class Batch:
 
     def _records_in_time(self, cohort: Cohort, stride: int) -> int:
         groups = self.chains.groups(len(cohort.recorder.rows))
-        records = max(int(CHUNK_SECONDS / self._seconds / groups / stride), 1)
+        device, seconds = self.chains.devices[0], CHUNK_SECONDS
+        if on_cpu(device):
+            fresh = self.chains.programs.advance(device).working_bytes
+            seconds = max(seconds, min(_SECONDS_A_BYTE * fresh, _LONGEST_CHUNK))
+        records = max(int(seconds / self._seconds / groups / stride), 1)
         # On an accelerator, each number of records is another small program to slice them with.
         return records if self.chains.workspace.device is None else 1 << records.bit_length() - 1
 

@@ -5,7 +5,6 @@ here costs speed and never correctness.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +24,9 @@ _WIDTH = 4
 _NEWTON_STEPS, _SOLVER_STEPS, _LANCZOS_STEPS = 4, 20, 12
 # Directions whose curvature is outside these bounds are stretched, up to so many of them.
 _FLATTEST, _STIFFEST, _MOST_DIRECTIONS = 0.36, 1.8, 24
+# Past a quarter turn, successive draws fall on opposite sides of the mean. That helps means, which
+# are all that running summaries judge, until at about a third of a turn it starts to cost the tails.
+_LENGTH = 2.1
 # No variance is taken to be more than this many times as uncertain as the pilot fit says.
 _WIDEST = 5.0
 
@@ -84,7 +86,7 @@ def preconditioned(data: Tree) -> dict[str, Any]:
         np.ascontiguousarray((slopes @ root).T),
         directions,
         curvatures**-0.5 - 1,
-        np.array(math.pi / 2 * min(1.5 * flattest, 1) ** -0.5),
+        np.array(_LENGTH * min(flattest / _FLATTEST, 1) ** -0.5),
     )
     return {
         "whitening": w.replace(origin=w.origin + w.scale * point[:count]),

@@ -29,7 +29,6 @@ from jbayes.samplers.gradient import (
     GeometryAdaptation,
     WindowPoints,
 )
-from jbayes.samplers.hmc import Visited
 from jbayes.samplers.metropolis import accept
 from jbayes.samplers.protocol import Adaptation, Clock, Cost, Guess, Info, Sampler, Window
 
@@ -44,7 +43,9 @@ class RotationState(NamedTuple):
     position: Array
     log_density: Array
     gradient: Array
-    own_step: step_size.OwnStep
+    # The parameters and effects there, which come with the gradient.
+    found: Tree
+    own_step: Any
 
 
 class RotationTuning(NamedTuple):
@@ -64,7 +65,9 @@ class RotationAdaptation(Adaptation):
         return RotationTuning(geometry, 0 * ones)
 
     def observe(self, state: RotationState) -> Tree:
-        return RotationState(state.position[: self.head], None, state.gradient[: self.head], None)  # type: ignore[arg-type]
+        return RotationState(
+            state.position[: self.head], None, state.gradient[: self.head], None, None
+        )
 
     def update(self, state: Tree, tuning: RotationTuning, window: Window) -> tuple[Tree, Tree]:
         xp, points, old = namespace(tuning.mean), WindowPoints.of(window), tuning.geometry
@@ -92,9 +95,10 @@ class Preconditioned(Whitened):
 
     def init(self, key: Array, theta: Array, target: Target) -> RotationState:
         """The first step finds the density, which saves compiling it a second time."""
-        position = each_chain(self.inner_target(target).position, target.constrain(theta))
-        unknown = jnp.full(theta.shape[-1], -jnp.inf)
-        return RotationState(position, unknown, 0 * position, step_size.neutral(unknown))
+        law, unknown = self.inner_target(target), jnp.full(theta.shape[-1], -jnp.inf)
+        position = each_chain(law.position, target.constrain(theta))
+        found = jax.tree.map(jnp.zeros_like, jax.eval_shape(law.constrain, position)[1:3])
+        return RotationState(position, unknown, 0 * position, found, step_size.neutral(unknown))
 
     def step(
         self, key: Array, state: RotationState, target: Target, tuning: RotationTuning, clock: Clock
@@ -116,23 +120,23 @@ class Preconditioned(Whitened):
             return jax.tree.map(lambda v, x, g: v + time * (g + x), velocity, x, slope)
 
         def advance(index: Array, carry: Any) -> Any:
-            x, velocity, slope, _ = carry
+            x, velocity, slope, *_ = carry
             velocity = kicked(velocity, x, slope, jnp.where(index == 0, kick / 2, kick))
             # From the new x, so that both can be updated in place.
             x = jax.tree.map(lambda x, v: computed_once(cosine * x + sine * v), x, velocity)
             velocity = jax.tree.map(lambda x, v: (v - sine * x) / cosine, x, velocity)
-            log_density, gradient = law.value_and_grad(natural(x))
-            return x, velocity, slopes(gradient), log_density
+            log_density, gradient, found = law.evaluated(natural(x))
+            return x, velocity, slopes(gradient), log_density, found
 
         x = metric.whiten(state.position[: self.size] - mean), state.position[self.size :]
         momentum = tuple(variates.normal(key, own.shape, stream=2 + k) for k, own in enumerate(x))
-        carry = x, momentum, slopes(state.gradient), state.log_density
-        x, velocity, slope, log_density = jax.lax.fori_loop(0, steps, advance, carry)
+        carry = x, momentum, slopes(state.gradient), state.log_density, state.found
+        x, velocity, slope, log_density, found = jax.lax.fori_loop(0, steps, advance, carry)
         pairs = zip(momentum, kicked(velocity, x, slope, kick / 2), strict=True)
         correction = sum(column_sums(computed_once(a**2 - b**2)) for a, b in pairs) / 2
         gradient = jnp.concatenate([metric.color_gradient(slope[0]), slope[1]])
-        end = Visited(natural(x), log_density, gradient)
-        chosen, info = accept(key, Visited(*state[:3]), end, correction)
+        end = RotationState(natural(x), log_density, gradient, found, None)
+        chosen, info = accept(key, state._replace(own_step=None), end, correction)
 
         error = state.log_density - log_density - correction
         diverged = started & ~(error < DIVERGENCE)
@@ -141,7 +145,10 @@ class Preconditioned(Whitened):
         own_step = step_size.adjust(state.own_step, info["acceptance"], _ACCEPTANCE, clock.gain)
         ceiling = jnp.maximum(_LONGEST_STEP / tuning.geometry.step_size, 1)
         own_step = own_step._replace(factor=jnp.minimum(own_step.factor, ceiling))
-        return RotationState._make([*chosen, own_step]), info | {"evaluations": steps}
+        return chosen._replace(own_step=own_step), info | {"evaluations": steps}
+
+    def values(self, state: RotationState, target: Target) -> dict[str, Array]:
+        return self.inner_target(target).named(*state.found)
 
     def adaptation(self) -> Adaptation:
         return RotationAdaptation(self.size)

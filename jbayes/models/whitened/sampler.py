@@ -56,12 +56,20 @@ class WhitenedLaw(Record):
         return self.value_and_grad(theta)[0]
 
     def value_and_grad(self, theta: Array) -> tuple[Array, Array]:
-        (sums, p, large, total), back = jax.vjp(self._parts, theta)
+        return self.evaluated(theta)[:2]
+
+    def evaluated(self, theta: Array) -> tuple[Array, Array, Tree]:
+        """With the arguments of `named` too."""
+        (sums, p, large, total), back, effects = jax.vjp(self._parts, theta, has_aux=True)
         value, *slopes = likelihood.value_and_grad(sums, p, self.data, self.genomic, self.in_lanes)
         both = jax.value_and_grad(self._log_prior, (0, 1))
         prior, (of_p, of_large) = likelihood.over_chains(self.in_lanes, both, p, large, self.given)
         of_p = jax.tree.map(jnp.add, of_p, slopes[1])
-        return total + value + prior, back((slopes[0], of_p, of_large, jnp.ones_like(total)))[0]
+        return (
+            total + value + prior,
+            back((slopes[0], of_p, of_large, jnp.ones_like(total)))[0],
+            (p, effects),
+        )
 
     def constrain(self, theta: Array) -> tuple[list[Array], dict[str, Array], dict, Array]:
         """The `sums` of `likelihood`, the small parameters, each term's effects, and the log of the
@@ -102,8 +110,10 @@ class WhitenedLaw(Record):
 
     def values(self, theta: Array) -> dict[str, Array]:
         """The model's parameters, but for markers' effects and missing responses."""
-        _, p, effects, _ = self.constrain(theta)
-        p.pop("shift", None)
+        return self.named(*self.constrain(theta)[1:3])
+
+    def named(self, p: Values, effects: dict[int, Array]) -> dict[str, Array]:
+        p = {name: x for name, x in p.items() if name != "shift"}
 
         def named(p: Values, effects: dict[int, Array]) -> Values:
             terms = self.data["terms"]
@@ -165,10 +175,11 @@ class WhitenedLaw(Record):
         found = family.located(free, fixed[:first].sum(), self.data)
         return found | ({} if "beta" in self.data["known"] else {"beta": fixed[first:]})
 
-    def _parts(self, theta: Array) -> tuple[list[Array], Values, Values, Array]:
-        """As `constrain`, with the effects of a large factor alone."""
+    def _parts(self, theta: Array) -> tuple[Tree, Tree]:
+        """As `constrain`, with the effects of a large factor alone; and then all the effects."""
         (sums, p, effects, total), term = self.constrain(theta), fixed_term(self.data)
-        return sums, p, {} if term is None else {term.u: effects[len(effects) - 1][0]}, total
+        large = {} if term is None else {term.u: effects[len(effects) - 1][0]}
+        return (sums, p, large, total), effects
 
     def _log_prior(self, p: Values, large: Values, given: Any) -> Array:
         """One chain's, of all but the random effects."""
@@ -216,11 +227,11 @@ class Whitened(Combinator):
         return HMC().step(key, state, self.inner_target(target), tuning, clock)
 
     def emit(self, key: Array, state: Tree, target: Target) -> Values:
-        p, keys = (
-            self.inner_target(target).values(state.position),
-            bits.split(key, state.position.shape[-1]),
-        )
+        p, keys = self.values(state, target), bits.split(key, state.position.shape[-1])
         return p | each_chain(lambda key, one: density.draw_unseen(key, one, target.data), keys, p)
+
+    def values(self, state: Tree, target: Target) -> dict[str, Array]:
+        return self.inner_target(target).values(state.position)
 
     def adaptation(self) -> Adaptation:
         return FromStandardNormal(HMC().adaptation(), self.size)
