@@ -11,6 +11,7 @@ import jbayes as jb
 from jbayes.models import mixed
 from jbayes.models.core import genetic_parts, readings
 from jbayes.models.core import model as core
+from jbayes.models.equations.iterative import IterativeBlup
 
 SIZE, RNG = 40, np.random.default_rng(5)
 PEDIGREE = herd(SIZE)
@@ -105,6 +106,12 @@ def test_the_trend(exact):
     assert model.genetic_trend(exact).animals[0, "fat"] == (PEDIGREE.sire + PEDIGREE.dam == 0).sum()
     (_, fat) = model.plot_trend(exact, born).axes
     np.testing.assert_allclose(fat.lines[0].get_xydata(), np.c_[2000:2005, rows[1::2] @ MEAN])
+
+
+def test_a_trend_from_an_iterative_solution_is_not_approximated(exact):
+    model, pairs = exact.model, {animal: animal // 2 for animal in PEDIGREE.id}
+    found = model.genetic_trend(IterativeBlup(model, model.built), pairs)
+    np.testing.assert_allclose(found["sd"], model.genetic_trend(exact, pairs)["sd"], 1e-4)
 
 
 def test_the_reliability_of_an_index_is_averaged_over_the_variances():

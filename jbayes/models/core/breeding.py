@@ -163,7 +163,7 @@ class WithBreedingValues(WithGeneticParts):
         merit = self.merit(effect)
         name, labels, counts, rows = cohorts_of(merit, self.table, by, base)
         each = np.eye(len(merit.labels)) if weights is None else merit.weights(weights)
-        found = readings.summarised(_warned(posterior), self.forms_of(merit, rows, each))
+        found = readings.of_averages(_warned(posterior), self.forms_of(merit, rows, each))
         index = self._index(merit, labels, name) if weights is None else pd.Index(labels, name=name)
         return pd.DataFrame({"animals": counts.repeat(len(each))} | found, index)
 

@@ -156,9 +156,8 @@ class Merit:
             own = weights[:, : len(part.labels)]
             by_parts[part.quantity] = on(places, len(part.ids), own)
             if part.groups is not None:
-                shares = sparse.kron(
-                    rows @ part.relatives.group_shares[places], self.factor * own, "coo"
-                )
+                of_rows = sparse.coo_array(rows @ part.relatives.group_shares[places])
+                shares = sparse.kron(of_rows, self.factor * own, "coo")
                 entry = part.groups.ravel()[shares.col]
                 of_groups.append(
                     (shares.data[entry >= 0], shares.row[entry >= 0], entry[entry >= 0])

@@ -47,6 +47,18 @@ def summarised(posterior: Any, forms: Sequence[Linear]) -> dict[str, np.ndarray]
     return found
 
 
+def of_averages(posterior: Any, forms: Sequence[Linear]) -> dict[str, np.ndarray]:
+    """`summarised`, but never approximate: an average's variance is mostly covariances."""
+    count = next(iter(forms[-1].values())).shape[0]
+    if not (isinstance(posterior, Blup) and posterior.approximates(count)):
+        return summarised(posterior, forms)
+    laws = [
+        posterior.combination({name: x[first : first + FEW_ROWS] for name, x in forms[-1].items()})
+        for first in range(0, count, FEW_ROWS)
+    ]
+    return estimates(NormalEffects(*map(np.concatenate, zip(*laws, strict=True))))
+
+
 def stored(fit: Any, forms: Sequence[Linear]) -> np.ndarray | None:
     """(row, draw, chain), if the fit has the draws for one of the forms."""
     values, shape = fit.raw.values, (fit.raw.length, fit.raw.chains)
