@@ -1,5 +1,8 @@
 """Marker models beside BGLR, under BGLR's default priors, on one core and in float64."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
@@ -18,9 +21,9 @@ MODELS = {
 }
 # The trait's table and column, and how many leading columns of the genotypes are ids.
 _DATA = {"wheat": ("Y.csv", "1", 0), "mice": ("pheno.csv", "Obesity.BMI", 1)}
-_SWEEPS = {"wheat": 2000, "mice": 100}
+_SWEEPS = {"wheat": 1500, "mice": 100}
 # BGLR's iterations, from which its ESS an iteration is estimated, and its default burn-in.
-_LONG, _BURN_IN = {"wheat": 10_000, "mice": 3500}, 500
+_LONG, _BURN_IN = {"wheat": 20_000, "mice": 3500}, 500
 
 
 def load(case: str) -> tuple[pd.DataFrame, np.ndarray]:
@@ -29,7 +32,7 @@ def load(case: str) -> tuple[pd.DataFrame, np.ndarray]:
     return pd.DataFrame({"y": y}), pd.read_csv(FOLDER / case / "X.csv.gz").iloc[:, skip:].to_numpy()
 
 
-def as_in_bglr(prior: str, records: pd.DataFrame, X: np.ndarray) -> jb.Model:
+def as_in_bglr(prior: str, records: pd.DataFrame, X: np.ndarray, **options: Any) -> jb.Model:
     """BGLR puts each prior's mode where markers and residual share the variance equally."""
     half, spread = records.y.var() / 2, X.var(0).sum()
     scale = 7 * half / spread * (2 if prior in ("bayes_b", "bayes_c") else 1)
@@ -42,7 +45,7 @@ def as_in_bglr(prior: str, records: pd.DataFrame, X: np.ndarray) -> jb.Model:
         priors["marker"] = InverseGamma(2.5, scale / 2)
     if prior in ("bayes_b", "bayes_c"):
         priors["pi"] = (6, 6)
-    return jb.models.markers("y ~ 1", records, X, prior=prior, priors=priors)
+    return jb.models.markers("y ~ 1", records, X, prior=prior, priors=priors, **options)
 
 
 def bglr(case: str, prior: str, iterations: int, thin: int = 0) -> dict[str, np.ndarray]:
@@ -72,7 +75,7 @@ def bglr(case: str, prior: str, iterations: int, thin: int = 0) -> dict[str, np.
 def our_sweeps(case: str, priors: list[str]) -> dict[tuple[str, int], float]:
     data = load(case)
     return {
-        (p, n): _a_sweep(as_in_bglr(p, *data), n, _SWEEPS[case]) for p in priors for n in (1, 16)
+        (p, n): _a_sweep(as_in_bglr(p, *data, method="gibbs"), n, _SWEEPS[case]) for p in priors for n in (1, 16)
     }
 
 
@@ -88,12 +91,29 @@ def _a_sweep(model: jb.Model, chains: int, count: int) -> float:
     return (seconds(4 + count // 5) - seconds(4)) / (count * chains)
 
 
+def default_runs(build: Callable[[], jb.Model], seeds: int = 3) -> tuple[float, float, float, dict]:
+    """The median warm run from the tables in memory: its seconds, the first call's, its ESS, its info."""
+    compiling = timed(lambda: jb.sample(build(), seed=0, warmup=1, draws=4))[0]
+    runs = [timed(lambda s=s: jb.sample(build(), seed=1 + s)) for s in range(seeds)]
+    seconds, fit = sorted(runs, key=lambda run: run[0])[seeds // 2]
+    ess = fit.summary(["var_residual", "h2"])[["ess_bulk", "ess_tail"]].min(axis=None)
+    return seconds if all(fit.converged for _, fit in runs) else np.inf, compiling, ess, fit.info
+
+
 def our_run(case: str, prior: str) -> tuple[float, float, float, dict]:
     data = load(case)
-    compiling = timed(lambda: jb.sample(as_in_bglr(prior, *data), seed=0, warmup=1, draws=4))[0]
-    seconds, fit = timed(lambda: jb.sample(as_in_bglr(prior, *data), seed=1))
-    ess = fit.summary(["var_residual", "h2"])[["ess_bulk", "ess_tail"]].min(axis=None)
-    return seconds if fit.converged else np.inf, compiling, ess, fit.info
+    return default_runs(lambda: as_in_bglr(prior, *data), 3 if case == "wheat" else 1)
+
+
+def report(name: str, ours: tuple[float, float, float, dict], peer: float, each: float) -> None:
+    (seconds, compiling, ess, info), kept = ours, ours[3]["draws"] * ours[3]["thin"]
+    reached = seconds * (info["warmup"] + kept * min(1000 / ess, 1)) / (info["warmup"] + kept)
+    print(
+        f"  {name:<14}BGLR {peer:.1f} (projected from {each:.0f} iterations an ESS); whole default "
+        f"run {seconds:.2f} ({peer / seconds:.1f}×) with ESS {ess:,.0f} and warm-up "
+        f"{info['warmup']:,}; prorated {reached:.2f} ({peer / reached:.1f}×); compilation {compiling:.1f}",
+        flush=True,
+    )
 
 
 def sweeps(only: list[str]) -> None:
@@ -110,22 +130,12 @@ def convergence(only: list[str]) -> None:
     print("Seconds to ESS 1,000 on the residual variance and h2, one core, burn-in included")
     for case in _chosen(_DATA, only) if has_r("BGLR") else ():
         for prior in _chosen(MODELS, only):
-            seconds, compiling, ess, info = pinned(our_run, case, prior)
+            ours = pinned(our_run, case, prior)
             draws, speed = bglr(case, prior, _LONG[case], 2), bglr(case, prior, _SWEEPS[case])
             table = table_of({name: draws[name] for name in ("var_residual", "h2")})
             each = (_LONG[case] - _BURN_IN) / table[["ess_bulk", "ess_tail"]].min(axis=None)
             peer = speed["set_up"][0] + speed["sweep"][0] * (_BURN_IN + 1000 * each)
-            kept = info["draws"] * info["thin"]
-            reached = (
-                seconds * (info["warmup"] + kept * min(1000 / ess, 1)) / (info["warmup"] + kept)
-            )
-            print(
-                f"  {case:<6}{prior:<8}BGLR {peer:.1f} (projected from {each:.0f} iterations an ESS); "
-                f"jbayes {reached:.1f} ({reached / peer:.2f}), whole default run {seconds:.1f} "
-                f"({seconds / peer:.2f}) with ESS {ess:,.0f} and warm-up {info['warmup']:,}; "
-                f"compilation {compiling:.1f}",
-                flush=True,
-            )
+            report(f"{case} {prior}", ours, peer, each)
 
 
 def agreement(only: list[str]) -> None:

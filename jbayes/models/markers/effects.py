@@ -20,7 +20,7 @@ def draw_effects(
     if "pi" in p:
         chance = random.uniform(key, sd.shape, stream=1)
         odds = chance * (1 / p["pi"] - 1) / ((1 - chance) * shrinkage)
-        bar = 2 * elementary.log(odds) * p["sigma"] ** 2 / sd**2
+        bar = 2 * _log(odds) * p["sigma"] ** 2 / sd**2
     each = Conditional(sd**2, noise, bar)
     residuals, r = data["panel"].sweep(
         bits.fold_in(key, 0), data["grams"], data.get("weights"), residuals, p["effect"], each
@@ -61,7 +61,12 @@ def log_marginal_ratio(new: Values, old: Values, weights: Array, r: Array, data:
         return fit, p["pi"] * shrinkage + (1 - p["pi"]) * jnp.exp(-fit)
 
     (fit, rest), (old_fit, old_rest) = parts(new), parts(old)
-    return column_sums(fit - old_fit + elementary.log(rest / old_rest))
+    return column_sums(fit - old_fit + _log(rest / old_rest))
+
+
+def _log(x: Array) -> Array:
+    """In a loop of its own, since with AVX2 a longer one is not vectorised."""
+    return elementary.log(jax.lax.optimization_barrier(x))
 
 
 def _conditional(p: Values, weights: Array, data: Tree) -> tuple[Array, Array]:
