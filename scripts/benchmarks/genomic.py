@@ -153,6 +153,7 @@ def agreement(only: list[str]) -> None:
             )
             if len(z) == 1:
                 cells.append(f"{name} {ours['mean'].iloc[0]:.4f}, z {z.iloc[0]:.1f}")
+                cells[-1] += f" (BGLR's ESS {theirs[['ess_bulk', 'ess_tail']].min(axis=None):,.0f})"
             else:
                 ratio = (ours.sd.to_numpy() / theirs.sd).mean()
                 cells.append(
