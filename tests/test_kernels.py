@@ -257,9 +257,11 @@ def test_trading_two_terms_at_even_shares_fails_that_test(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
-def test_a_default_fit_of_precise_replicates_matches_quadrature(dtype):
-    """The records pin the sum of the two terms, so only their own move can trade them."""
+def test_a_default_fit_of_precise_replicates_matches_quadrature():
+    """The records pin the sum of the two terms, so only their own move can trade them.
+
+    It is in float32, which rounds where this sampler divides by small eigenvalues.
+    """
     rng, count = np.random.default_rng(0), 160
     X = rng.normal(size=(2, count, 200)) * np.geomspace(3, 0.1, 200) / 15
     names, kernels = np.arange(1, count + 1), X @ X.mT
@@ -270,7 +272,7 @@ def test_a_default_fit_of_precise_replicates_matches_quadrature(dtype):
     }
     table = pd.DataFrame({"line": np.tile(names, 4), "y": y.ravel()})
     model = mixed("y ~ (1 | line)", table, genetic=genetic, variances={"residual": 0.05**2})
-    fit = jb.sample(model, seed=1, dtype=dtype)
+    fit = jb.sample(model, seed=1, dtype="float32")
     assert model.method == "spectral" and fit.converged
     grid = np.stack(np.meshgrid(*[np.linspace(0.3, 1.9, 25)] * 2)).reshape(2, -1)
     logs, contrasts = np.zeros(len(grid.T)), np.linalg.svd(np.ones((1, count)))[2][1:]

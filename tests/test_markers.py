@@ -40,11 +40,11 @@ def sweep_z(prior, formula="y ~ 1", **priors):
         first, second = jb.random.split(key)
         log_step = jnp.where(jb.random.uniform(first, 1) < 0.5, 0.01, -0.01)
         state = sweep.MarkerState(one, density.genomic_values(p, values)[:, None], log_step)
-        # The second step goes in the direction that the first has left.
+        # Each step goes in the direction that the last has left.
         state = jax.lax.scan(
             lambda state, key: model.sampler.step(key, state, here, (), jb.Clock(0, 0.0)),
             state,
-            jb.random.split(second),
+            jb.random.split(second, 4),
         )[0]
         return jax.tree.map(lambda x: x[..., 0], state.values)
 
@@ -60,7 +60,7 @@ def sweep_z(prior, formula="y ~ 1", **priors):
         transition,
         statistics,
         runs=3000,
-        length=4,
+        length=2,
     )
 
 
@@ -73,7 +73,7 @@ def slow(*values):
     [
         ("bayes_b", "y ~ 1", {"genomic": HalfT(3, 8), "pi": (1.5, 5)}),
         ("lasso", "y ~ 1", {"marker/residual": InverseGamma(3, 0.2)}),
-        slow("bayes_c", "y ~ (1 | pen)", {"marker": InverseGamma(3, 0.4), "pen": HalfT(1, 8)}),
+        slow("bayes_c", "y ~ (1 | pen)", {"marker": InverseGamma(3, 0.4), "pen": HalfT(1, 8), "pi": (2, 0.8)}),
         slow("bayes_a", "y ~ 1", {"marker": Gamma(2, 20)}),
         slow("ridge", "y ~ 1", {"genomic": HalfT(1, 8)}),
     ],
@@ -96,7 +96,7 @@ def never_turning_at_one(*args):
 )
 def test_a_broken_move_fails_that_test(monkeypatch, module, name, broken):
     monkeypatch.setattr(module, name, broken)
-    assert sweep_z("bayes_c", genomic=HalfT(3, 8), pi=(1.5, 1)) > LIMIT
+    assert sweep_z("bayes_c", genomic=HalfT(3, 8), pi=(2, 0.8)) > LIMIT
 
 
 @pytest.mark.parametrize("broken", [False, True])
