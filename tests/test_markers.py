@@ -73,7 +73,11 @@ def slow(*values):
     [
         ("bayes_b", "y ~ 1", {"genomic": HalfT(3, 8), "pi": (1.5, 5)}),
         ("lasso", "y ~ 1", {"marker/residual": InverseGamma(3, 0.2)}),
-        slow("bayes_c", "y ~ (1 | pen)", {"marker": InverseGamma(3, 0.4), "pen": HalfT(1, 8), "pi": (2, 0.8)}),
+        slow(
+            "bayes_c",
+            "y ~ (1 | pen)",
+            {"marker": InverseGamma(3, 0.4), "pen": HalfT(1, 8), "pi": (2, 0.8)},
+        ),
         slow("bayes_a", "y ~ 1", {"marker": Gamma(2, 20)}),
         slow("ridge", "y ~ 1", {"genomic": HalfT(1, 8)}),
     ],

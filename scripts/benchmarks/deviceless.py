@@ -15,6 +15,7 @@ from jax.scipy.stats import norm
 
 import jbayes as jb
 from benchmarks import genomic, h100, many, posteriors
+from benchmarks import genomic_kernels as kernels
 from benchmarks.reference import FOLDER
 from jbayes.engine.adapting import windows
 from jbayes.engine.executing import planning
@@ -87,6 +88,7 @@ def cases() -> dict[str, Case]:
         return found
     return found | {
         "wheat BayesC": Case(one(lambda: _markers("wheat")), iteration=600),
+        "wheat two kernels": Case(one(lambda: kernels.two_kernels(*kernels.inputs()))),
         "InstEval": Case(one(_insteval)),
         "mice BayesC": Case(one(lambda: _markers("mice"))),
     }

@@ -75,7 +75,9 @@ def bglr(case: str, prior: str, iterations: int, thin: int = 0) -> dict[str, np.
 def our_sweeps(case: str, priors: list[str]) -> dict[tuple[str, int], float]:
     data = load(case)
     return {
-        (p, n): _a_sweep(as_in_bglr(p, *data, method="gibbs"), n, _SWEEPS[case]) for p in priors for n in (1, 16)
+        (p, n): _a_sweep(as_in_bglr(p, *data, method="gibbs"), n, _SWEEPS[case])
+        for p in priors
+        for n in (1, 16)
     }
 
 

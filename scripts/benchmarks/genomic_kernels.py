@@ -44,7 +44,8 @@ def bglr() -> dict[str, np.ndarray]:
     X <- scale(as.matrix(table("wheat/X.csv.gz")), scale=FALSE)
     kernels <- list(as.matrix(table("wheat/A.csv.gz")[-1]), tcrossprod(X) / sum(colMeans(X^2)))
     ETA <- lapply(kernels, function(K) list(K=K, model="RKHS", df0=5, S0=7 * var(y) / 4 / mean(diag(K))))
-    run <- function(n, burn) system.time(fit <<- BGLR(y, ETA=ETA, nIter=n, burnIn=burn, thin=1, verbose=FALSE))[3]
+    run <- function(n, burn) system.time(
+        fit <<- BGLR(y, ETA=ETA, nIter=n, burnIn=burn, thin=1, verbose=FALSE))[3]
     run(5, 0); give("set_up", run(5, 0)); give("seconds", run({_ITERATIONS}, {_BURN_IN}))
     give("var_residual", scan("varE.dat", quiet=TRUE))
     for (k in 1:2) {{

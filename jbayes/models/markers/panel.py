@@ -83,15 +83,18 @@ class Panel(Record):
         blocks, (old, law) = len(grams), jax.tree.map(self._blocked, (effects, law))
         solve, backwards = block_solver(), (random.uniform(key, stream=1) < 0.5).astype(np.int32)
 
-        def update(residuals: Array, index: Array) -> tuple[Array, Array]:
-            X = _centred(*row((self.codes, self.mean), index))
+        def update(state: Tree, index: Array) -> tuple[Tree, None]:
+            (residuals, found), X = state, _centred(*row((self.codes, self.mean), index))
             weighted = residuals if weights is None else residuals * weights[:, None]
             r, change = solve(product(X, weighted), grams, old, law, index, backwards)
-            return residuals - _spread(X, change), r
+            found = jax.lax.dynamic_update_index_in_dim(
+                found, r, index, 0, allow_negative_indices=False
+            )
+            return (residuals - _spread(X, change), found), None
 
         order = jnp.argsort(random.uniform(key, blocks)).astype(np.int32)
-        residuals, r = jax.lax.scan(update, residuals, order)
-        return residuals, r[jnp.argsort(order)].reshape(-1, r.shape[-1])[: self.size]
+        residuals, r = jax.lax.scan(update, (residuals, jnp.zeros_like(old)), order)[0]
+        return residuals, r.reshape(-1, r.shape[-1])[: self.size]
 
     def _blocked(self, array: Array) -> Array:
         return jnp.pad(array, ((0, -self.size % BLOCK), (0, 0))).reshape(-1, BLOCK, array.shape[1])
@@ -102,6 +105,8 @@ def _centred(codes: Array, mean: Array) -> Array:
 
 
 def _spread(X: Array, effects: Array) -> Array:
-    """X' effects. Without the barriers XLA would transpose X, which takes longer than the product."""
+    """X' effects. On a CPU XLA would transpose X, which takes longer than the product."""
     keep = jax.lax.optimization_barrier
-    return keep(product(keep(effects.T), X)).T
+    return jax.lax.platform_dependent(
+        cpu=lambda: keep(product(keep(effects.T), X)).T, default=lambda: product(X.T, effects)
+    )

@@ -22,7 +22,7 @@ from jbayes.samplers.metropolis import choose, metropolis_test
 # The other iterations draw afresh, which works whatever the shape of the conditional law.
 _REFLECTED_SHARE = 0.85
 _RELAXATION = -0.9
-_NEWTON_STEPS = 3
+_NEWTON_STEPS = 2
 
 
 def sums_of(effects: Array, weights: Array) -> tuple[Array, Array]:
