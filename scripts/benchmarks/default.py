@@ -93,6 +93,10 @@ def _warm_scores(build, repeats: int, with_nutpie: bool) -> dict[str, float]:
     scores = side_by_side(contenders, repeats)
     if build in LARGE:
         compare(build.__name__, latest["jbayes"], latest["NumPyro"])
+    elif build is posteriors.volatility_centred:
+        # NumPyro does not converge on this form, so the other one is the reference.
+        other = NumPyroNUTS(posteriors.volatility(with_levels=True)).run(1, ess=ess)
+        compare(build.__name__, latest["jbayes"], other)
     return scores
 
 

@@ -205,16 +205,19 @@ def hierarchical(groups: int = 1000) -> jb.Model:
     return jb.Model(log_density, params | {"z": jb.real(groups)}, {"group": group, "x": x, "y": y})
 
 
-def volatility(steps: int = 2000) -> jb.Model:
+def volatility(steps: int = 2000, with_levels: bool = False) -> jb.Model:
     """Stochastic volatility: a stationary AR(1) log variance, written by its innovations."""
 
-    def log_density(p: Any, data: Any) -> Any:
+    def levels(p: Any, _: Any) -> Any:
         def next_level(level: Any, shock: Any) -> Any:
             level = p["phi"] * level + shock
             return level, level
 
         shocks = (p["sigma"] * p["z"]).at[0].divide(jnp.sqrt(1 - p["phi"] ** 2))
-        h = p["mu"] + jax.lax.scan(next_level, jnp.zeros(()), shocks)[1]
+        return {"h": p["mu"] + jax.lax.scan(next_level, jnp.zeros(()), shocks)[1]}
+
+    def log_density(p: Any, data: Any) -> Any:
+        h = levels(p, data)["h"]
         prior = norm.logpdf(p["z"]).sum() + norm.logpdf(p["mu"], 0, 5) + norm.logpdf(p["sigma"])
         prior += beta.logpdf((p["phi"] + 1) / 2, 20, 1.5)
         return prior - (h + data["y"] ** 2 * jnp.exp(-h)).sum() / 2
@@ -229,7 +232,7 @@ def volatility(steps: int = 2000) -> jb.Model:
         "sigma": jb.positive(),
         "z": jb.real(steps),
     }
-    return jb.Model(log_density, params, {"y": y})
+    return jb.Model(log_density, params, {"y": y}, derived=levels if with_levels else None)
 
 
 def volatility_centred() -> jb.Model:
