@@ -23,6 +23,9 @@ _GOLDEN_RATIO_BITS = np.uint32(0x9E3779B9)
 _UNSTABLE = 10.0
 # This share of trajectories takes smaller steps, which frees a chain from a spot of high curvature.
 _SMALL_STEP_SHARE = 0.1
+# Where a trajectory is a step or two, rejections hold chains in the tails. Aiming higher then saves
+# a quarter of the draws for up to a fifth more gradients, which pays if the density is cheap.
+_USUAL_ACCEPTANCE, _ACCEPTANCE_IF_SHORT, _CHEAP = 0.87, 0.95, 1024
 
 
 class Visited(NamedTuple):
@@ -58,13 +61,14 @@ class HMC(Sampler):
     draw in any dimension; far from normal it is the leapfrog.
 
     Args:
-        target_accept: The mean acceptance probability that the step size aims at.
+        target_accept: The mean acceptance probability that the step size aims at. The default
+            rises to 0.95 where the density is cheap and a trajectory takes under two steps.
         max_steps: The most gradients in one trajectory.
         dense: True for a dense metric and False for a diagonal one. By default it is dense up to
             128 parameters, and low-rank plus diagonal beyond.
     """
 
-    target_accept: float = static(default=0.87)
+    target_accept: float = static(default=_USUAL_ACCEPTANCE)
     max_steps: int = static(default=1024)
     dense: bool | None = static(default=None)
 
@@ -124,9 +128,13 @@ class HMC(Sampler):
         diverged = jnp.isfinite(error) & (error > DIVERGENCE)
         diverged |= start.log_density - lowest - kinetic > DIVERGENCE
         hit_wall = ~jnp.isfinite(error) & ~diverged
+        wanted: Array = self.target_accept
+        if wanted == _USUAL_ACCEPTANCE and isinstance(target, Target) and target.work <= _CHEAP:
+            short = 2 * geometry.step_size * state.own_step.factor > tuning.length
+            wanted = jnp.where(short, _ACCEPTANCE_IF_SHORT, wanted).astype(float)
         # Smaller steps do not avoid a wall that lies further along the trajectory.
-        signal = jnp.where(hit_wall & ~failed_at_once, self.target_accept, info["acceptance"])
-        own_step = step_size.adjust(state.own_step, signal, self.target_accept, clock.gain)
+        signal = jnp.where(hit_wall & ~failed_at_once, wanted, info["acceptance"])
+        own_step = step_size.adjust(state.own_step, signal, wanted, clock.gain)
         ceiling = jnp.maximum(1.5 * tuning.length / geometry.step_size, 1)
         own_step = own_step._replace(factor=jnp.minimum(own_step.factor, ceiling))
         moved = chosen.position[:1] != start.position[:1]
@@ -164,11 +172,9 @@ def _steps_and_sizes(
     key: Array, factor: Array, tuning: HMCTuning, clock: Clock
 ) -> tuple[Array, Array]:
     """The number of steps, shared by all chains, and each chain's step size."""
-    # An evenly spread jitter of the length prevents resonance. Where one step spans the length, the
-    # posterior is near the fitted normal law, and a quarter period suits every direction.
+    # An evenly spread jitter of the length prevents resonance.
     jitter = jnp.asarray(clock.iteration, np.uint32) * _GOLDEN_RATIO_BITS / 2.0**32
-    spread = jnp.where(tuning.geometry.step_size >= tuning.length, 0.3, 0.8)
-    length = tuning.length * (1 + spread * (jitter.astype(float) - 0.5))
+    length = tuning.length * (0.6 + 0.8 * jitter.astype(float))
     typical = jnp.exp(log(factor).mean())
     largest = tuning.geometry.step_size * typical
     steps = jnp.clip(jnp.nan_to_num(jnp.ceil(length / largest)), 1, tuning.geometry.max_steps)
