@@ -36,6 +36,8 @@ from jbayes.samplers.protocol import Sampler
 # A factorisation pays if it costs less than this many flops, or than this many Gibbs sweeps.
 _CHEAP, _SWEEPS = 3e8, 60
 _LARGEST_CORE = 6000
+# What an effective draw by preconditioned HMC costs for each effect on a pedigree, in those flops.
+_DRAW_OF_AN_EFFECT = 1e4
 # Without relatives, HMC is quicker than a factor with a dense core of this many effects.
 _LARGEST_CROSSED = 450
 # The effects of genotyped animals are a dense block, which a sweep takes one at a time.
@@ -98,6 +100,10 @@ class Solver:
             return _whitened(self._data)
         sweep = UPDATE_COST * (self.equations.gram.nnz + self.equations.prior.nnz)
         pays = self.plan.cost < max(_CHEAP, _SWEEPS * sweep) and self.factorable
+        if effects := _on_pedigrees(self._data):
+            # An iteration of the collapsed sampler factorises once for each variance.
+            count = sum(support.size for support in density.scale_supports(self._data).values())
+            pays &= self.plan.cost * count < _CHEAP + _DRAW_OF_AN_EFFECT * effects
         if pays and (related or self.plan.core - self._fixed <= _LARGEST_CROSSED):
             return "collapsed"
         if _on_pedigrees(self._data) and density.scale_supports(self._data):

@@ -3,11 +3,12 @@
 Effects are (level, coefficient) here, and `above` is None or the sum of those of coarser nodes.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
 
-from jbayes.models.predictor.structures import Rotated, SingleStep, Unrelated
+from jbayes.models.predictor.structures import Descent, Rotated, SingleStep, Unrelated
 from jbayes.models.whitened import peeling
 from jbayes.models.whitened.blocks import Block, Spectral
 from jbayes.models.whitened.descent import Pedigreed
@@ -87,7 +88,15 @@ def _spectral(
 def _pedigreed(node: Node, own: Array, precision: Array, effects: Array, above: Array) -> Block:
     assert node.generations is not None
     pedigree, (size, width) = peeling.pedigree_of(node.structure), effects.shape
-    total = peeling.in_all(node, own, precision)
+    pairs, mothered = _mothered(node, pedigree), np.zeros((width, width))
+    if pairs:
+        mothered[tuple(np.transpose(pairs))] = 1
+        direct, above = ~mothered.any(0), 0 * effects if above is None else above
+        total, own = peeling.with_calves(node, own * np.outer(direct, direct), precision, mothered)
+        of_dams = (effects + above)[pedigree.parents[:, 1]] * (pedigree.shares[:, 1:] > 0)
+        above = above + of_dams @ mothered.T
+    else:
+        total = peeling.in_all(node, own, precision)
     score = applied(total, effects) + pedigree.whiten(effects) / pedigree.deviation @ precision
     score += 0.0 if above is None else applied(own, above)
     generations = peeling.generations_of(node.generations)
@@ -107,6 +116,18 @@ def _pedigreed(node: Node, own: Array, precision: Array, effects: Array, above: 
         shares=pedigree.shares.T,
         runs=np.array(runs, np.int32),
         length=length,
+        mothered=pairs,
+    )
+
+
+def _mothered(node: Node, pedigree: Descent) -> tuple[tuple[int, int], ...]:
+    """Pairs of coefficients that are the same but that the second is nearly always the dam's."""
+    return tuple(
+        (a.coefficient, b.coefficient)
+        for a, b in itertools.permutations(node.columns, 2)
+        if a.trait == b.trait
+        and np.array_equal(a.z, b.z)
+        and np.average(pedigree.parents[a.level, 1] == b.level, weights=a.z != 0) > 0.8
     )
 
 

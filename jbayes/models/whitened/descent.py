@@ -33,6 +33,8 @@ class Pedigreed(Block):
     # The first and one past the last of each run of animals of one generation, and its most animals.
     runs: Array = None
     length: int = static(default=0)
+    # Pairs of a direct coefficient and a maternal one. The dam's is taken to lie above her calf's.
+    mothered: tuple[tuple[int, int], ...] = static(default=())
 
     @property
     def at_once(self) -> bool:
@@ -48,7 +50,11 @@ class Pedigreed(Block):
         scales = _Scales(listed.precision(root), jax.lax.stop_gradient(sds), weight[None], moved)
         span = size if self.at_once else self.length
         scales = jax.tree.map(lambda x: for_each(jnp.broadcast_to(x, z[:1].shape), span), scales)
-        inputs = list(jnp.split(z, width)), None if above is None else list(above)
+        if above is not None:
+            above = _with_dams(
+                self.mothered, above, above, self.parents[1], self.shares[1, :, None]
+            )
+        inputs = list(jnp.split(z, width)), above
         effects, total = _descend(self, scales, inputs)
         # This is 0. It has the gradient that was kept from the runs.
         rest = sum(jnp.log(sd / jax.lax.stop_gradient(sd))[0] for sd in sds)
@@ -115,12 +121,12 @@ class _Window(NamedTuple):
         """The prior's precision times the deviations."""
         return [dot(row, m) * self.scarcity for row in listed.in_full(self.scales.precision)]
 
-    def deviations(self, W: Triangle, inherited: Vector, z: Vector, above: Any) -> Vector:
+    def deviations(self, W: Triangle, inherited: Vector, z: Vector, above: Vector) -> Vector:
         gap = inherited
         if self.scales.moved is not None:
             gap = [x - y for x, y in zip(gap, lower(self.scales.moved, self.aim), strict=True)]
         pull = shared(
-            self.scales.weight * (score - dot(gap, total) - dot(above or [], own))
+            self.scales.weight * (score - dot(gap, total) - dot(above, own))
             for score, total, own in zip(
                 self.score, self.information, self.own_information, strict=True
             )
@@ -133,6 +139,7 @@ class _Window(NamedTuple):
         return self.within * (log(volume) - dot(m, self.restoring(m)) / 2)
 
     def slopes_of_gap(self, W: Triangle, of_z: Vector, information: Array) -> Vector:
+        """Of what the pull loses `information`′ times."""
         of_pull = shared(self.scales.weight * x for x in upper(W, of_z))
         return [-dot(of_pull, row) for row in information]
 
@@ -184,10 +191,11 @@ def _forward(block: Pedigreed, scales: _Scales, inputs: Tree) -> Any:
 
     def descend(carry: Any, run: Array) -> Any:
         (effects, deviations, total), here = carry, _Window.of(block, scales, run)
-        own, W = _cut((inputs, whiteners), here.start, block.length)
+        (z, above), W = _cut((inputs, whiteners), here.start, block.length)
         W = W or here.whitener()
         inherited = once(dot(here.shares, [rows_of(x, i) for i in here.parents]) for x in effects)
-        m = here.deviations(W, inherited, *own)
+        above = _with_dams(block.mothered, above, effects, here.parents[1], here.shares[1])
+        m = here.deviations(W, inherited, z, above)
         new = _put((effects, deviations), (add(inherited, m), m), here.start)
         return (*new, None if whole else total + here.log_terms(W, m)), None
 
@@ -207,15 +215,22 @@ def _backward(saved: Any, slopes: Any) -> Any:
         slope, z, m, W = _cut(known, here.start, block.length)
         W, held = W or here.whitener(), [-of_log[: block.length] * x for x in here.restoring(m)]
         of_z = once(lower(W, shared(add(slope, held))))
-        of_above = inputs[1] and here.slopes_of_gap(W, of_z, here.own_information)
+        of_above = here.slopes_of_gap(W, of_z, here.own_information.swapaxes(0, 1))
         of_gap = shared(here.slopes_of_gap(W, of_z, here.information))
         passed = once(here.within * x for x in add(slope, of_gap))
         for parents, shares in zip(here.parents, here.shares, strict=True):
             pairs = zip(of_effects, passed, strict=True)
             of_effects = [add_to_rows(total, parents, shares * x) for total, x in pairs]
+        for direct, maternal in block.mothered:
+            passed_on = here.within * (here.shares[1] > 0) * of_above[direct]
+            of_effects[maternal] = add_to_rows(of_effects[maternal], here.parents[1], passed_on)
         if not block.at_once:
             of_scales = add(of_scales, here.slopes_of_scales(W, m, z, of_z, of_log))
-        return (of_effects, _put(of_inputs, (of_z, of_above), here.start), of_scales), None
+        return (
+            of_effects,
+            _put(of_inputs, (of_z, inputs[1] and of_above), here.start),
+            of_scales,
+        ), None
 
     nothing = jax.tree.map(jnp.zeros_like, (inputs, None if block.at_once else scales))
     _, of_inputs, of_scales = jax.lax.scan(
@@ -228,6 +243,15 @@ def _backward(saved: Any, slopes: Any) -> Any:
 
 
 _descend.defvjp(_forward, _backward)
+
+
+def _with_dams(pairs: Any, above: Any, of_dams: Vector, dams: Array, share: Array) -> Vector:
+    found = list(above or [0.0] * len(of_dams) * bool(pairs))
+    for direct, maternal in pairs:
+        found[direct] = computed_once(
+            found[direct] + (share > 0) * rows_of(of_dams[maternal], dams)
+        )
+    return found
 
 
 def _cut(tree: Tree, start: Array, length: int, axis: int = 0) -> Tree:

@@ -109,6 +109,22 @@ def _route(node: Node, finer: Node, traits: int) -> tuple[np.ndarray, np.ndarray
     return None
 
 
+def maternal(nodes: Sequence[Node], terms: Sequence[Term]) -> list[np.ndarray]:
+    """For each term, which coefficients have fewer levels in use than others of it, or act through
+    such coefficients.
+    """
+    of_nodes, found = list[np.ndarray](), dict[int, np.ndarray]()
+    for node in nodes:
+        used = np.array([np.count_nonzero(np.bincount(level)) for level in node.level.T])
+        own = used < used.max()
+        of_nodes.append(
+            own if node.finer < 0 else own | (of_nodes[node.finer] @ (node.loading != 0))
+        )
+        ends = np.cumsum([terms[index].width for index in node.terms])
+        found |= dict(zip(node.terms, np.split(of_nodes[-1], ends[:-1]), strict=True))
+    return [found[index] for index in range(len(terms))]
+
+
 def weighted(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
     """`weights` are (record, trait, trait), and `values` have one entry or row for each row."""
     if values.ndim == 1:

@@ -28,9 +28,7 @@ def with_descendants(node: Any, own: np.ndarray) -> np.ndarray:
     for young in generations_of(node.generations)[:0:-1]:
         passed = inverse(identity + total[young] * mendelian[young]) @ total[young]
         passed = pedigree.shares[young, :, None, None] ** 2 * passed[:, None]
-        # With one index and one dimension, `at` is ten times as fast.
-        places = pedigree.parents[young, :, None] * identity.size + np.arange(identity.size)
-        np.add.at(total.reshape(-1), places.ravel(), passed.ravel())
+        _add_at(total, pedigree.parents[young], passed)
     return total
 
 
@@ -38,6 +36,30 @@ def in_all(node: Any, own: np.ndarray, precision: np.ndarray) -> np.ndarray:
     """The same in natural units, given the prior's precision."""
     whitener = np.linalg.inv(root := np.linalg.cholesky(precision))
     return root @ with_descendants(node, whitener @ own @ whitener.T) @ root.T
+
+
+def with_calves(node: Any, own: np.ndarray, precision: np.ndarray, mothered: np.ndarray) -> Any:
+    """`in_all`, where a record's direct effects come with `mothered` times its dam's effects.
+
+    Also returns the information that links each animal's effects to those that lie above them.
+    """
+    pedigree, total, linked = pedigree_of(node.structure), own.copy(), own.copy()
+    for young in generations_of(node.generations)[:0:-1]:
+        whole, direct, shares = total[young], own[young], pedigree.shares[young, :, None, None]
+        left = inverse(whole + precision / pedigree.deviation[young, None] ** 2)
+        inherited, across = whole - whole @ left @ whole, direct - whole @ left @ direct
+        across = shares[:, 1] * across @ mothered
+        nursed = (shares[:, 1] > 0) * mothered.T @ (direct - direct @ left @ direct) @ mothered
+        _add_at(total, pedigree.parents[young], shares**2 * inherited[:, None])
+        _add_at(total, pedigree.parents[young, 1], across + across.mT + nursed)
+        _add_at(linked, pedigree.parents[young, 1], across + nursed)
+    return total, linked
+
+
+def _add_at(total: np.ndarray, animals: np.ndarray, blocks: np.ndarray) -> None:
+    """With one index and one dimension, `np.add.at` is ten times as fast."""
+    places = animals[..., None] * total[0].size + np.arange(total[0].size)
+    np.add.at(total.reshape(-1), places.ravel(), blocks.ravel())
 
 
 def of_relatives(node: Any, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -62,6 +62,13 @@ def pilot(data: Tree, problem: Problem) -> Pilot:
     free = np.concatenate(
         [[], *(np.log(starts.get(n, np.ones(s.size))).ravel() for n, s in space.items())]
     )
+    # Maternal effects are taken as crossed with direct ones, which would send one variance or other
+    # to 0. So they stay at a twelfth of the whole, the direct ones at a quarter, and uncorrelated.
+    moves = np.ones(len(free))
+    for term, maternal in zip(terms, nesting.maternal(nodes, terms), strict=True):
+        for name in term.supports() if maternal.any() else ():
+            moves[space.slices()[name]] = 0
+            free[space.slices()[name]] -= maternal * math.log(3) / 2 if name == term.sd else 0
     at, covariances = _expected_log_density(data, terms, space), _Covariances(space, data["known"])
 
     x = np.zeros(equations.ends[-1] + X.shape[1])
@@ -115,7 +122,7 @@ def pilot(data: Tree, problem: Problem) -> Pilot:
                 for total, part in zip((slope, curvature, stiffness), added, strict=True):
                     total[place] += part
         damping = np.where(slope * last < 0, damping / 2, np.minimum(damping * 1.5, 2))
-        last = np.nan_to_num(damping * slope / stiffness).clip(-0.7, 0.7)
+        last = np.nan_to_num(moves * damping * slope / stiffness).clip(-0.7, 0.7)
         # With several traits each step costs much, and many would be needed.
         close = 0.003 if len(units) == 1 else 0.01
         if (
