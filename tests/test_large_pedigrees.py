@@ -100,3 +100,20 @@ def test_preconditioned_hmc_has_the_collapsed_samplers_posterior(traits, monkeyp
     # A run that an earlier release stored goes on with its own sampler.
     if traits == 1:
         assert model.as_stored({"sampler": "Interweaved"}).method == "gibbs"
+
+
+@pytest.mark.slow
+def test_gibbs_has_the_collapsed_samplers_posterior_of_genetic_slopes():
+    rng, pedigree = np.random.default_rng(4), herd(60)
+    effects = (
+        np.linalg.cholesky(tabular(pedigree)) @ rng.normal(size=(60, 2)) @ [[1, 0.4], [0, 0.6]]
+    )
+    animal, x = np.arange(300) % 60, rng.normal(1, 1, 300)
+    y = effects[animal, 0] + effects[animal, 1] * x + rng.normal(size=300)
+    given = "y ~ x + (x | id)", {"id": animal + 1, "x": x, "y": y}
+    gibbs, collapsed = (
+        jb.sample(mixed(*given, genetic={"id": jb.Animal(pedigree)}, method=each), seed=1).summary()
+        for each in ("gibbs", "collapsed")
+    )
+    z = (gibbs["mean"] - collapsed["mean"]) / np.hypot(gibbs.mcse, collapsed.mcse)
+    assert z.abs().max() < 4.5 and abs((gibbs.sd / collapsed.sd).mean() - 1) < 0.02

@@ -41,7 +41,7 @@ def measured(case: str, seconds: float | None = None, **environment: str) -> str
 
 def reliability_errors(traits: int, herds: str) -> str:
     """Of the approximation, at a size where exact PEVs can still be had."""
-    model = population.model_of(*population.population(6000, traits), herds, known=True)
+    model = population.model_of(*population.population(6000 // traits, traits), herds, known=True)
     exact, rough = (
         model.breeding_values(each).reliability
         for each in (jb.exact(model), IterativeBlup(model, model.built))
@@ -59,4 +59,4 @@ def run(only: list[str]) -> None:
         print(f"  fit, by the earlier release: {found}", flush=True)
     if "reliabilities" in only or not only:
         for case in (1, "random"), (1, "fixed"), (3, "random"):
-            print(f"  errors of reliabilities, 6,000 animals {case}: {reliability_errors(*case)}")
+            print(f"  errors of reliabilities, 6,000 effects {case}: {reliability_errors(*case)}")

@@ -17,7 +17,7 @@ from jbayes.numerics.devices import host_device
 from jbayes.numerics.products import combination, components, product
 from jbayes.numerics.programs import compiled
 from jbayes.numerics.records import Array, Record, Tree, Values
-from jbayes.numerics.threads import single_threaded_blas
+from jbayes.numerics.threads import in_parallel, single_threaded_blas
 
 # The points of one call for gradients.
 _WIDTH = 4
@@ -114,11 +114,14 @@ class _Probe:
 
         def times(vectors: np.ndarray) -> np.ndarray:
             found, sizes = np.empty_like(vectors), 10 * np.linalg.norm(vectors, axis=0).clip(1e-100)
-            for first in range(0, vectors.shape[1], _WIDTH):
+
+            def fill(first: int) -> None:
                 own, points = slice(first, first + _WIDTH), np.tile(point[:, None], _WIDTH)
                 points[self.count :, : len(sizes[own])] += vectors[:, own] / sizes[own]
                 moved = np.asarray(self._program(points))[self.count :, : len(sizes[own])]
                 found[:, own] = (slope - moved) * sizes[own]
+
+            in_parallel(fill, range(0, vectors.shape[1], _WIDTH))
             return np.nan_to_num(found, posinf=0, neginf=0)
 
         return times
@@ -133,8 +136,9 @@ def _newton(probe: _Probe, point: np.ndarray) -> tuple[np.ndarray, ...] | None:
     eigenvalues and axes of those variances' marginal precision. None if they are not finite.
     """
     count, slope = probe.count, probe.typical(point)
-    shifted = (point + (np.arange(len(point)) == k) / 2 for k in range(count))
-    both = np.column_stack([*(2 * (probe.typical(x) - slope) for x in shifted), slope])
+    every = np.arange(len(point))
+    shifted = in_parallel(lambda k: probe.typical(point + (every == k) / 2), range(count))
+    both = np.column_stack([*(2 * (x - slope) for x in shifted), slope])
     solved = _solved(probe.curvature(point), both[count:])
     marginal = both[:count] + both[count:, :count].T @ solved
     if not np.isfinite(marginal).all():
