@@ -12,7 +12,7 @@ from jbayes.cli import main
 from jbayes.models import mixed
 from jbayes.models.core import density
 from jbayes.models.equations import interweaved
-from jbayes.models.equations.collapsed import Marginal
+from jbayes.models.equations.marginal import Marginal
 from jbayes.priors import HalfT, InverseGamma
 
 PEDIGREE = herd(40)

@@ -15,7 +15,7 @@ from jbayes.results.draws import Draws, for_users, from_users
 from jbayes.results.running import Moments, Running
 from jbayes.version import __version__
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _GROUPS = {"values": "posterior", "stats": "sample_stats", "warmup": "warmup_posterior"}
 _OWN_GROUP = "jbayes"
 

@@ -21,6 +21,10 @@ class Clock(NamedTuple):
     gain: Array = 0.0
 
 
+class Addition(Record):
+    """A part of a state or tuning that runs stored by earlier releases lack. They get zeros for it."""
+
+
 class Modes(Record):
     """Normal approximations at the modes that hold mass, as (data set, mode, ...)."""
 

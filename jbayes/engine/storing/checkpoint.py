@@ -21,7 +21,7 @@ from jbayes.engine.storing.snapshot import Arrays, Snapshot
 from jbayes.errors import InputError
 from jbayes.numerics.files import replacing
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # Saves are at least this many seconds apart, and further if they would take over 2% of the time.
 INTERVAL = 5.0
 _IDLE_FOR_EACH_SECOND = 50

@@ -12,7 +12,7 @@ from jbayes.engine.executing.programs import Programs
 from jbayes.engine.job import REASONS, Job
 from jbayes.engine.run_state import RunState
 from jbayes.engine.settings import Settings
-from jbayes.engine.storing.snapshot import Arrays, Snapshot, named, series_key
+from jbayes.engine.storing.snapshot import Arrays, Snapshot, named, series_key, without_additions
 from jbayes.errors import InputError
 from jbayes.numerics.devices import on_cpu
 from jbayes.results.running import Running
@@ -62,6 +62,7 @@ def upgraded(
     running = dict.fromkeys(job.kernel.unstored, Running.empty((), layout.chains))
     counts = dict.fromkeys(set(programs.output.counts.names) - {"stalled"}, 0)
     order = programs.carry, programs.tuning, running, programs.output.watch, 0, 0, counts, 0, 0
+    order = without_additions(order)
     if jax.tree.structure(order).num_leaves != len(listed):
         raise InputError("The stored run has other arrays than this sampler, so it had another.")
     carry, tuning, running, _, groups, restarts, counts, midway, unsettled = jax.tree.structure(

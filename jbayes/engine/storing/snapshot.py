@@ -19,6 +19,7 @@ from jbayes.engine.storing.recorder import Recorder
 from jbayes.errors import InputError
 from jbayes.numerics.devices import on_cpu
 from jbayes.numerics.records import Tree
+from jbayes.samplers.protocol import Addition
 
 Arrays = dict[str, np.ndarray]
 FIELDS = ("values", "stats", "warmup")
@@ -93,6 +94,20 @@ def state_from(facts: dict[str, Any]) -> RunState:
     return dataclasses.replace(RunState(**facts), queue=tuple(map(tuple, facts["queue"])))
 
 
+def without_additions(tree: Tree) -> Tree:
+    def is_addition(node: Tree) -> bool:
+        return isinstance(node, Addition)
+
+    return jax.tree.map(lambda x: None if is_addition(x) else x, tree, is_leaf=is_addition)
+
+
+def _additions(programs: Programs, prefix: str) -> dict[str, Any]:
+    """Their shapes, by name."""
+    like = {"state": programs.carry.state, "tuning": programs.tuning}
+    earlier = named(without_additions(like), prefix)
+    return {name: x for name, x in named(like, prefix).items() if name not in earlier}
+
+
 def _name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
@@ -132,6 +147,9 @@ def _restore_batch(batch: Batch, number: int, facts: dict[str, Any], snapshot: S
             raise InputError(f"The stored run has no {min(missing)}, so its sampler was another.")
         return jax.tree.map_with_path(lambda path, _: arrays[prefix + _name(path)], like)
 
+    for name, like in _additions(chains.programs, f"{number}.").items():
+        shape = (*like.shape[:-1], layout.chains) if ".state." in name else like.shape
+        arrays.setdefault(name, np.zeros(shape, like.dtype))
     chains.set_carry(read(chains.programs.carry, ""))
     chains.set_tuning(read({"tuning": chains.programs.tuning}, "")["tuning"])
     if f"{number}.multimodal" in arrays:
@@ -184,7 +202,8 @@ def _restore_batch(batch: Batch, number: int, facts: dict[str, Any], snapshot: S
         if state.in_warmup:
             recorder.watch = recorder.blank_watch(state)
             seen = arrays.get(f"{number}.{prefix}watch.parameters", np.zeros(0))
-            if seen.shape[1:] == recorder.watch.parameters.shape[1:]:
+            names = named(recorder.watch, f"{number}.{prefix}watch.")
+            if seen.shape[1:] == recorder.watch.parameters.shape[1:] and set(names) <= set(arrays):
                 recorder.watch = jax.tree.map(here, read(recorder.watch, f"{prefix}watch."))
             else:
                 # Another backend or format watched other iterations, so the window is run again.

@@ -13,9 +13,10 @@ from jbayes.model.data import as_arrays
 from jbayes.model.space import Space
 from jbayes.models.core import density
 from jbayes.models.core.specification import Specification
-from jbayes.models.equations.collapsed import Bordered, Collapsed
+from jbayes.models.equations.collapsed import Collapsed
 from jbayes.models.equations.henderson import Equations
 from jbayes.models.equations.interweaved import Sweep, interweaved
+from jbayes.models.equations.marginal import Bordered
 from jbayes.models.families.continuous import INCOMPLETE, Normal
 from jbayes.models.predictor import coefficients
 from jbayes.models.predictor.grouping import coarser
@@ -50,6 +51,8 @@ _FEW = 6
 _MANY_RELATED, _TOO_MANY_TO_SAMPLE, _TOO_MANY_TO_PLAN = 8000, 40_000, 150_000
 # The methods that work in the coordinates of a pilot fit.
 WHITENED = ("hmc", "preconditioned")
+# With more (co)variances of traits or genetic slopes, HMC is quicker than the collapsed sampler.
+_MOST_COLLAPSED = 14
 
 
 def is_gaussian(spec: Specification, data: Tree) -> bool:
@@ -93,6 +96,10 @@ class Solver:
         related = any(type(each.term.structure) is not Unrelated for each in self._built)
         if not related and self._widely_crossed():
             return "hmc"
+        wide = any(each.term.width > 1 and each.term.multiple for each in self._built)
+        size = sum(support.size for support in density.scale_supports(self._data).values())
+        if size > _MOST_COLLAPSED and (wide or "pattern" in self._data):
+            return _whitened(self._data)
         if (
             _on_pedigrees(self._data) >= _TOO_MANY_TO_SAMPLE
             or _genotyped(self._data) > _LARGEST_CROSSED
@@ -101,9 +108,8 @@ class Solver:
         sweep = UPDATE_COST * (self.equations.gram.nnz + self.equations.prior.nnz)
         pays = self.plan.cost < max(_CHEAP, _SWEEPS * sweep) and self.factorable
         if effects := _on_pedigrees(self._data):
-            # An iteration of the collapsed sampler factorises once for each variance.
-            count = sum(support.size for support in density.scale_supports(self._data).values())
-            pays &= self.plan.cost * count < _CHEAP + _DRAW_OF_AN_EFFECT * effects
+            # A draw of the collapsed sampler takes about this many factorisations.
+            pays &= self.plan.cost * (1 + size / 10) < _CHEAP + _DRAW_OF_AN_EFFECT * effects
         if pays and (related or self.plan.core - self._fixed <= _LARGEST_CROSSED):
             return "collapsed"
         if _on_pedigrees(self._data) and density.scale_supports(self._data):

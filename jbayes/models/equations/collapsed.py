@@ -1,211 +1,217 @@
 """Moves the variances with every effect integrated out, then draws the effects exactly."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.model.space import Space
 from jbayes.model.target import Target, each_chain
-from jbayes.models.core.density import draw_unseen, log_prior_of_scales
-from jbayes.models.equations.henderson import (
-    Entries,
-    Equations,
-    effects_of,
-    precisions,
-    random_totals,
-    residual_precisions,
-    standardised,
-)
-from jbayes.models.predictor.terms import Softened, as_declared, complete, sd_units
+from jbayes.models.equations import proposals
+from jbayes.models.equations.marginal import Marginal
+from jbayes.models.equations.strata import Strata, sources_of
+from jbayes.models.equations.tuning import FittedLaws, Seen
+from jbayes.models.predictor.terms import Softened, sd_units
 from jbayes.numerics import bits, variates
-from jbayes.numerics.elimination import Elimination, Factor, Plan
-from jbayes.numerics.records import Array, Record, Tree, Values, static
-from jbayes.samplers.independence import Independence
+from jbayes.numerics.elimination import UPDATE_COST
+from jbayes.numerics.records import Array, Tree, Values, static
+from jbayes.samplers import step_size
+from jbayes.samplers.metropolis import accept, choose
 from jbayes.samplers.protocol import (
     Adaptation,
+    Addition,
     Clock,
     Combinator,
     Cost,
-    Guess,
     Info,
     Sampler,
-    Window,
 )
 
 # The entries of the factors that one core works on at once.
 _MOST_ENTRIES = 2**24
-
-
-class Bordered(Record):
-    """The equations with the response as a last row, whose pivot is the residual quadratic form."""
-
-    elimination: Elimination
-    entries: Entries
-    # The slots of the last row, and of the corner that β's prior adds to.
-    response: Array
-    corner: Array
-
-    @staticmethod
-    def plan(equations: Equations, fixed: int) -> Plan:
-        from scipy import sparse
-
-        edge = np.ones((equations.size, 1), bool)
-        blocks = [[equations.pattern(), edge], [edge.T, edge[:1]]]
-        return Plan(
-            sparse.block_array([list(map(sparse.coo_array, row)) for row in blocks]), fixed + 1
-        )
-
-    @classmethod
-    def of(cls, equations: Equations, plan: Plan, fixed: int) -> Self:
-        everything = np.arange(plan.size)
-        row, column = (plan.size - fixed - 1 + index for index in np.tril_indices(fixed + 1))
-        return cls(
-            plan.elimination(),
-            equations.entries(plan.slot_of, plan.slots),
-            plan.slot_of(everything, everything[-1:]),
-            plan.slot_of(row, column),
-        )
-
-
-class Marginal(Record):
-    """The posterior of the variance parameters alone. It offers what a Metropolis step needs."""
-
-    space: Space
-    data: Tree
-    entries: Entries
-    # What β's prior adds to each slot.
-    constant: Array
-
-    @classmethod
-    def of(cls, space: Space, data: Tree) -> Self:
-        data = standardised(data)
-        system, rows, coordinates = data["system"], data["rows"], data["coordinates"]
-        constant = jnp.zeros(len(system.entries.gram))
-        if data["beta_prior"] is not None:
-            extra = coordinates.prior_rows(data["beta_prior"])
-            lower = (extra.T @ extra)[np.tril_indices(extra.shape[1])]
-            constant = constant.at[system.corner].set(lower)
-        if system.entries.others is not None:
-            return cls(space, data, system.entries, constant)
-        rest = data["y"] - rows.X @ data["known"].get("beta", coordinates.centre)
-        fixed = rest @ rows.X[:, : len(coordinates.basis)] @ coordinates.basis
-        last = [random_totals(rest, data["terms"], rows), fixed, (rest @ rest)[None]]
-        gram = jnp.asarray(system.entries.gram).at[system.response].set(jnp.concatenate(last))
-        return cls(space, data, system.entries.replace(gram=gram), constant)
-
-    def constrain(self, theta: Array) -> tuple[Values, Array]:
-        values, log_jacobian = self.space.constrain(theta, self.data)
-        return complete(values, self.data), log_jacobian
-
-    def factor(self, theta: Array) -> Factor:
-        return self.data["system"].elimination.factor(self._slots_and_rest(theta)[0])
-
-    def log_density(self, theta: Array) -> Array:
-        slots, rest = self._slots_and_rest(theta)
-        return self._total(self.data["system"].elimination.factor(slots), rest)
-
-    def _total(self, factor: Factor, rest: Array) -> Array:
-        elimination = self.data["system"].elimination
-        inside = elimination.log_determinant(factor) + factor.core[:, -1, -1] ** 2
-        # Rounding spoils the factor only at ratios of variances beyond 10¹², far out in a tail.
-        return jnp.where(jnp.isfinite(inside), rest - inside / 2, -jnp.inf)
-
-    def _slots_and_rest(self, theta: Array) -> tuple[Array, Array]:
-        """The bordered matrix, and the part of the log density that does not come from it."""
-        data = self.data
-
-        def small(one: Array) -> tuple[Array, Array, Array]:
-            p, total = self.constrain(one)
-            of_residuals, log_scale = residual_precisions(p, data)
-            total += sum(term.log_density(p, 0.0) for term in data["terms"])
-            total += log_prior_of_scales(p, data) + log_scale
-            return precisions(p, data["terms"]), of_residuals, total
-
-        of_terms, of_residuals, total = each_chain(small, theta)
-        return self.entries.of_chains(of_terms, of_residuals) + self.constant[:, None], total
+# From this many sparse updates in a factorisation, it pays to screen proposals before one.
+_WORTH_SCREENING = 10_000
 
 
 class Known(NamedTuple):
     position: Array
 
 
-class OfVariances(Adaptation):
-    """The inner sampler's adaptation, on the marginal posterior, at `size` steps an iteration."""
+class Extra(Addition):
+    seen: Seen
+    # A draw of the equations' unknowns given the position, and 1 once there is one.
+    unknowns: Array
+    is_drawn: Array
 
-    inner: Adaptation
-    size: int = static()
 
-    def initial(self, guess: Guess) -> Tree:
-        # A softened sd is about 4 when it has an even share of the variance.
-        ones = np.ones((len(guess.mean), self.size))
-        return self.inner.initial(Guess(4 * ones, ones, None, ones[:, 0] > 0))
+class CollapsedState(NamedTuple):
+    position: Array
+    log_density: Array
+    own_step: step_size.OwnStep
+    extra: Extra
 
-    def observe(self, state: Tree) -> Tree:
-        return self.inner.observe(state)
 
-    def update(self, state: Tree, tuning: Tree, window: Window) -> tuple[Tree, Tree]:
-        longer = window.replace(iterations=window.iterations * self.size)
-        return self.inner.update(state, tuning, longer)
+class Candidate(NamedTuple):
+    position: Array
+    entries: Array
+    # What `Strata` takes, and the log prior. None without strata.
+    covariances: Array
+    log_prior: Array
+    # The log of the density by which it is screened, and that less the log of the proposal's.
+    screened: Array
+    log_weight: Array
+
+
+class _Point(NamedTuple):
+    log_density: Array
+    unknowns: Array
+    candidate: Candidate
 
 
 class Collapsed(Combinator):
-    """An iteration is one independence step for each variance parameter, all moving together."""
+    """Independence steps for all variance parameters together.
+
+    Where a factorisation is costly, a step draws many candidates and picks one by an approximate
+    likelihood (multiple-try Metropolis; Liu, Liang and Wong 2000). The exact one then accepts or
+    rejects it, so the approximation affects only the speed. The same factor gives the effects.
+    """
 
     names: tuple[str, ...] = static()
-    # The length of the flat vector of those.
-    size: int = static(default=0)
+    scales: proposals.Scales = proposals.Scales(())
+    strata: Strata | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(block.size for block in self.scales.blocks)
+
+    @property
+    def steps(self) -> int:
+        """In an iteration: about as many as make its draw independent of the last."""
+        return -(-self.size // (2 if self.strata is None else 10))
+
+    @property
+    def candidates(self) -> int:
+        return 1 if self.strata is None else min(8 * -(-self.size // 2), 64)
 
     def prepare(self, target: Target) -> Sampler:
-        return self.replace(size=target.space.subset(self.names).size)
+        blocks, data = list[proposals.Block](), target.data
+        sds = {"sigma", *(term.sd for term in data["terms"])}
+        for name, support in target.space.subset(self.names).items():
+            if name in sds:
+                blocks.append(proposals.Block(support.size, False))
+            else:
+                blocks[-1] = blocks[-1]._replace(is_correlated=True)
+        plan = data["system"].elimination
+        costly = plan.updates[:, 0].size + plan.core**3 / 3 / UPDATE_COST > _WORTH_SCREENING
+        strata = Strata.drawn(*sources_of(data)) if costly and blocks else None
+        return self.replace(scales=proposals.Scales(tuple(blocks)), strata=strata)
 
     def init(self, key: Array, theta: Array, target: Target) -> Tree:
         if not self.names:
             return Known(theta[:1])
-        marginal = self.inner_target(target)
+        marginal, chains = self.inner_target(target), theta.shape[-1]
         own = each_chain(lambda p: marginal.space.unconstrain(p, None), target.constrain(theta))
-        return Independence().init(key, own, marginal)
+        # The first step stays here, and so draws the effects.
+        unknowns = jnp.zeros((len(target.data["system"].elimination.places) - 1, chains))
+        tried = self.strata and jnp.zeros((self.steps, self.strata.maps.shape[-1] + 2, chains))
+        extra = Extra(Seen(own, tried), unknowns, jnp.zeros(chains))
+        return CollapsedState(own, marginal.log_density(own), step_size.neutral(own), extra)
 
     def step(
         self, key: Array, state: Tree, target: Target, tuning: Tree, clock: Clock
     ) -> tuple[Tree, Info]:
         if not self.names:
             return state, {}
-        marginal = self.inner_target(target)
+        marginal, chains = self.inner_target(target), state.position.shape[-1]
+        noise = marginal.noise(bits.fold_in(key, self.steps), chains)
+        # A poor fit would freeze the chains, so in warm-up some steps are a random walk.
+        period = 2 + 2 * tuning.learnt.of_entries.is_fitted
 
-        def move(before: Tree, index: Array) -> tuple[Tree, Array]:
-            inner, own = (
-                Clock(clock.iteration * self.size + index, clock.gain),
-                bits.fold_in(key, index),
+        def move(before: Tree, index: Array) -> tuple[Tree, Tree]:
+            (position, height, unknowns, own_step), own = before, bits.fold_in(key, index)
+            walking = (clock.gain > 0) & ((clock.iteration * self.steps + index) % period == 0)
+            normals = variates.normal(own, position.shape, stream=3)
+            walked = position + tuning.metric.color(normals * own_step.factor * tuning.step_size)
+            here, there, correction = self._proposed(
+                own, marginal, tuning, position, walked, walking
             )
-            after, info = Independence().step(own, before, marginal, tuning, inner)
-            return after, info["acceptance"]
+            moves = jnp.isfinite(there.position).all(0) & (state.extra.is_drawn > 0)
+            there, correction = choose(moves, (there, correction), (here, 0.0))
+            proposed = _Point(*marginal.log_density_and_draw(there.position, noise), there)
+            point, info = accept(own, _Point(height, unknowns, here), proposed, correction)
+            acceptance, wanted = info["acceptance"] * moves, 0.234 + 0.206 / self.size
+            own_step = step_size.adjust(own_step, acceptance, wanted, walking * clock.gain, moves)
+            exact, after = proposed.log_density, point.candidate
+            tried = self.strata and jnp.vstack([there.covariances, exact - there.log_prior, exact])
+            return (after.position, *point[:2], own_step), (acceptance, after.entries, tried)
 
-        state, acceptance = jax.lax.scan(move, state, jnp.arange(self.size, dtype=np.int32))
-        return state, {"acceptance": acceptance.mean(0)}
+        first = *state[:2], state.extra.unknowns, state.own_step
+        last, (acceptance, entries, tried) = jax.lax.scan(
+            move, first, np.arange(self.steps, dtype=np.int32)
+        )
+        extra = Extra(Seen(entries[-1], tried), last[2], jnp.ones(chains))
+        return CollapsedState(*last[:2], last[3], extra), {"acceptance": acceptance.mean(0)}
+
+    def _proposed(
+        self,
+        key: Array,
+        marginal: Marginal,
+        tuning: Tree,
+        position: Array,
+        walked: Array,
+        walking: Array,
+    ) -> tuple[Candidate, Candidate, Array]:
+        """The present point, the one to try, and what the log acceptance ratio adds to theirs."""
+        chains = position.shape[-1]
+        drawn = proposals.draw(key, self.scales, tuning, self.candidates * chains)
+        drawn = drawn.at[:, :chains].set(jnp.where(walking, walked, drawn[:, :chains]))
+        points = jnp.hstack([position, drawn])
+        screened, entries = proposals.log_density(points, self.scales, tuning)
+        of_proposal, covariances, log_prior = screened, None, None
+        if self.strata is not None:
+            covariances, log_prior = marginal.covariances_and_prior(points)
+            approximate = log_prior + tuning.learnt.strata.log_likelihood(covariances)
+            usable = (tuning.learnt.screens > 0) & jnp.isfinite(approximate)
+            screened = jnp.where(
+                tuning.learnt.screens > 0,
+                jnp.where(usable, approximate, of_proposal - 1e4),
+                of_proposal,
+            )
+        log_weight = jnp.where(jnp.isfinite(points).all(0), screened - of_proposal, -jnp.inf)
+        every = Candidate(points, entries, covariances, log_prior, screened, log_weight)
+        every = jax.tree.map(lambda x: x.reshape(*x.shape[:-1], -1, chains), every)
+        weights = every.log_weight[1:]
+        gumbel = -jnp.log(-jnp.log(variates.uniform(key, weights.shape, stream=2)))
+        picked = (
+            jnp.where(walking, 0, (weights + gumbel).argmax(0)) == np.arange(len(weights))[:, None]
+        )
+        here = jax.tree.map(lambda x: x[..., 0, :], every)
+        there = jax.tree.map(lambda x: jnp.where(picked, x[..., 1:, :], 0).sum(-2), every)
+        back = jax.nn.logsumexp(jnp.where(picked, here.log_weight, weights), 0)
+        correction = jax.nn.logsumexp(weights, 0) - back + here.screened - there.screened
+        return here, there, jnp.where(walking, 0, correction)
 
     def emit(self, key: Array, state: Tree, target: Target) -> Values:
-        marginal, data, theta = self.inner_target(target), target.data, state.position
-        elimination, coordinates = data["system"].elimination, data["coordinates"]
-        first, second = bits.split(key)
-        noise = variates.normal(first, (len(elimination.places) - 1, theta.shape[-1]))
-
-        def named(key: Array, one: Array, unknowns: Array) -> Values:
-            p = marginal.space.constrain(one, data)[0] | effects_of(unknowns, data["terms"])
-            if fixed := len(coordinates.centre):
-                p["beta"] = coordinates.centre + coordinates.basis @ unknowns[-fixed:]
-            return as_declared(p, data) | draw_unseen(key, p, data)
-
-        unknowns = elimination.draw(marginal.factor(theta), noise)
-        return each_chain(named, bits.split(second, theta.shape[-1]), theta, unknowns)
+        marginal, (first, second) = self.inner_target(target), bits.split(key)
+        if self.names:
+            return marginal.values(second, state.position, state.extra.unknowns)
+        noise = marginal.noise(first, state.position.shape[-1])
+        return marginal.values(
+            second, state.position, marginal.log_density_and_draw(state.position, noise)[1]
+        )
 
     def adaptation(self) -> Adaptation:
-        return OfVariances(Independence().adaptation(), self.size) if self.names else Adaptation()
+        return FittedLaws(self.size, self.steps, self.strata) if self.names else Adaptation()
 
     def cost(self, target: Target) -> Cost:
         slots = len(target.data["system"].entries.gram)
-        return Cost("nothing", slots, int(np.clip(_MOST_ENTRIES // slots, 2, 8)), first_window=12)
+        return Cost(
+            "nothing",
+            slots,
+            int(np.clip(_MOST_ENTRIES // slots, 2, 8)),
+            first_window=12,
+            learnt=self.size,
+        )
 
     def inner_target(self, target: Target) -> Any:
         units, space = sd_units(target.data), target.space.subset(self.names)

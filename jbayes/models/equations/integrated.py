@@ -14,7 +14,6 @@ from jbayes.errors import InputError, listing
 from jbayes.inference.mapping import flattened
 from jbayes.model.space import Space
 from jbayes.model.target import each_chain
-from jbayes.models.equations.collapsed import Bordered, Marginal
 from jbayes.models.equations.henderson import (
     Equations,
     design_parts,
@@ -24,6 +23,7 @@ from jbayes.models.equations.henderson import (
     standardised,
 )
 from jbayes.models.equations.inverse import dense_forms, selected_inverse, sparse_forms
+from jbayes.models.equations.marginal import Bordered, Marginal
 from jbayes.models.predictor.structures import Rotated
 from jbayes.models.predictor.terms import FixedTerm, complete, predictor
 from jbayes.numerics.programs import precision

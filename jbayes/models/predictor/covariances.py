@@ -62,13 +62,7 @@ class Covariance:
         sds = self.sds(p)
         if self.width == 1:
             return namespace(sds).reshape(sds, (1, 1))
-        given = p[self.partial] if self.held is None else self.held
-        xp, place = namespace(sds, given), np.zeros((self.width,) * 2, int)
-        place[np.tril_indices(self.width, -1)] = range(math.comb(self.width, 2))
-        partial = xp.ravel(given)[place] * np.tri(self.width, k=-1, dtype=np.int8)
-        left = xp.cumprod(xp.sqrt(1 - partial**2), axis=1)
-        left = xp.concatenate([xp.ones((self.width, 1)), left[:, :-1]], axis=1)
-        return sds[:, None] * (partial + xp.eye(self.width)) * left
+        return root_of(sds, p[self.partial] if self.held is None else self.held)
 
     def covariance(self, p: Values) -> Array:
         return outer_square(self.root(p))
@@ -87,13 +81,14 @@ class Covariance:
 
     def log_prior(self, p: Values) -> Array:
         if self.wishart is not None:
-            return self.wishart.log_density(*self.precision(p)) + self._log_jacobian(p)
+            log_jacobian = log_jacobian_of_entries(p[self.sd], p[self.partial])
+            return self.wishart.log_density(*self.precision(p)) + log_jacobian
         total = sum(
             prior.log_density(jnp.ravel(p[self.sd])[i]) for i, prior in enumerate(self.priors)
         )
         if not self.has_free_correlations:
             return total
-        shape = self.lkj + self._vine_powers()
+        shape = self.lkj + _vine_powers(self.width)
         return (
             total + (beta_law.logpdf((p[self.partial] + 1) / 2, shape, shape) - math.log(2)).sum()
         )
@@ -106,21 +101,9 @@ class Covariance:
         if self.priors:
             drawn[self.sd] = jnp.stack([p.sample(keys[i]) for i, p in enumerate(self.priors)])
         if self.has_free_correlations:
-            shape = self.lkj + self._vine_powers()
+            shape = self.lkj + _vine_powers(self.width)
             drawn[self.partial] = 2 * random.beta(keys[-1], shape, shape) - 1
         return {name: value.reshape(supports[name].shape) for name, value in drawn.items()}
-
-    def _vine_powers(self) -> np.ndarray:
-        """The correlations' Jacobian has each 1 − partial² to these powers.
-
-        So beta laws whose shapes are larger by as much make them LKJ (Lewandowski et al. 2009).
-        """
-        return (self.width - 2 - np.tril_indices(self.width, -1)[1]) / 2
-
-    def _log_jacobian(self, p: Values) -> Array:
-        """Of Σ's distinct entries with respect to the parameters."""
-        of_sds = self.width * (jnp.log(p[self.sd]).sum() + math.log(2))
-        return of_sds + (self._vine_powers() * jnp.log1p(-(p[self.partial] ** 2))).sum()
 
 
 class GivenPrior(NamedTuple):
@@ -139,6 +122,30 @@ def given_prior(name: str, given: Any, labels: list[str]) -> GivenPrior:
     if len(priors) != len(labels):
         raise InputError(f"{argument} needs one for {listing(labels)}.")
     return GivenPrior(priors, None)
+
+
+def root_of(sds: Array, partials: Array) -> Array:
+    xp, width = namespace(sds, partials), len(sds)
+    place = np.zeros((width, width), int)
+    place[np.tril_indices(width, -1)] = range(math.comb(width, 2))
+    partial = xp.ravel(partials)[place] * np.tri(width, k=-1, dtype=np.int8)
+    left = xp.cumprod(xp.sqrt(1 - partial**2), axis=1)
+    left = xp.concatenate([xp.ones((width, 1)), left[:, :-1]], axis=1)
+    return sds[:, None] * (partial + xp.eye(width)) * left
+
+
+def log_jacobian_of_entries(sds: Array, partials: Array) -> Array:
+    """Of Σ's distinct entries, with respect to its sds and partial correlations."""
+    of_sds = len(sds) * (jnp.log(sds).sum() + math.log(2))
+    return of_sds + (_vine_powers(len(sds)) * jnp.log1p(-(partials**2))).sum()
+
+
+def _vine_powers(width: int) -> np.ndarray:
+    """The correlations' Jacobian has each 1 − partial² to these powers.
+
+    So beta laws whose shapes are larger by as much make them LKJ (Lewandowski et al. 2009).
+    """
+    return (width - 2 - np.tril_indices(width, -1)[1]) / 2
 
 
 def sds_and_partials(covariance: Array) -> tuple[Array, Array]:

@@ -20,8 +20,6 @@ from jbayes.models.predictor.structures import Rotated, Unrelated
 from jbayes.numerics.arrays import namespace
 from jbayes.numerics.records import Array, Record, Tree, Values, static
 
-_SOFTNESS = 0.1
-
 
 class Rows(Record):
     X: Array
@@ -55,13 +53,15 @@ class Softened(Support):
 
     unit: Array
 
+    SOFTNESS: ClassVar[float] = 0.1
+
     def constrain(self, free: Array) -> tuple[Array, Array]:
-        power = _SOFTNESS * jax.nn.softplus(free)
-        log_slope = power + jax.nn.log_sigmoid(free)  # Up to a constant.
+        power = self.SOFTNESS * jax.nn.softplus(free)
+        log_slope = power + jax.nn.log_sigmoid(free)  # Without log(unit × SOFTNESS).
         return self.unit * jnp.expm1(power).reshape(self.shape), log_slope.sum()
 
     def unconstrain(self, value: Array) -> Array:
-        return jnp.log(jnp.expm1(jnp.log1p(value / self.unit) / _SOFTNESS)).ravel()
+        return jnp.log(jnp.expm1(jnp.log1p(value / self.unit) / self.SOFTNESS)).ravel()
 
 
 class Term(Covariance, Record):
