@@ -11,9 +11,12 @@ import jbayes as jb
 from jbayes.cli import main
 from jbayes.models import mixed
 from jbayes.models.core import density
-from jbayes.models.equations import interweaved
+from jbayes.models.equations import collapsed, interweaved
 from jbayes.models.equations.marginal import Marginal
+from jbayes.models.equations.proposals import Scales
+from jbayes.numerics.metric import Dense
 from jbayes.priors import HalfT, InverseGamma
+from jbayes.samplers.protocol import Clock
 
 PEDIGREE = herd(40)
 A = tabular(PEDIGREE)
@@ -84,6 +87,53 @@ def test_rescaling_that_ignores_the_prior_fails_that_test():
 
     model = small_model("gibbs")
     assert gibbs_z(model, [model.sampler.blocks[-1].replace(update=wrong)]) > 2 * LIMIT
+
+
+def collapsed_z(monkeypatch):
+    """With proposals and an approximate likelihood that have nothing to do with the posterior."""
+    monkeypatch.setattr(collapsed, "_WORTH_SCREENING", 0)
+    model = small_model("collapsed")
+    target, rng = jax.tree.map(jnp.asarray, model.target()), np.random.default_rng(0)
+    sampler, tuning = model.sampler.prepare(target), model.sampler.initial_tuning(target)
+    mean, scale = np.array([6.0, 6, 6, 0, 7]), np.array([2.5, 2, 2, 1, 2])
+    entries = sampler.scales.entries(mean[:, None])[0][:, 0]
+    second = tuning.learnt.of_entries.replace(
+        mean=entries, metric=Dense.diagonal(0.7 * np.ones(5)), is_fitted=1.0
+    )
+    second = second.replace(log_volume=np.log(0.7 / scale).sum())
+    weights = np.outer([1, 0], rng.exponential(0.01, tuning.learnt.strata.weights.shape[1]))
+    learnt = tuning.learnt.replace(
+        of_entries=second, strata=tuning.learnt.strata.replace(weights=weights), screens=1.0
+    )
+    tuning = tuning._replace(mean=mean, metric=Dense.diagonal(scale), learnt=learnt)
+
+    def transition(key, p, y):
+        own, (first, second) = target.replace(data=target.data | y), jax.random.split(key)
+        state = sampler.init(key, target.space.unconstrain(p, None)[:, None], own)
+        marginal = sampler.inner_target(own)
+        drawn = marginal.log_density_and_draw(state.position, marginal.noise(first, 1))[1]
+        state = state._replace(extra=state.extra.replace(unknowns=drawn, is_drawn=jnp.ones(1)))
+        state = sampler.step(second, state, own, tuning, Clock(np.int32(0), jnp.zeros(())))[0]
+        return jax.tree.map(lambda x: x[..., 0], sampler.emit(key, state, own))
+
+    return largest_z(
+        lambda key: model.sample_prior(key, target.data),
+        lambda key, p: model.simulate(key, p, target.data),
+        transition,
+        lambda p, y: bounded(*p.values(), jnp.mean(p["u_id"] ** 2) / p["sd_id"] ** 2 - 1),
+        runs=2000,
+    )
+
+
+def test_the_collapsed_sampler_keeps_the_joint_distribution(monkeypatch):
+    assert collapsed_z(monkeypatch) < LIMIT
+
+
+@pytest.mark.slow
+def test_a_proposal_density_without_its_jacobian_fails_that_test(monkeypatch):
+    entries = Scales.entries
+    monkeypatch.setattr(Scales, "entries", lambda *args: (entries(*args)[0], 0.0))
+    assert collapsed_z(monkeypatch) > 2 * LIMIT
 
 
 def test_the_collapsed_density_and_the_full_one_match_dense_formulas():

@@ -204,17 +204,37 @@ class Draws:
         return [name for name in self.shapes if is_effect(name, self.dims)]
 
     def headline(self) -> "Draws":
-        """Without `effects`, unless there is nothing else."""
+        """Without `effects`, unless there is nothing else, and with each correlation once."""
         rest = [name for name in self.shapes if name not in self.effects]
-        return self.only(rest) if 0 < len(rest) < len(self.shapes) else self
+        found = self.only(rest) if 0 < len(rest) < len(self.shapes) else self
+        for name, (first, *others) in [(n, self.dims.get(n) or ("",)) for n in found.values]:
+            if (
+                others == [f"other_{first}"]
+                and first in self.coords
+                and name.startswith(("corr_", "cov_"))
+            ):
+                found = found._above_diagonal(name, first)
+        return found
+
+    def _above_diagonal(self, name: str, dim: str) -> "Draws":
+        """A symmetric matrix as a vector, and without the partial correlations behind it."""
+        (row, column), labels = np.triu_indices(self.shapes[name][0], 1), self.coords[dim]
+        pairs = np.array([f"{labels[i]}, {labels[j]}" for i, j in zip(row, column, strict=True)])
+        partial = name.replace("corr_", "partial_", 1) if name.startswith("corr_") else ""
+        values, warmup = (
+            {n: x[:, row, column] if n == name else x for n, x in arrays.items() if n != partial}
+            for arrays in (self.values, self.warmup)
+        )
+        dims, coords = self.dims | {name: (f"{dim} pair",)}, self.coords | {f"{dim} pair": pairs}
+        return replace(self, values=values, warmup=warmup, dims=dims, coords=coords)
 
     def leading(self, room: int) -> "Draws":
         """For `room` panels: fixed effects, sds, correlations and heritabilities come first."""
         if not self.effects and self.dims.get("beta") != ("term",):
             return self
-        names = list(self.headline().values)
+        names = list((headline := self.headline()).values)
         first = [name for start in _FIRST for name in names if name.startswith(start)]
-        draws = self.only([*first, *(n for n in names if n not in first and n[:4] != "var_")])
+        draws = headline.only([*first, *(n for n in names if n not in first and n[:4] != "var_")])
         others = sum(math.prod(draws.shapes[name]) for name in first if name != "beta")
         return draws._with_coefficients(slice(max(room - others, room // 3)))
 

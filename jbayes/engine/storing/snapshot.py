@@ -202,8 +202,10 @@ def _restore_batch(batch: Batch, number: int, facts: dict[str, Any], snapshot: S
         if state.in_warmup:
             recorder.watch = recorder.blank_watch(state)
             seen = arrays.get(f"{number}.{prefix}watch.parameters", np.zeros(0))
-            names = named(recorder.watch, f"{number}.{prefix}watch.")
-            if seen.shape[1:] == recorder.watch.parameters.shape[1:] and set(names) <= set(arrays):
+            watched = named(recorder.watch, f"{number}.{prefix}watch.")
+            if seen.shape[1:] == recorder.watch.parameters.shape[1:] and set(watched) <= set(
+                arrays
+            ):
                 recorder.watch = jax.tree.map(here, read(recorder.watch, f"{prefix}watch."))
             else:
                 # Another backend or format watched other iterations, so the window is run again.

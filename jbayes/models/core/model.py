@@ -26,7 +26,7 @@ from jbayes.models.core import (
     swapping,
     wording,
 )
-from jbayes.models.core.breeding import WithBreedingValues
+from jbayes.models.core.curves import WithCurves
 from jbayes.models.core.genetic_parts import MOST_STORED
 from jbayes.models.core.predictions import WithPredictions
 from jbayes.models.core.specification import Specification
@@ -49,7 +49,7 @@ _MOST_COEFFICIENTS_STORED = 50_000
 _FEWEST_FOR_LOO = 400
 
 
-class CoreModel(WithPredictions, WithBreedingValues):
+class CoreModel(WithPredictions, WithCurves):
     """A linear predictor, a family and their priors. `entries` are the response's, for all rows."""
 
     _beta_words: dict[str, str]

@@ -137,11 +137,12 @@ class Collapsed(Combinator):
             )
             moves = jnp.isfinite(there.position).all(0) & (state.extra.is_drawn > 0)
             there, correction = choose(moves, (there, correction), (here, 0.0))
-            proposed = _Point(*marginal.log_density_and_draw(there.position, noise), there)
+            exact, drawn = marginal.log_density_and_draw(there.position, noise)
+            proposed = _Point(exact, drawn, there)
             point, info = accept(own, _Point(height, unknowns, here), proposed, correction)
             acceptance, wanted = info["acceptance"] * moves, 0.234 + 0.206 / self.size
             own_step = step_size.adjust(own_step, acceptance, wanted, walking * clock.gain, moves)
-            exact, after = proposed.log_density, point.candidate
+            after = point.candidate
             tried = self.strata and jnp.vstack([there.covariances, exact - there.log_prior, exact])
             return (after.position, *point[:2], own_step), (acceptance, after.entries, tried)
 
@@ -150,7 +151,7 @@ class Collapsed(Combinator):
             move, first, np.arange(self.steps, dtype=np.int32)
         )
         extra = Extra(Seen(entries[-1], tried), last[2], jnp.ones(chains))
-        return CollapsedState(*last[:2], last[3], extra), {"acceptance": acceptance.mean(0)}
+        return CollapsedState(last[0], last[1], last[3], extra), {"acceptance": acceptance.mean(0)}
 
     def _proposed(
         self,

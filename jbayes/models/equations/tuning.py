@@ -43,7 +43,7 @@ class FittedLaws(Adaptation):
         walk = WalkAdaptation(True).initial(Guess(4 * ones, ones, None, zeros == 0))
         strata = jax.tree.map(lambda x: np.repeat(np.asarray(x)[None], len(ones), 0), self.strata)
         unfitted = OfEntries(ones, Dense.diagonal(ones), zeros, zeros)
-        return ProposalTuning(*walk, Learnt(unfitted, strata, zeros))
+        return ProposalTuning._make((*walk, Learnt(unfitted, strata, zeros)))
 
     def observe(self, state: Any) -> Tree:
         return state.position, state.extra.seen
@@ -67,7 +67,7 @@ class FittedLaws(Adaptation):
             ]
             strata, screens = jax.tree.map(lambda *x: np.stack(x), *each)
             learnt = learnt.replace(strata=strata, screens=screens)
-        return state, ProposalTuning(*walk, learnt)
+        return state, ProposalTuning._make((*walk, learnt))
 
     def _of_entries(self, mean: Array, offsets: Array, unconstrained: Any) -> OfEntries:
         xp, count = namespace(mean), offsets.shape[-1]

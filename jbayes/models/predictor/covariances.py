@@ -158,6 +158,13 @@ def sds_and_partials(covariance: Array) -> tuple[Array, Array]:
     return sds, xp.stack(partials, axis=1)[np.tril_indices(width, -1)]
 
 
+def correlations_of(covariance: Array) -> Array:
+    """With a diagonal of exactly 1."""
+    variances = jnp.diagonal(covariance)
+    found = covariance / jnp.sqrt(jnp.outer(variances, variances))
+    return jnp.where(np.eye(len(variances), dtype=bool), 1, found)
+
+
 def outer_square(root: Array) -> Array:
     """root root′, written so that it fuses across chains."""
     return (root[:, None] * root).sum(-1)

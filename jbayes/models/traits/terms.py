@@ -8,6 +8,7 @@ import numpy as np
 
 from jbayes import random
 from jbayes.models.families.base import Family
+from jbayes.models.predictor.covariances import correlations_of
 from jbayes.models.predictor.terms import FixedTerm, Term
 from jbayes.numerics.arrays import namespace
 from jbayes.numerics.records import Array, Record, Tree, Values, static
@@ -34,8 +35,7 @@ class JointTerm(Term):
 def matrices(name: str, covariance: Array, linked: Array) -> dict[str, Array]:
     """The variances, covariances and correlations, with 0 for pairs that are not `linked`."""
     variances, covariance = jnp.diagonal(covariance), covariance * (1 if linked is None else linked)
-    correlations = covariance / jnp.sqrt(jnp.outer(variances, variances))
-    correlations = jnp.where(np.eye(len(variances), dtype=bool), 1, correlations)
+    correlations = correlations_of(covariance)
     return {f"var_{name}": variances, f"cov_{name}": covariance, f"corr_{name}": correlations}
 
 
