@@ -20,7 +20,8 @@ def covariance_matrix(name: str, given: Any, labels: Sequence[str]) -> np.ndarra
     if hasattr(given, "columns") and not has_default_labels(given.columns):
         given = given.set_axis(given.columns) if has_default_labels(given.index) else given
         if not set(given.index) == set(given.columns) == set(labels):
-            raise InputError(f"{name} is labelled {listing(given.columns)}, not {listing(labels)}.")
+            found = given.index if set(given.columns) == set(labels) else given.columns
+            raise InputError(f"{name} is labelled {listing(found)}, not {listing(labels)}.")
         given = given.loc[list(labels), list(labels)]
     matrix, width = as_floats(name, given), len(labels)
     if matrix.size == 1 == width:

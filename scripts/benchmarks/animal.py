@@ -1,7 +1,8 @@
-"""Animal models beside MCMCglmm, on one core, by the worst variance component."""
+"""Animal models beside MCMCglmm, on one core, by the worst (co)variance."""
 
 import math
 import time
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -10,68 +11,80 @@ from benchmarks.measure import Timing, show, table_of
 from benchmarks.one_core import has_r, in_r, pinned
 from benchmarks.reference import FOLDER
 
-# The formula, the tables and the id column.
+
+class Case(NamedTuple):
+    traits: list[str]
+    fixed: list[str]
+    # The first is genetic, and a second term for that column is the permanent environment.
+    groups: list[str]
+    records: str
+    pedigree: str
+
+
+_GRYPHON = "gryphon/gryphon.csv", "gryphon/gryphonped.csv"
 CASES = {
-    "gryphon": (
-        "bwt ~ 1 + (1 | animal)",
-        "gryphon/gryphon.csv",
-        "gryphon/gryphonped.csv",
-        "animal",
+    "gryphon": Case(["bwt"], [], ["animal"], *_GRYPHON),
+    "gryphon-2": Case(["bwt", "tarsus"], [], ["animal"], *_GRYPHON),
+    "bluetit-2": Case(
+        ["tarsus", "back"],
+        ["sex", "hatchdate"],
+        ["animal", "fosternest"],
+        "bluetit/BTdata.csv",
+        "bluetit/BTped.csv",
     ),
-    "milk": (
-        "milk ~ lact + log(dim) + (1 | id) + (1 | id) + (1 | herd)",
-        "milk/milk.csv",
-        "milk/pedCows.csv",
-        "id",
+    "milk": Case(
+        ["milk"], ["lact", "log(dim)"], ["id", "id", "herd"], "milk/milk.csv", "milk/pedCows.csv"
     ),
-}
-_PEER = {
-    "gryphon": ("bwt ~ 1", ["animal"]),
-    "milk": ("milk ~ lact + log(dim)", ["animal", "id", "herd"]),
 }
 _ITERATIONS, _BURN_IN = 13_000, 1000
-# A run about as long as MCMCglmm's on gryphon, which like it stores no draws of the effects.
-_LONG_ESS = 40_000
 
 
-def ours(case: str, repeats: int, long: bool = False) -> list[Timing]:
+def ours(name: str, repeats: int) -> list[Timing]:
     """From the tables in memory to the verdict. The first run compiles."""
-    formula, records, pedigree, column = CASES[case]
-    records, pedigree = pd.read_csv(FOLDER / records), pd.read_csv(FOLDER / pedigree)
-    records = records.dropna(subset=formula.split()[0])
+    case = CASES[name]
+    records, pedigree = pd.read_csv(FOLDER / case.records), pd.read_csv(FOLDER / case.pedigree)
+    records = records.dropna(subset=case.traits, how="all")
+    right = " + ".join([*case.fixed, *(f"(1 | {group})" for group in case.groups)])
 
     def run(seed: int) -> Timing:
         began = time.perf_counter()
-        model = jb.models.mixed(formula, records, genetic={column: jb.Animal(pedigree)})
-        names = [f"var_{name}" for name in (*(g.name for g in model.groupings), "residual")]
-        options = {"keep": names, "target_ess": _LONG_ESS} if long else {}
-        fit = jb.sample(model, seed=seed, **options)
-        return Timing(
-            time.perf_counter() - began if fit.converged else math.inf, fit.summary(names)
+        genetic = {case.groups[0]: jb.Animal(pedigree)}
+        model = jb.models.mixed(
+            [f"{trait} ~ {right}" for trait in case.traits], records, genetic=genetic
         )
+        fit = jb.sample(model, seed=seed)
+        seconds = time.perf_counter() - began if fit.converged else math.inf
+        kind = "cov_" if len(case.traits) > 1 else "var_"
+        return Timing(seconds, fit.summary([name for name in fit.draws if name.startswith(kind)]))
 
     return [run(seed) for seed in range(repeats + 1)]
 
 
-def mcmcglmm(case: str, expanded: bool) -> Timing:
-    """Parameter expansion gives our half-t priors; the other priors are the usual vague ones."""
-    (_, records, pedigree, column), (fixed, groups) = CASES[case], _PEER[case]
-    prior = "V=1, nu=3, alpha.mu=0, alpha.V=v" if expanded else "V=v/2, nu=0.002"
+def mcmcglmm(name: str, expanded: bool) -> Timing:
+    """Parameter expansion gives priors like our half-t ones; the others are the usual vague ones."""
+    case = CASES[name]
+    width, groups = len(case.traits), ["animal", *case.groups[1:]]
+    vague = f"V=v/2, nu={width - 1}.002"
+    prior = f"V=diag({width}), nu=3, alpha.mu=rep(0, {width}), alpha.V=v" if expanded else vague
+    fixed, random, residual = f"{case.traits[0]} ~ {' + '.join(case.fixed) or 1}", groups, "units"
+    if width > 1:
+        fixed = f"cbind({', '.join(case.traits)}) ~ " + " + trait:".join(["trait - 1", *case.fixed])
+        random, residual = [f"us(trait):{group}" for group in groups], "us(trait):units"
     found = in_r(f"""
     suppressMessages(library(MCMCglmm))
-    d <- table("{records}"); ped <- table("{pedigree}"); ped[ped == 0] <- NA
-    d <- d[!is.na(d${fixed.split()[0]}), ]; v <- var(d${fixed.split()[0]}); d$animal <- d${column}
+    d <- table("{case.records}"); ped <- table("{case.pedigree}", na.strings=c("", "NA", "0"))
+    y <- d[c({", ".join(map(repr, case.traits))})]; d <- d[rowSums(!is.na(y)) > 0, ]
+    v <- diag(sapply(y, var, na.rm=TRUE), {width}); d$animal <- d${case.groups[0]}
     for (name in c({", ".join(map(repr, groups))})) d[[name]] <- factor(d[[name]])
-    prior <- list(R=list(V=v/2, nu=0.002), G=rep(list(list({prior})), {len(groups)}))
-    give("seconds", system.time(fit <- MCMCglmm({fixed}, ~ {" + ".join(groups)}, data=d,
-        pedigree=ped[, c(1, 3, 2)], prior=prior, nitt={_ITERATIONS}, burnin={_BURN_IN}, thin=1,
-        verbose=FALSE))[3])
+    prior <- list(R=list({vague}), G=rep(list(list({prior})), {len(groups)}))
+    give("seconds", system.time(fit <- MCMCglmm({fixed}, ~ {" + ".join(random)}, ~ {residual},
+        family=rep("gaussian", {width}), data=d, pedigree=ped[, c(1, 3, 2)], prior=prior,
+        nitt={_ITERATIONS}, burnin={_BURN_IN}, thin=1, verbose=FALSE))[3])
     give("draws", fit$VCV)
     """)
-    draws = found["draws"].reshape(len(groups) + 1, 1, -1)
-    return Timing(
-        found["seconds"][0], table_of(dict(zip([*groups, "residual"], draws, strict=True)))
-    )
+    names = [f"{group} {entry}" for group in (*groups, "residual") for entry in range(width**2)]
+    draws = found["draws"].reshape(len(names), 1, -1)
+    return Timing(found["seconds"][0], table_of(dict(zip(names, draws, strict=True))))
 
 
 def run(repeats: int, only: list[str]) -> None:
@@ -79,8 +92,6 @@ def run(repeats: int, only: list[str]) -> None:
         cold, *warm = pinned(ours, case, repeats)
         runs = {"jbayes": sorted(warm, key=lambda t: t.ess / t.seconds)[(len(warm) - 1) // 2]}
         runs["jbayes, compilation included"] = cold
-        if case == "gryphon":
-            runs[f"jbayes, to ESS {_LONG_ESS:,}"] = pinned(ours, case, 1, True)[1]
         if has_r("MCMCglmm"):
             runs |= {"MCMCglmm": mcmcglmm(case, False), "MCMCglmm, expanded": mcmcglmm(case, True)}
         rates = {name: timing.ess / timing.seconds for name, timing in runs.items()}
