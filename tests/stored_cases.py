@@ -171,3 +171,9 @@ def unfinished():
         "many_warmup": many,
         "many_draws": many,
     }
+
+
+def two_traits():
+    rng = np.random.default_rng(1)
+    table = pd.DataFrame(rng.normal(size=(24, 2)), columns=["a", "b"]).assign(pen=np.arange(24) % 6)
+    return jb.models.mixed(["a ~ (1 | pen)", "b ~ (1 | pen)"], table)

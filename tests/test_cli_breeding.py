@@ -153,3 +153,14 @@ def test_errors_come_before_the_fit(capsys, arguments, message):
     assert main(["fit", "data.csv", *TWO, "--pedigree", "plain.csv", *arguments.split()]) == 2
     out, err = capsys.readouterr()
     assert out == "" and err.count("\n") == 1 and message in err
+
+
+def test_breeding_values_along_a_curve():
+    known = "--pedigree plain.csv --sampler exact --variance residual=1 --variance id=1,0.4,0.4,2"
+    command = ["fit", "data.csv", "milk ~ (dim | id)", *known.split(), "--breeding-values", "b.csv"]
+    assert main([*command, "--along", "dim=-1,2", "--curves", "c.csv"]) == 0
+    coefficients, curves = (
+        pd.read_csv(name).ebv.to_numpy().reshape(-1, 2) for name in ("b.csv", "c.csv")
+    )
+    np.testing.assert_allclose(curves, coefficients @ [[1, 1], [-1, 2]], atol=1e-9)
+    assert main([*command, "--along", "age=1"]) == 2

@@ -71,6 +71,15 @@ def test_format_3(name):
     assert abs(found.value - probability) < 4 * found.se and longer.notes[0] == fit.notes[0]
 
 
+@pytest.mark.slow
+def test_format_4():
+    with ignoring_convergence(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*could not be checked")
+        fit = jb.load(STORED.parent / "4" / "two_traits.nc", stored_cases.two_traits())
+        longer = fit.extend(20)
+    assert np.array_equal(longer.draws["corr_pen"][:, :20], fit.draws["corr_pen"])
+
+
 def near(fit, means):
     table = fit.summary()
     return (abs(table["mean"] - means) < 4.5 * table["mcse"]).all()

@@ -219,6 +219,10 @@ def _add_selection(group: Any) -> None:
         "--trend-by", metavar="COLUMN", help="of the pedigree or records; by default the generation"
     )
     group.add_argument("--trend-base", metavar="COHORT", help="the one that the trend starts from")
+    group.add_argument(
+        "--along", metavar="COLUMN=1,2", help="points of a random regression's curve"
+    )
+    group.add_argument("--curves", type=_path, metavar="FILE.csv", help="breeding values at those")
 
 
 def _add_shared(command: argparse.ArgumentParser, formulas: int | str) -> None:

@@ -19,7 +19,7 @@ from jbayes.results.draws import is_effect
 
 _READING = ("sheet", "decimal", "encoding", "header", "last_line", "quotes")
 _OF_VALUES = ("breeding_values", "ranking", "trend")
-_TABLES = ("summary", "effects", *_OF_VALUES)
+_TABLES = ("summary", "effects", "curves", *_OF_VALUES)
 _PLINK = (".bed", ".bim", ".fam")
 
 

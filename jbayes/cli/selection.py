@@ -24,6 +24,7 @@ class Selection:
         self.has_trend = bool(options.trend or options.trend_by or options.trend_base)
         # For `jb.sample`.
         self.keep: list[str] | None = None
+        self._points = _points(options, model)
         if not files.asks_for_values(options):
             return
         self._asked = {"effect": options.genetic_effect}
@@ -58,9 +59,42 @@ class Selection:
         if self.has_trend:
             table = model.genetic_trend(result, **self._trend, **self._asked)
             _show("The genetic trend", table, table, options.trend)
+        if self._points is not None:
+            self._report_curves(result)
+
+    def _report_curves(self, result: Any) -> None:
+        import pandas as pd
+
+        model, tables = self._model, {}
+        for trait in model.traits or [None]:
+            if self._options.sampler != "exact":
+                print(
+                    f"\n{trait or 'Heritability'}: {model.h2_along(result, self._points, trait=trait)}"
+                )
+            if self._options.curves:
+                tables[trait] = model.breeding_values_along(result, self._points, trait=trait)
+        if tables:
+            write_csv(
+                pd.concat(tables, names=["trait"]) if model.traits else tables[None],
+                self._options.curves,
+            )
 
     def plot_trend(self, result: Any) -> Any:
         return self._model.plot_trend(result, **self._trend, **self._asked)
+
+
+def _points(options: argparse.Namespace, model: Any) -> dict[str, list[float]] | None:
+    if options.along is None:
+        if options.curves:
+            raise InputError("--curves needs the points, as in --along dim=30,150,305.")
+        return None
+    if not hasattr(model, "curve_weights"):
+        raise InputError("--along is for a genetic term with slopes.")
+    column, listed = values.named(options.along)
+    points = {column: [values.number(each) for each in listed.split(",")]}
+    for trait in model.traits or [None]:
+        model.curve_weights(points, trait)
+    return points
 
 
 def _show(title: str, shown: Any, table: Any, path: Any) -> None:

@@ -145,6 +145,8 @@ def cross_validate(
     """
     import pandas as pd
 
+    if getattr(model, "traits", ()):
+        raise InputError("cross_validate takes a model of one trait.")
     if not isinstance(model, BuiltIn) or model.design is None:
         raise InputError("cross_validate needs a built-in model with a formula.")
     data, family = model.data, model.data["family"]

@@ -82,6 +82,17 @@ class WithCurves(WithBreedingValues):
         """
         import pandas as pd
 
+        frame, merit = columns.as_frame(at, "at"), self.merit()
+        weights, chosen = self.curve_weights(frame, trait), merit.locate("animals", animals)
+        table = self.values_of(posterior, merit, weights.sum(0)[None] if total else weights, chosen)
+        if total:
+            return table.set_axis(pd.Index(merit.ids[chosen], name=merit.column))
+        points = frame.iloc[:, 0] if frame.shape[1] == 1 else _labels(frame)
+        names = [merit.column, frame.columns[0] if frame.shape[1] == 1 else "point"]
+        return table.set_axis(pd.MultiIndex.from_product([merit.ids[chosen], points], names=names))
+
+    def curve_weights(self, at: Any, trait: str | None) -> np.ndarray:
+        """Those of an animal's genetic coefficients, as (point, coefficient)."""
         frame, merit, place = columns.as_frame(at, "at"), self.merit(), self._trait_place(trait)
         widest = self._require_slopes(merit)
         blocks = []
@@ -91,13 +102,7 @@ class WithCurves(WithBreedingValues):
             blocks.append(
                 effect.encode(frame) if wanted else np.zeros((len(frame), len(effect.labels)))
             )
-        weights, chosen = np.hstack(blocks), merit.locate("animals", animals)
-        table = self.values_of(posterior, merit, weights.sum(0)[None] if total else weights, chosen)
-        if total:
-            return table.set_axis(pd.Index(merit.ids[chosen], name=merit.column))
-        points = frame.iloc[:, 0] if frame.shape[1] == 1 else _labels(frame)
-        names = [merit.column, frame.columns[0] if frame.shape[1] == 1 else "point"]
-        return table.set_axis(pd.MultiIndex.from_product([merit.ids[chosen], points], names=names))
+        return np.hstack(blocks)
 
     def _trait_place(self, trait: str | None) -> int | None:
         if trait is None and self.traits:
