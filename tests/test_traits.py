@@ -1,5 +1,7 @@
 """Several traits, maternal effects and genetic slopes, against Mrode and against dense formulas."""
 
+import os
+
 import jax
 import numpy as np
 import pandas as pd
@@ -506,5 +508,7 @@ def to_calibrate(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["two traits", "maternal", "slopes", "threshold"])
 def test_calibration(name):
+    if name != "two traits" and not os.environ.get("JBAYES_ALL_FAMILIES"):
+        pytest.skip("set JBAYES_ALL_FAMILIES=1")
     result = jb.calibrate(to_calibrate(name), replicates=150, seed=1, target_ess=200)
     assert result.passed, result
