@@ -512,3 +512,24 @@ def test_calibration(name):
         pytest.skip("set JBAYES_ALL_FAMILIES=1")
     result = jb.calibrate(to_calibrate(name), replicates=150, seed=1, target_ess=200)
     assert result.passed, result
+
+
+def test_a_posterior_with_the_traits_in_another_order_is_refused():
+    options = {"genetic": {"id": ANIMAL}, "variances": {"id": np.eye(2), "residual": np.eye(2)}}
+    model, swapped = (mixed(each, records(), **options) for each in (BOTH, BOTH[::-1]))
+    for posterior in jb.exact(model), jb.exact(model).sample(10):
+        with pytest.raises(jb.InputError, match="of another model"):
+            swapped.breeding_values(posterior)
+
+
+def test_a_blank_dam_is_the_unknown_dam_of_its_calf():
+    table = PEDIGREE[3:].assign(a=np.sin(np.arange(37)))
+    options = {
+        "genetic": {("id", "dam"): ANIMAL},
+        "variances": {"id_dam": np.eye(2), "residual": 1},
+    }
+    zeros, blanks = (
+        jb.exact(mixed("a ~ (1 | id) + (1 | dam)", each, unknown_groups="own", **options)).summary()
+        for each in (table, table.assign(dam=table.dam.where(table.dam > 0)))
+    )
+    pd.testing.assert_frame_equal(zeros, blanks)

@@ -20,7 +20,8 @@ MOST_ENTRIES = 2 * 10**9
 _AS_IN_R = {
     "offset": "Pass offset= or exposure= to jb.models.glm.",
     "Surv": 'Write the time alone, and pass event=("column", value) to jb.models.survival.',
-    "cbind": "Write the successes alone, and pass trials= to jb.models.glm.",
+    "cbind": "Write the successes alone, and pass trials= to jb.models.glm; for several "
+    "traits, give jb.models.mixed a list of formulas.",
 }
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jbayes.errors import InputError
 from jbayes.inputs import spelling
 
 # Besides NumPy's ufuncs, these treat each row of each argument by itself.
@@ -49,6 +50,10 @@ def _legendre(
     x = np.asarray(x, float)
     low = _state.setdefault("low", np.nanmin(x) if low is None else low)
     high = _state.setdefault("high", np.nanmax(x) if high is None else high)
+    if (np.abs(x - (low + high) / 2) > 0.6 * abs(high - low)).any():
+        raise InputError(
+            f"legendre is defined from {low:g} to {high:g}, and a value is far outside."
+        )
     values = np.polynomial.legendre.legvander(2 * (x - low) / (high - low) - 1, degree)
     return {k: (k + 0.5) ** 0.5 * values[:, k] for k in range(not include_intercept, degree + 1)}
 

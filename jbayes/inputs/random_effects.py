@@ -150,7 +150,10 @@ def _columns_in(text: str, names: list[str]) -> list[int]:
 def _split(formula: str) -> tuple[str, list[tuple[str, str, str]]]:
     """The fixed formula, and each random term as (left, bar, right)."""
     if not isinstance(formula, str):
-        raise InputError(f'The formula must be text such as "y ~ (1 | group)", not {formula!r}.')
+        several = " Only jb.models.mixed takes a list." * isinstance(formula, list | tuple)
+        raise InputError(
+            f'The formula must be text such as "y ~ (1 | group)", not {formula!r}.{several}'
+        )
     usage = "A random effect stands in parentheses and is added to the rest: y ~ x + (1 | group)."
     fixed, bars, inside, depth = "", [], list[str](), 0
     pieces = re.findall(_PIECES, formula, re.DOTALL)

@@ -104,6 +104,7 @@ class WithBreedingValues(WithGeneticParts):
         import pandas as pd
 
         merit = self.merit(effect)
+        self.require_own(posterior)
         candidates = self.coords.get("candidate") if candidates is None else candidates
         animals = merit.locate("candidates", candidates)
         if (k := whole_number("k", k)) > len(animals):
@@ -128,6 +129,7 @@ class WithBreedingValues(WithGeneticParts):
         `effect` is as for `breeding_values`, and `weights` as for `selection_index`.
         """
         merit = self.merit(effect)
+        self.require_own(posterior)
         if len(pair := merit.locate("The pair", [first, second])) == 1:
             raise InputError(f"{first} and {second} are the same animal.")
         rows = _picking(pair, merit)
@@ -161,6 +163,7 @@ class WithBreedingValues(WithGeneticParts):
         import pandas as pd
 
         merit = self.merit(effect)
+        self.require_own(posterior)
         name, labels, counts, rows = cohorts_of(merit, self.table, by, base)
         each = np.eye(len(merit.labels)) if weights is None else merit.weights(weights)
         found = readings.of_averages(_warned(posterior), self.forms_of(merit, rows, each))
@@ -182,6 +185,7 @@ class WithBreedingValues(WithGeneticParts):
         """`ebv`, `pev`, `reliability` and any `mcse`, for each animal and each row of weights."""
         import pandas as pd
 
+        self.require_own(posterior)
         animals = np.arange(len(merit.ids)) if animals is None else animals
         rows = _picking(animals, merit)
         found = readings.summarised(posterior, forms := self.forms_of(merit, rows, weights))

@@ -39,6 +39,7 @@ class WithCurves(WithBreedingValues):
         """
         if not isinstance(fit, Fit):
             raise InputError("This needs draws; for an exact posterior, pass its sample().")
+        self.require_own(fit)
         if self._trait_place(trait) is not None:
             own = self.trait(fit, trait)  # type: ignore[attr-defined]
             return own.model.h2_along(own, at)

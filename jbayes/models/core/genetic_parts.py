@@ -46,6 +46,16 @@ class WithGeneticParts:
             )
         return merit
 
+    def require_own(self, posterior: Any) -> None:
+        """Refuse a posterior whose animals or traits are not this model's, in this order."""
+        theirs = posterior.raw.coords if hasattr(posterior, "raw") else posterior.model.coords
+        for dim in sorted(theirs.keys() & self.coords.keys() - {"term", "missing_row"}):
+            if list(map(str, theirs[dim])) != list(map(str, self.coords[dim])):
+                raise InputError(
+                    f"The posterior is of another model: its {dim} runs {listing(theirs[dim], 4)}, "
+                    f"and this model's {listing(self.coords[dim], 4)}. Use the model that was fitted."
+                )
+
     def forms_of(
         self, merit: Merit, rows: Any, weights: np.ndarray, groups: bool = True
     ) -> list[Linear]:

@@ -65,6 +65,7 @@ class WithMarkerResults(CoreModel):
 
         if genotypes is None or effect not in (None, GENOMIC):
             return super().breeding_values(fit, effect)
+        self.require_own(fit)
         new = as_genotypes(genotypes)
         (codes, markers), mean = self._aligned(new), self._means()
         stored = "effect" in fit.draws

@@ -136,6 +136,9 @@ def groupings(effects: Sequence[RandomEffect], genetic: Mapping[Any, Animal]) ->
     genetic, correlated = maternal.by_column(genetic)
     kernels = Kernels(genetic, effects)
     table = {name: labels for effect in effects for name, labels in effect.parts.items()}
+    for column in (each for columns in correlated for each in columns[1:] if each in table):
+        # A blank dam is the unknown dam of that animal, as 0 is.
+        table[column] = np.where(_is_own(table[column]), "0", table[column])
     parents, found = _parent_columns(effects, table, kernels.one_a_column), dict[str, Grouping]()
     filled = table | {name: column.filled(table) for name, column in parents.items()}
     _check_spelling(effects, kernels.one_a_column)

@@ -113,6 +113,7 @@ class SeveralTraits(CoreModel):
         known_names("name", [name], self.traits)
         if not isinstance(fit, Fit):
             raise InputError("This needs draws; for an exact posterior, pass its sample().")
+        self.require_own(fit)
         part = self._stack.parts[index := self.traits.index(name)]
         own = functools.partial(_of_trait, index, tuple(part.params), part.derived)
         values = over_draws("trait", own, fit.raw, (self.data, part.data))[0]
