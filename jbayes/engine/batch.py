@@ -30,8 +30,9 @@ from jbayes.results.verdict import Assessment, Verdict, ess_of
 
 # How often a run comes back to show progress, notice Ctrl-C and write checkpoints.
 CHUNK_SECONDS = 0.3
-# On a CPU each call maps its working memory anew, at about 1 ns a byte. That is to be a small share.
-_SECONDS_A_BYTE, _LONGEST_CHUNK = 3e-8, 4.0
+# On a CPU each call maps its working memory anew, at about 1 ns a byte. So past this many bytes
+# a chunk is longer in proportion, up to this factor.
+_WORKING_BYTES, _MOST_LENGTHENING = 1e7, 13
 
 
 @dataclass
@@ -215,7 +216,7 @@ class Batch:
         device, seconds = self.chains.devices[0], CHUNK_SECONDS
         if on_cpu(device):
             fresh = self.chains.programs.advance(device).working_bytes
-            seconds = max(seconds, min(_SECONDS_A_BYTE * fresh, _LONGEST_CHUNK))
+            seconds *= min(max(fresh / _WORKING_BYTES, 1), _MOST_LENGTHENING)
         records = max(int(seconds / self._seconds / groups / stride), 1)
         # On an accelerator, each number of records is another small program to slice them with.
         return records if self.chains.workspace.device is None else 1 << records.bit_length() - 1

@@ -110,6 +110,8 @@ class Whitening(Record):
 
 @single_threaded_blas()
 def whitening(data: Tree, built: Sequence[Built]) -> Whitening:
+    from scipy.linalg import block_diag
+
     with np.errstate(all="ignore"):
         problem, axes = _problem(data, built)
         found = pilot(data, _with_markers(problem) if "panel" in data else problem)
@@ -125,7 +127,9 @@ def whitening(data: Tree, built: Sequence[Built]) -> Whitening:
     gram = np.eye(columns.shape[1])
     gram[:large] = weighted(weights, columns[:, :large]).T @ columns
     gram[:, :large] = gram[:large].T
-    nodes, precisions = found.nodes, found.precisions
+    # The pilot's stand-in for markers is no term of the sampler's.
+    nodes = nesting.nodes_of(terms, built, problem.rows, traits) if "panel" in data else found.nodes
+    precisions = [block_diag(*(found.precisions[t] for t in node.terms)) for node in nodes]
     information = nesting.information(nodes, precisions, weights, columns, gram)
     # The means give way together, since a record's traits are correlated.
     giving = units[:, None] * np.linalg.inv(gram[:large, :large])

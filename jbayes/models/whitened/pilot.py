@@ -33,7 +33,7 @@ class Pilot(NamedTuple):
     nodes: list[Node]
     coefficients: np.ndarray
     effects: list[np.ndarray]
-    # The prior precision of each node's coefficients.
+    # The prior precision of each term's coefficients.
     precisions: list[np.ndarray]
     # The variances and the family's parameters, unconstrained, and their posterior sds.
     space: Space
@@ -132,7 +132,9 @@ def pilot(data: Tree, problem: Problem) -> Pilot:
             break
         free = free + last
     effects, fixed = equations.split(equations.effects(x)), x[equations.ends[-1] :]
-    return Pilot(nodes, fixed, effects, by_node, space, free, curvature**-0.5, eta, scores, weights)
+    return Pilot(
+        nodes, fixed, effects, precisions, space, free, curvature**-0.5, eta, scores, weights
+    )
 
 
 class _Covariances(NamedTuple):
