@@ -34,10 +34,16 @@ def test_that_call_predicts_and_extends(name):
     assert (abs(new.mean((0, 1)) - old.mean((0, 1))) < 0.5 * new.std((0, 1))).all()
 
 
-@pytest.mark.parametrize("name", ["dose_response", "censored", "mixed", "animal", "ridge"])
+@pytest.mark.parametrize("name", ["dose_response", "censored", "mixed", "animal"])
 def test_an_unchanged_default_needs_no_argument(name):
     model = built_in()[name]()
     assert jb.load(FOLDER / f"{name}.nc", model).model is model and not model.earlier_defaults
+
+
+def test_a_stored_run_keeps_its_sampler_where_the_default_has_changed():
+    model = built_in()["ridge"]()
+    fit = jb.load(FOLDER / "ridge.nc", model)
+    assert str(fit.model.sampler) == fit.info["sampler"] != str(model.sampler)
 
 
 def test_a_dose_response_names_the_priors_that_the_range_of_doses_gave():
