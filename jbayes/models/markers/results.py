@@ -65,9 +65,9 @@ class WithMarkerResults(CoreModel):
 
         if genotypes is None or effect not in (None, GENOMIC):
             return super().breeding_values(fit, effect)
-        self.require_own(fit)
         new = as_genotypes(genotypes)
         (codes, markers), mean = self._aligned(new), self._means()
+        self.require_own(fit)
         stored = "effect" in fit.draws
         effects = fit.draws["effect"] if stored else fit.summary("effect")["mean"].to_numpy()
         effects = effects.reshape(-1, len(markers))
