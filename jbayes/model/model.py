@@ -85,6 +85,8 @@ class Model:
         # Sentences for the printed fit, such as a count of missing responses.
         self.remarks: list[str] = []
         self.tail_index = dict(tail_index or {})
+        # Names for the axes of entries of the data, and of their predictions and log likelihoods.
+        self.data_dims: dict[str, tuple[str, ...]] = {}
 
     @property
     def params(self) -> dict[str, Support]:
@@ -123,6 +125,12 @@ class Model:
             drawn = checks.trace_checked("simulate", self.simulate, key_shape(), shapes, data)
         names = drawn.program.results if isinstance(drawn.program.results, dict) else ["y"]
         return {name: self.data[name] for name in names if name in self.data}
+
+    def constants(self) -> dict[str, Array]:
+        """The other arrays of the data, by name, for ArviZ's `constant_data`."""
+        entries = self.data if isinstance(self.data, dict) else {}
+        observed = self.observed()
+        return {n: x for n, x in entries.items() if n not in observed and hasattr(x, "shape")}
 
     def predictive(self, key: Array, p: Values, data: Tree) -> Tree:
         """What `Fit.predict` draws for new rows."""
