@@ -13,7 +13,7 @@ from jbayes.errors import ConvergenceWarning, InputError, number_between, whole_
 from jbayes.inference import flat
 from jbayes.inference.fit import Fit
 from jbayes.inference.mapping import DrawMap, Estimate
-from jbayes.inference.modes import laplace
+from jbayes.inference.modes import at_highest_mode
 from jbayes.inference.posterior import Posterior
 from jbayes.model.freezing import frozen
 from jbayes.model.model import Model
@@ -27,6 +27,7 @@ from jbayes.samplers.independence import traced_proposal
 
 _LARGEST_PARETO_K = 0.7
 _MOST_PROPOSALS = 10**8
+_MISSED_MODE = "The posterior has another mode, which the proposal does not reach; use jb.sample."
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Weighted(Posterior):
     # Parameters and derived quantities, with draws last.
     values: dict[str, np.ndarray]
     log_weights: np.ndarray
+    # The log weight that a draw would have at another mode than the proposal's, if any is known.
+    log_weight_elsewhere: float = -math.inf
 
     @property
     def weights(self) -> np.ndarray:
@@ -55,7 +58,7 @@ class Weighted(Posterior):
 
     @property
     def problems(self) -> list[str]:
-        found = []
+        found = [_MISSED_MODE] if self.log_weight_elsewhere > self.log_weights.max() + 1 else []
         if self.pareto_k > _LARGEST_PARETO_K:
             found.append(f"Pareto k is {self.pareto_k:.2f}; use a proposal with heavier tails.")
         if self.ess < MINIMUM_ESS:
@@ -137,9 +140,9 @@ def importance_sample(
         draws: How many to propose.
         seed: An int or a JAX key.
     """
-    propose = _proposer(model := frozen(model), proposal)
+    propose, elsewhere = _proposer(model := frozen(model), proposal)
     theta, log_weights = propose(whole_number("draws", draws, 100), key_data(checked_seed(seed)))
-    result = Weighted(model, flat.natural(model, theta), log_weights)
+    result = Weighted(model, flat.natural(model, theta), log_weights, elsewhere)
     if result.problems:
         warnings.warn(" ".join(result.problems), ConvergenceWarning, stacklevel=2)
     return result
@@ -164,11 +167,8 @@ def rejection_sample(
             converged if the ratio looks unbounded.
         seed: An int or a JAX key.
     """
-    propose, count, key = (
-        _proposer(model, proposal),
-        whole_number("draws", draws),
-        key_data(checked_seed(seed)),
-    )
+    propose, elsewhere = _proposer(model, proposal)
+    count, key = whole_number("draws", draws), key_data(checked_seed(seed))
     bound = -math.inf if log_bound is None else number_between("log_bound", log_bound, -math.inf)
     kept, scores, proposed = np.zeros((model.size, 0)), np.zeros(0), 0
     batch, generator, problems = (
@@ -202,6 +202,8 @@ def rejection_sample(
                 f"Only {len(scores):,} of {proposed:,} proposals were accepted, which is too few for "
                 f"{count:,} draws. Use a closer proposal, or jb.sample."
             )
+    if elsewhere > bound + 1:
+        problems.append(_MISSED_MODE)
     values = flat.natural(model, kept[:, :count])
     return Fit.of_independent(
         values, model, "draws by rejection", problems, len(scores) / proposed
@@ -210,15 +212,21 @@ def rejection_sample(
 
 def _proposer(
     model: Model, proposal: Any
-) -> Callable[[int, np.ndarray], tuple[np.ndarray, np.ndarray]]:
-    """A function of a count and key data that gives points and their log weights."""
+) -> tuple[Callable[[int, np.ndarray], tuple[np.ndarray, np.ndarray]], float]:
+    """A function of a count and key data that gives points and their log weights; and the largest
+    log weight at the modes that a default proposal is not centred on."""
+    elsewhere = -math.inf
     flat.require_smooth(model, "Importance or rejection sampling")
     if proposal is None:
         from numpyro.distributions import MultivariateStudentT
 
-        normal = laplace(model)
+        normal = at_highest_mode(model)
         triangle = np.linalg.qr(normal.metric.factor.T).R.T
         proposal = MultivariateStudentT(4.0, normal.mean, triangle * np.sign(np.diagonal(triangle)))
+        if (others := normal.other_modes).size:
+            elsewhere = float(
+                np.max(flat.log_posterior(model, others) - proposal.log_prob(others.T))
+            )
     traced = traced_proposal(proposal, model.size)
 
     def draw(key: Any, *_: Any) -> Any:
@@ -234,7 +242,7 @@ def _proposer(
             raise InputError("The posterior is zero at every proposal, or infinite at some.")
         return theta, log_weights
 
-    return propose
+    return propose, elsewhere
 
 
 def _tail_shape(weights: np.ndarray) -> float:

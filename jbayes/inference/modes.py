@@ -1,35 +1,30 @@
-"""The posterior mode, by Optax, and the normal approximation there."""
+"""The posterior mode, and the normal approximation there."""
 
 import math
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+from scipy.special import softmax
 
 from jbayes.engine.job import Job
 from jbayes.engine.run import host_arithmetic
 from jbayes.engine.settings import checked_seed, dataset_keys
-from jbayes.engine.starting.choices import starts_alone
 from jbayes.errors import ConvergenceWarning, InputError, whole_number
 from jbayes.inference import flat
+from jbayes.inference.climbing import LARGEST_HESSIAN, Climber, Summit
 from jbayes.inference.fit import Fit
 from jbayes.inference.posterior import Posterior
 from jbayes.model.freezing import frozen
 from jbayes.model.model import Model
-from jbayes.model.target import Target, each_chain
 from jbayes.numerics.devices import able_to, find_devices
-from jbayes.numerics.metric import Dense, LowRank, Metric
-from jbayes.numerics.programs import compiled, to_host
-from jbayes.numerics.records import Array
+from jbayes.numerics.metric import Dense
 from jbayes.results.tables import ESTIMATES
 from jbayes.samplers.hmc import HMC
 
-MAX_LAPLACE_SIZE = 5000
-# The rise in log density that a Newton step may still promise at a mode.
-_TOLERANCE = 1e-6
+# Other modes with less of the mass than this are not reported.
+_NEGLIGIBLE_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -51,6 +46,17 @@ class Laplace(Posterior):
     model: Model
     mode: Mode
     metric: Dense
+    # Unconstrained, as (size, count): the modes with mass that the approximation leaves out.
+    other_modes: np.ndarray
+
+    @property
+    def problems(self) -> list[str]:
+        if not (count := self.other_modes.shape[1]):
+            return []
+        return [
+            f"The posterior has at least {count + 1} modes, and this describes only the highest. "
+            "Use jb.sample."
+        ]
 
     @property
     def mean(self) -> np.ndarray:
@@ -80,7 +86,7 @@ class Laplace(Posterior):
         noise = np.random.default_rng(checked_seed(seed)).normal(size=shape)
         values = flat.natural(self.model, self.mean[:, None] + self.metric.color(noise))
         source = "draws from a normal approximation, not from the posterior itself"
-        return Fit.of_independent(values, self.model, source)
+        return Fit.of_independent(values, self.model, source, self.problems)
 
     def summary(self) -> Any:
         """On the natural scale, from 20,000 draws, always the same ones."""
@@ -107,14 +113,20 @@ def optimize(
         model: A model with a differentiable density.
         jacobian: False for the mode on the natural scale; True for that on the unconstrained scale.
         init: A start, as for `sample`.
-        optimizer: Any Optax optimiser; by default `optax.lbfgs()`. It works in coordinates that are
-            scaled to the posterior.
+        optimizer: Any Optax optimiser; by default a quasi-Newton method. It works in coordinates
+            that are scaled to the posterior.
         steps: The most steps that it may take.
         seed: Chooses the starts.
         device: As for `sample`. The search is in float64, so a TPU leaves it to the CPU.
 
     Returns:
         A `Mode`. If the point is not a maximum, a `ConvergenceWarning` says so.
+
+    Example:
+        >>> import jbayes as jb
+        >>> model = jb.Model(lambda p, data: -((p["x"] - 2) ** 2), {"x": jb.real()})
+        >>> round(float(jb.optimize(model).values["x"]), 6)
+        2.0
     """
     mode, _ = _search(model, jacobian, init, optimizer, whole_number("steps", steps), seed, device)
     if not mode.converged:
@@ -123,17 +135,44 @@ def optimize(
 
 
 def laplace(model: Model, *, init: Any = None, seed: Any = 0, device: Any = None) -> Laplace:
-    """The normal approximation at the mode on the unconstrained scale, for up to 5,000 parameters."""
+    """The normal approximation at the highest mode, on the unconstrained scale.
+
+    Its covariance is the inverse of the negative Hessian there. If the search finds other modes
+    that hold mass, a `ConvergenceWarning` says so.
+
+    Args:
+        model: A model with a differentiable density and up to 5,000 parameters.
+        init: A start, as for `sample`; by default 16 dispersed ones.
+        seed: Chooses the starts.
+        device: As for `optimize`.
+
+    Returns:
+        A `Laplace`, with `mean` (size,), `covariance` (size, size) and `log_evidence`.
+
+    Example:
+        >>> import jbayes as jb
+        >>> model = jb.Model(lambda p, data: -((p["x"] - 2) ** 2), {"x": jb.real()})
+        >>> jb.laplace(model).covariance.round(6)
+        array([[0.5]])
+    """
+    result = at_highest_mode(model, init, seed, device)
+    if result.problems:
+        warnings.warn(" ".join(result.problems), ConvergenceWarning, stacklevel=2)
+    return result
+
+
+def at_highest_mode(model: Model, init: Any = None, seed: Any = 0, device: Any = None) -> Laplace:
+    """`laplace`, without its warning."""
     flat.require_smooth(model, "laplace")
-    if model.size > MAX_LAPLACE_SIZE:
+    if model.size > LARGEST_HESSIAN:
         raise InputError(
-            f"laplace takes at most {MAX_LAPLACE_SIZE:,} parameters, not {model.size:,}."
+            f"laplace takes at most {LARGEST_HESSIAN:,} parameters, not {model.size:,}."
         )
     model = frozen(model)
-    mode, metric = _search(model, True, init, None, 1000, seed, device)
-    if not mode.converged or metric is None:
+    mode, summit = _search(model, True, init, None, 1000, seed, device)
+    if not mode.converged or summit.metric is None:
         raise InputError(_NO_MODE + " Use jb.sample.")
-    return Laplace(model, mode, metric)
+    return Laplace(model, mode, summit.metric, _other_modes(summit, summit.metric))
 
 
 _NO_MODE = (
@@ -144,88 +183,22 @@ _NO_MODE = (
 
 def _search(
     model: Model, jacobian: bool, init: Any, optimizer: Any, steps: int, seed: Any, device: Any
-) -> tuple[Mode, Dense | None]:
+) -> tuple[Mode, Summit]:
     flat.require_smooth(model, "Finding a mode")
     device = able_to(np.float64, find_devices(device)[0])
     job = Job.prepare([model], HMC(), None, [device], np.float64)
-    target = job.kernel.target.replace(jacobian=jacobian)
+    target, keys = job.kernel.target.replace(jacobian=jacobian), dataset_keys(checked_seed(seed), 1)
     with host_arithmetic(np.float64):
-        starts = starts_alone(job, jacobian, init, dataset_keys(checked_seed(seed), 1))
-        rough = starts.guess.metric or LowRank.diagonal(starts.guess.scale)
-        rough = jax.tree.map(lambda array: array[0], rough)
-        # Where the starts have already climbed to a clear peak, it only needs polishing.
-        points = np.unique(starts.theta[0], axis=1)
-        if starts.summit is not None:
-            points = np.hstack(
-                [starts.summit.T, points[:, : 0 if starts.guess.trusted[0] else None]]
-            )
-        args = (target, rough, np.ascontiguousarray(points), np.int64(steps))
-        ends, heights, slopes = to_host(
-            compiled(_ascend, args, device=device, optimizer=optimizer)(*args)
-        )
-        best = np.fmax(heights, -np.inf).argmax()
-        theta, metric, converged = ends[:, best], None, slopes[best] ** 2 < 2 * _TOLERANCE
-        if model.size <= MAX_LAPLACE_SIZE:
-            metric, converged = _inspect(target, theta, heights[best], device)
-    values = {name: value[..., 0] for name, value in flat.natural(model, theta[:, None]).items()}
-    return Mode(values, float(heights[best]), bool(converged), theta), metric
+        summit = Climber(job, target, keys, steps).highest(init, optimizer)
+    found = flat.natural(model, summit.theta[:, None])
+    values = {name: value[..., 0] for name, value in found.items()}
+    return Mode(values, summit.height, summit.converged, summit.theta), summit
 
 
-def _inspect(
-    target: Target, theta: np.ndarray, height: float, device: Any
-) -> tuple[Dense | None, bool]:
-    """The curvature at a point, and whether the point is a peak."""
-    gradient, hessian = to_host(
-        compiled(_derivatives, (target, theta), device=device)(target, theta)
-    )
-    scale = np.sqrt(-np.diagonal(hessian))
-    correlation = -hessian / scale / scale[:, None]
-    if not np.isfinite(correlation).all() or np.linalg.eigvalsh(correlation)[0] < 1e-14:
-        return None, False
-    metric = Dense.from_covariance(-hessian).inverted()
-    # On a plateau the gradient vanishes too, but the density does not fall on both sides.
-    axes = metric.factor[:, np.argsort(-np.linalg.norm(metric.factor, axis=0))[:8]]
-    around = theta[:, None] + np.hstack([axes, -axes])
-    nearby = np.asarray(
-        compiled(Target.log_density, (target, around), device=device)(target, around)
-    )
-    level = np.sum(metric.whiten_gradient(gradient[:, None]) ** 2) < 2 * _TOLERANCE
-    return metric, bool(level and not (nearby > height - 0.01).any())
-
-
-def _derivatives(target: Target, theta: Array) -> tuple[Array, Array]:
-    gradient, along = jax.linearize(jax.grad(lambda x: target.one_log_density(x, {})), theta)
-    return gradient, jax.lax.map(along, jnp.eye(len(theta)), batch_size=min(len(theta), 64))
-
-
-def _ascend(target: Target, metric: Metric, starts: Array, steps: Array, *, optimizer: Any) -> Any:
-    import optax
-
-    optimizer = optax.with_extra_args_support(optimizer or optax.lbfgs())
-
-    def ascend(start: Array) -> tuple[Array, Array, Array]:
-        def place(white: Array) -> Array:
-            return start + metric.color(white[:, None])[:, 0]
-
-        def loss(white: Array) -> Array:
-            return jnp.fmin(-target.one_log_density(place(white), {}), jnp.inf)
-
-        def step(loop: Any) -> Any:
-            count, white, state, value, gradient, stalled = loop
-            updates, state = optimizer.update(
-                gradient, state, white, value=value, grad=gradient, value_fn=loss
-            )
-            moved = optax.apply_updates(white, updates)
-            new_value, new_gradient = jax.value_and_grad(loss)(moved)
-            stalled = jnp.where(jnp.abs(value - new_value) > 1e-15 * jnp.abs(value), 0, stalled + 1)
-            return count + 1, moved, state, new_value, new_gradient, stalled
-
-        def unfinished(loop: Any) -> Array:
-            return (loop[0] < steps) & (jnp.linalg.norm(loop[4]) > 1e-9) & (loop[5] < 3)
-
-        origin = jnp.zeros_like(start)
-        loop = (0, origin, optimizer.init(origin), *jax.value_and_grad(loss)(origin), 0)
-        _, white, _, value, gradient, _ = jax.lax.while_loop(unfinished, step, loop)
-        return place(white), -value, jnp.linalg.norm(gradient)
-
-    return each_chain(ascend, starts)
+def _other_modes(summit: Summit, metric: Dense) -> np.ndarray:
+    """Those that hold mass enough to matter, by their normal approximations, as (size, count)."""
+    if summit.modes is None:
+        return np.zeros((len(summit.theta), 0))
+    centres, shares = summit.modes.centre.T, softmax(summit.modes.log_weight)
+    apart = np.linalg.norm(metric.whiten(centres - summit.theta[:, None]), axis=0) > 1
+    return centres[:, apart & (shares > 0) & (shares[apart].sum() > _NEGLIGIBLE_SHARE)]

@@ -16,9 +16,10 @@ from jbayes.model.kept import Kept, guarded, is_built_in
 from jbayes.model.model import FUNCTIONS, Model
 from jbayes.model.space import Dependent
 from jbayes.numerics import reach
-from jbayes.numerics.programs import precision
+from jbayes.numerics.programs import bytes_of, precision
 from jbayes.numerics.tracing import Traced, fingerprint, key_shape
 
+_LARGEST_HASHED = 2**22
 # For a model whose functions all run one piece of a user's code, as a NumPyro model's do: the
 # fingerprint of its posterior and code when it was last frozen, and its other traces then.
 _last: weakref.WeakKeyDictionary[Model, tuple[str, dict[str, Traced]]] = weakref.WeakKeyDictionary()
@@ -106,7 +107,8 @@ def _earlier_traces(model: Model) -> dict[str, Traced]:
     methods = [getattr(f, "function", f) for n in FUNCTIONS if (f := getattr(model, n)) is not None]
     owner = getattr(methods[0], "__self__", None)
     ours = all(getattr(f, "__self__", None) is owner and reach.in_library(f) for f in methods)
-    if not (isinstance(owner, Model) and ours):
+    # Large data take longer to hash than their functions do to trace.
+    if not (isinstance(owner, Model) and ours) or bytes_of(model.data) > _LARGEST_HASHED:
         return {}
     code = reach.contents(owner)
     state = fingerprint((model.traced_density(), model.traced_derived(), code))

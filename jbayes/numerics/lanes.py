@@ -26,7 +26,7 @@ from jbayes.numerics.exactness import before_jumps
 from jbayes.numerics.products import column_sums, product, transposed_product
 from jbayes.numerics.records import Array, Tree
 
-_ELEMENTWISE = frozenset(
+ELEMENTWISE = frozenset(
     """abs add add_any and atan atan2 atanh ceil convert_element_type copy cos digamma div eq erf
     erfc exp exp2 expm1 floor ge gt integer_pow is_finite le lgamma log log1p logistic lt max min
     mul ne neg not or pow round rsqrt select_n sign sin sqrt square stop_gradient sub tanh""".split()  # noqa: SIM905
@@ -93,7 +93,7 @@ def _apply(equation: Any, inputs: list[Lanes], exact: bool) -> list[Lanes]:
         return [Lanes(_OWN_VERSIONS[name](arrays[0]))]
     if name == "reduce_sum" and not exact:
         return [Lanes(_regrouped_sum(equation, inputs[0]))]
-    rule = _elementwise if name in _ELEMENTWISE else _RULES.get(name)
+    rule = _elementwise if name in ELEMENTWISE else _RULES.get(name)
     if exact and name in _ROUNDED_DIFFERENTLY:
         rule = None
     if (array := rule(equation, *arrays) if rule else None) is None:

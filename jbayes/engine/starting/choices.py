@@ -13,6 +13,7 @@ from jbayes.engine.job import Job
 from jbayes.engine.starting.density import SEARCHES, Density
 from jbayes.engine.starting.points import Starts, find_starts, gradient_misleads
 from jbayes.errors import InputError
+from jbayes.model.target import Target
 from jbayes.numerics.devices import on_cpu
 from jbayes.numerics.threads import in_background
 
@@ -58,14 +59,17 @@ def choose(job: Job, chains: int | None, keys: np.ndarray, resident: Resident) -
     return programs
 
 
-def starts_alone(job: Job, jacobian: bool, init: Any, keys: np.ndarray) -> Starts:
-    """A start from each search, for a job that is not going to be sampled."""
+def starts_alone(job: Job, target: Target, init: Any, keys: np.ndarray) -> Starts:
+    """A start from each search, for a job that is not going to be sampled.
+
+    `target` is the job's own, or differs in its Jacobian or in reading a subsample of the rows.
+    """
     if overruns := job.overruns():
         raise InputError(overruns[0])
     programs = Programs(job, Layout(SEARCHES, SEARCHES), on_cpu(job.devices[0]))
     chains = Chains(programs, np.arange(1), keys)
     chains.move_to(job.devices, Resident(job.dtype))
-    target = programs.kernel.target.replace(jacobian=jacobian)
+    target = target.replace(in_lanes=programs.kernel.target.in_lanes)
     starts = find_starts(chains, target, job.parse_init(init, SEARCHES))
     if starts.failed:
         raise InputError(starts.failed[0] + job.model.faults_in_data())

@@ -46,12 +46,14 @@ class Starts:
     relabelled: np.ndarray
     searched_out: np.ndarray
     failed: dict[int, str]
+    # By data set: whether searches ended at more than one peak, however low.
+    rugged: np.ndarray
     # (data set, size): the highest peak that was found, which may hold no mass.
     summit: np.ndarray | None = None
 
 
 def find_starts(chains: Chains, target: Target, init: Init | None) -> Starts:
-    """For every row of the batch. `target` is the programs' own, or differs in its Jacobian."""
+    """For every row of the batch. `target` is the programs' own, or one with the same parameters."""
     job, space, keys = chains.programs.job, target.space, bits.derive(chains.keys, 0)
     count = chains.layout.chains if init is not None and init.one_a_chain else SEARCHES
     density, needs_gradient = None, job.cost.uses == "gradient" and not space.discrete
@@ -76,7 +78,7 @@ def find_starts(chains: Chains, target: Target, init: Init | None) -> Starts:
     groups = np.arange(chains.layout.chains) % count
     gradient = density(points[:, :SEARCHES])[1] if density and density.has_gradient else None
     guess, none = modes.rough_guess(points[:, :SEARCHES], gradient), np.zeros(len(keys), int)
-    starts = Starts(points.mT, groups, guess, none, none + 1, none > 0, none == 0, failed)
+    starts = Starts(points.mT, groups, guess, none, none + 1, none > 0, none == 0, failed, none > 0)
     if init is None and density and density.has_gradient:
         starts = _near_the_posterior(starts, density, chains, target)
     elif init is not None and init.one_a_chain:
@@ -98,7 +100,7 @@ def _near_the_posterior(starts: Starts, density: Density, chains: Chains, target
         points, guess, placed, recalled = modes.starts_around(density, found, points, guess, noise)
         peaks, count = found.peaks, found.peaks.weighty.sum(axis=1)
         complete = found.complete & (count < MOST_PEAKS)
-        starts = replace(starts, recalled=recalled, modes=count)
+        starts = replace(starts, recalled=recalled, modes=count, rugged=found.rugged)
         starts = replace(starts, searched_out=complete | ((count == 1) & (peaks.found[:, 0] > 2)))
         if count.min() > 0:
             starts = replace(
