@@ -259,3 +259,35 @@ def test_labels_and_masks_are_not_dropped():
     assert belief.posterior["a"] == pytest.approx(0.1)
     with pytest.raises(jb.InputError, match="position 3"):
         conjugate.normal(np.ma.masked_equal([1.0, 2, 3, -999], -999))
+
+
+@pytest.mark.parametrize("kind", [np.int64, np.uint8, np.uint64, float])
+def test_many_counts_of_any_type(kind):
+    rng = np.random.default_rng(0)
+    trials = rng.integers(1, 256, 600_000)
+    counts = rng.binomial(trials, 0.9)
+    # The evidence is likelihood × prior / posterior, at any value of the parameter.
+    for given in trials.astype(kind), 255:
+        belief = conjugate.binomial(counts.astype(kind), given)
+        law = stats.beta(1 + counts.sum(), 1 + (given - counts).sum())
+        likelihood = stats.binom.logpmf(counts, np.asarray(given, int), law.mean()).sum()
+        assert belief.log_evidence == pytest.approx(likelihood - law.logpdf(law.mean()), abs=1e-4)
+        belief = conjugate.poisson(counts.astype(kind), given, shape=1, rate=1)
+        law = stats.gamma(1 + counts.sum(), scale=1 / (1 + (given + 0.0 * counts).sum()))
+        likelihood = stats.poisson.logpmf(counts, given * law.mean()).sum() - law.mean()
+        assert belief.log_evidence == pytest.approx(likelihood - law.logpdf(law.mean()), abs=1e-4)
+        assert law.cdf(belief.interval(0.998)) == pytest.approx([0.001, 0.999], abs=1e-6)
+
+
+def test_one_bad_entry_among_many_is_named():
+    for kind, wrong in (int, -1), (float, 0.5), (float, np.nan), (float, np.inf):
+        counts = np.arange(1000, dtype=kind)
+        counts[321] = wrong
+        with pytest.raises(jb.InputError, match=f"is {wrong} at position 321"):
+            conjugate.poisson(counts, shape=1, rate=1)
+    with pytest.raises(jb.InputError, match="position 1"):
+        conjugate.exponential([1, 2, 3], [0, 0.5, 1], shape=1, rate=1)
+    with pytest.raises(jb.InputError, match="larger than trials"):
+        conjugate.binomial(np.uint8([3, 1]), np.uint8([2, 2]))
+    heads = np.array([True, False, True])
+    assert conjugate.binomial(heads, heads | True).log_evidence == pytest.approx(np.log(1 / 12))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.conjugate.checks import checked, require
+from jbayes.conjugate.checks import checked, require, special
 from jbayes.conjugate.laws import Law, Mixture
 from jbayes.errors import InputError
 from jbayes.numerics.records import Array, Record, static
@@ -105,8 +105,21 @@ class Mixed(Conjugate):
         return Mixture(self.log_weights, laws)
 
 
+def log_gamma_integral(shape: Array, rate: Array) -> Array:
+    """The log of a gamma law's normalising constant."""
+    functions = special(shape, rate)
+    return functions.gammaln(shape) - functions.xlogy(shape, rate)
+
+
 def mixture(priors: Sequence[Conjugate], weights: Any = None) -> Mixed:
-    """A prior that mixes proper conjugate priors of one family, by default with equal weights."""
+    """A prior that mixes proper conjugate priors of one family, by default with equal weights.
+
+    Example:
+        >>> import jbayes as jb
+        >>> priors = [jb.conjugate.binomial(a=50, b=50), jb.conjugate.binomial()]
+        >>> round(float(jb.conjugate.mixture(priors).update(17, 20).weights[1]), 2)
+        0.95
+    """
     if not priors or not all(isinstance(p, Conjugate) and not isinstance(p, Mixed) for p in priors):
         raise InputError("priors must be a list such as [binomial(a=1, b=1), binomial(a=9, b=9)].")
     if len({jax.tree.structure(prior) for prior in priors}) > 1 or not priors[0].proper:

@@ -5,7 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.special
 import numpy as np
+import scipy.special
 
 from jbayes.errors import InputError, as_floats, is_count
 from jbayes.numerics import compat
@@ -27,17 +29,40 @@ def traced(*values: Any) -> bool:
     return any(compat.is_tracer(leaf) for leaf in jax.tree.leaves(values))
 
 
+def special(*values: Any) -> Any:
+    """SciPy's special functions, which need no compiling, or JAX's if a value is traced."""
+    return jax.scipy.special if traced(*values) else scipy.special
+
+
 def checked(name: str, value: Any, rule: str = "finite", like: Any = None) -> Array:
     """`value` as floats, with the shape of `like` if that is given."""
-    array = jnp.asarray(value, float) if traced(value) else as_floats(name, value)
-    if not traced(array) and not (fine := _RULES[rule](array)).all():
-        where = f" at position {np.flatnonzero(~fine)[0]}" if array.ndim else ""
-        raise InputError(f"{name} must be {rule}, and is {array[~fine][0]:g}{where}.")
-    if like is None:
-        return array
-    if array.shape not in ((), np.shape(like)):
+    array = observed(name, value, rule, like).astype(float, copy=False)
+    return array if like is None else array + np.zeros(np.shape(like))
+
+
+def observed(name: str, value: Any, rule: str, like: Any = None) -> Array:
+    """Like `checked`, but with no copy: integers stay so, and one number is not repeated."""
+    kind = dtype.kind if isinstance(dtype := getattr(value, "dtype", None), np.dtype) else "O"
+    if traced(value):
+        array = jnp.asarray(value, float)
+    else:
+        whole = kind in "biu" and not np.ma.is_masked(value)
+        array = np.asarray(value) if whole else as_floats(name, value)
+    _require_rule(name, array, rule, like)
+    return array
+
+
+def _require_rule(name: str, array: Array, rule: str, like: Any) -> None:
+    if not traced(array) and array.size:
+        # A range holds throughout if it does at the extremes, and those are NaN if any entry is.
+        is_range = array.dtype.kind != "f" or rule not in (COUNT, "True or False")
+        judged = np.array([array.min(), array.max()], float) if is_range else array
+        if not _RULES[rule](judged).all():
+            wrong = np.flatnonzero(~_RULES[rule](array.astype(float)))[0]
+            where = f" at position {wrong}" if array.ndim else ""
+            raise InputError(f"{name} must be {rule}, and is {array.flat[wrong]:g}{where}.")
+    if like is not None and array.shape not in ((), np.shape(like)):
         raise InputError(f"{name} must be one number or have the shape {np.shape(like)}.")
-    return array + np.zeros(np.shape(like))
 
 
 def scalar(name: str, value: Any, rule: str = "finite") -> Array:

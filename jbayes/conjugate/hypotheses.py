@@ -17,7 +17,14 @@ if TYPE_CHECKING:
 
 
 def discrete(prior: Any) -> "Hypotheses":
-    """Hypotheses with prior probabilities or odds, as a dict by name or as a vector."""
+    """Hypotheses with prior probabilities or odds, as a dict by name or as a vector.
+
+    Example:
+        >>> import jbayes as jb
+        >>> prior = jb.conjugate.discrete({"carrier": 0.5, "clear": 0.5})
+        >>> round(float(prior.update([0.25, 1]).posterior["carrier"]), 3)
+        0.2
+    """
     prior = prior.to_dict() if hasattr(prior, "loc") else prior
     named = isinstance(prior, Mapping)
     odds = checked("prior", list(prior.values()) if named else prior, "at least 0")

@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jax.scipy import special, stats
 
 from jbayes import random
-from jbayes.conjugate.checks import checked
+from jbayes.conjugate.checks import checked, traced
 from jbayes.numerics import student
 from jbayes.numerics.records import Array, Record, static
 
@@ -59,11 +60,17 @@ class Law(Record):
 
     def quantile(self, probability: Array) -> Array:
         """The least x whose `cdf` reaches `probability`."""
-        return _quantile(self, checked("probability", probability, "between 0 and 1"))
+        probability = checked("probability", probability, "between 0 and 1")
+        known = None if traced(self, probability) else self._inverse_cdf(probability)
+        return _quantile(self, probability) if known is None else known
 
     def interval(self, prob: float = 0.95) -> Array:
         """The ends of the central interval that holds `prob`."""
         return self.quantile(0.5 + checked("prob", prob, "between 0 and 1") * np.array([-0.5, 0.5]))
+
+    def _inverse_cdf(self, probability: np.ndarray) -> np.ndarray | None:
+        """SciPy's, if it has one. It needs no compiling and no search, but cannot be traced."""
+        return None
 
     def _kind(self) -> str:
         return self.support
@@ -96,6 +103,9 @@ class Normal(Law):
 
     def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
         return self.loc + self.scale * random.normal(key, shape)
+
+    def _inverse_cdf(self, probability: np.ndarray) -> np.ndarray:
+        return self.loc + self.scale * scipy.special.ndtri(probability)
 
 
 class TruncatedNormal(Law):
@@ -157,6 +167,9 @@ class StudentT(Law):
         weight = random.gamma(first, self.df / 2, self.df / 2, shape)
         return self.loc + self.scale * random.normal(second, shape) / jnp.sqrt(weight)
 
+    def _inverse_cdf(self, probability: np.ndarray) -> np.ndarray:
+        return self.loc + self.scale * scipy.special.stdtrit(self.df, probability)
+
 
 class Gamma(Law):
     support = "positive"
@@ -174,6 +187,9 @@ class Gamma(Law):
 
     def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
         return random.gamma(key, self.shape, self.rate, shape)
+
+    def _inverse_cdf(self, probability: np.ndarray) -> np.ndarray:
+        return scipy.special.gammaincinv(self.shape, probability) / self.rate
 
 
 class InverseGamma(Law):
@@ -195,6 +211,10 @@ class InverseGamma(Law):
     def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
         return 1 / random.gamma(key, self.shape, self.scale, shape)
 
+    def _inverse_cdf(self, probability: np.ndarray) -> np.ndarray:
+        with np.errstate(divide="ignore", over="ignore"):
+            return self.scale / scipy.special.gammainccinv(self.shape, probability)
+
 
 class Beta(Law):
     support = "unit"
@@ -214,6 +234,9 @@ class Beta(Law):
 
     def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
         return random.beta(key, self.a, self.b, shape)
+
+    def _inverse_cdf(self, probability: np.ndarray) -> np.ndarray:
+        return scipy.special.betaincinv(self.a, self.b, probability)
 
 
 class Lomax(Law):

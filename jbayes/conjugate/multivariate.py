@@ -16,7 +16,13 @@ from jbayes.numerics.records import Array, Record
 
 
 def multivariate_t(df: Any, loc: Any, scale: Any) -> "MultivariateT":
-    """N(loc, scale / w) with w ~ Gamma(df/2, df/2). Its covariance is scale × df / (df − 2)."""
+    """N(loc, scale / w) with w ~ Gamma(df/2, df/2). Its covariance is scale × df / (df − 2).
+
+    Example:
+        >>> import jbayes as jb
+        >>> float(jb.conjugate.multivariate_t(4, [0, 0], [[1, 0.5], [0.5, 2]]).marginal(1).sd)
+        2.0
+    """
     loc, scale = checked("loc", loc), checked("scale", scale)
     require(loc.ndim == 1 and scale.shape == loc.shape * 2, "loc must be (k,), and scale (k, k).")
     if not traced(scale):

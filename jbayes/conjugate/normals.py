@@ -5,13 +5,13 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln
 
 from jbayes import random
 from jbayes.conjugate import laws
-from jbayes.conjugate.base import Conjugate
+from jbayes.conjugate.base import Conjugate, log_gamma_integral
 from jbayes.conjugate.checks import checked, require, scalar
 from jbayes.errors import InputError
+from jbayes.numerics.arrays import namespace
 from jbayes.numerics.records import Array
 
 _LOG_2PI = math.log(2 * math.pi)
@@ -23,6 +23,11 @@ def normal_mean(
     """y ~ N(mu, sigma²) with sigma known.
 
     The prior of mu is N(mean, sd²), or uniform on (low, high); with neither it is flat.
+
+    Example:
+        >>> import jbayes as jb
+        >>> float(jb.conjugate.normal_mean([1, 2, 5], sigma=1, mean=0, sd=1).posterior.mean)
+        2.0
     """
     given = [value is not None for value in (mean, sd, low, high)]
     if given not in ([False] * 4, [True, True, False, False], [False, False, True, True]):
@@ -43,6 +48,11 @@ def normal(
 
     The prior is mu | sigma ~ N(mean, sigma² / count) and 1/sigma² ~ Gamma(shape, rate). With none
     of the four it is the reference prior, 1/sigma².
+
+    Example:
+        >>> import jbayes as jb
+        >>> print(jb.conjugate.normal([1, 2, 3]).interval().round(2))
+        [-0.48  4.48]
     """
     given, zero = [value is not None for value in (mean, count, shape, rate)], np.zeros(())
     if not any(given):
@@ -62,9 +72,12 @@ class _Location(Conjugate):
 
     def _absorbed(self, y: Array) -> tuple[dict[str, Array], Array]:
         """The new centre and count, and what y adds to the sum of squares."""
-        offsets = y - y.ravel()[0]  # Equal values then have no spread at all.
-        count, gap = self.count + y.size, y.ravel()[0] + offsets.mean() - self.centre
-        squares = y.size * offsets.var() + self.count * y.size / count * gap**2
+        y = y.ravel()
+        offsets = y - y[0]  # Equal values then have no spread at all.
+        offsets -= (shift := offsets.mean())
+        offsets *= offsets
+        count, gap = self.count + y.size, y[0] + shift - self.centre
+        squares = offsets.sum() + self.count * y.size / count * gap**2
         return {"centre": self.centre + gap * y.size / count, "count": count}, squares
 
 
@@ -136,4 +149,5 @@ class NormalBoth(_Location):
         return {"mu": mu, "variance": variance}
 
     def _log_normaliser(self) -> Array:
-        return gammaln(self.shape) - self.shape * jnp.log(self.rate) - jnp.log(self.count) / 2
+        log_count = namespace(self.count).log(self.count)
+        return log_gamma_integral(self.shape, self.rate) - log_count / 2
