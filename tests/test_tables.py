@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jbayes as jb
+from jbayes.inputs import regular_text
 from jbayes.inputs.tables import write_csv
 
 CLEAN = {"größe": [1.5, 1200.25, -3.0], "n": [7, 8, 9], "group": ["a b", "None", "c"]}
@@ -129,3 +130,43 @@ def test_labels_that_look_like_numbers_stay_apart(tmp_path):
     table = read(tmp_path, text, labels=["plot", "tag", "dose"])
     assert list(table["plot"]) == ["1.1", "1.10", "1.2"] and table["tag"].iloc[0] == "12E4"
     assert list(table["dose"]) == [1, 1, 2.5] and list(table["sire"][:2]) == long
+
+
+@pytest.mark.parametrize(
+    ("last", "by_arrow"),
+    [
+        ("1.5,2,a,TRUE,07\n", True),
+        ('-1e-3,2.5,"a, b",false,7\r\n', True),
+        ("NA,, NA ,TRUE,\n", True),
+        ('1.5,2,"1,5",TRUE,7', True),
+        ("1.5,0x1F,a,TRUE,7\n", False),
+        ("NAN,2,a,TRUE,7\n", False),
+        ("1.5,12345678901234567,a,TRUE,7\n", False),
+        ("1.5,2,a,,7\n", False),
+        ("1.5,2,a\n", False),
+        ("1.5,2,a,TRUE,7,8\n", False),
+        ('1.5,2, "a",TRUE,7\n', False),
+        ('1.5,2,",TRUE,7\n1.5,2,",TRUE,7\n', False),
+        ('1.5,2,a,TRUE,"7', False),
+        ("\n1.5,2,a,TRUE,7\n", False),
+    ],
+)
+def test_a_large_file_reads_as_a_small_one_does(tmp_path, monkeypatch, last, by_arrow):
+    rows = "".join(f"{i / 8},{i % 7},g{i % 3},FALSE,{i % 5}\n" for i in range(250))
+    used, original = [], regular_text.read
+
+    def watched(*args):
+        used.append((body := original(*args)) is not None)
+        return body
+
+    def result():
+        try:
+            table = read(tmp_path, f"Title\n\nx,n,group,flag,id\n{rows}{last}", labels=["id"])
+        except jb.InputError as error:
+            return str(error)
+        return table.to_csv(), list(table.dtypes)
+
+    monkeypatch.setattr(regular_text, "read", watched)
+    small = result()
+    monkeypatch.setattr(regular_text, "SMALLEST_BYTES", 0)
+    assert result() == small and used == [False, by_arrow]

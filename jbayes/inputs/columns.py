@@ -10,6 +10,8 @@ from jbayes.errors import InputError, listing
 
 # What a person would call a number, though Python does not: 1,5 or 12% or $3 or <0.1 or 1 200.
 _NUMBER_LIKE = r"\W*\d[\d.,'’\s]*(?:[eE][-+]?\d+)?\W*"
+# Text that `clean_name` leaves as it is.
+_CLEAN = "[!-~]+(?: [!-~]+)*"
 _DITTO_MARKS = frozenset(['"', '""', "''", "”", "“", "„", "〃", "ditto", "do."])
 
 
@@ -107,6 +109,8 @@ def tidy(column: Any) -> Any:
     if not _is_text(column):
         return column
     distinct = column.dropna().unique()
+    if column.dtype.name == "str" and pd.Series(distinct).str.fullmatch(_CLEAN).all():
+        return column
     texts = {v: clean_name(v) or np.nan for v in distinct if isinstance(v, str)}
     # As keys of a dict, True and 1 would become one value.
     cleaned = column.map(texts if len(texts) == len(distinct) else lambda v: texts.get(v, v))

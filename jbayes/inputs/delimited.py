@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jbayes.errors import InputError
-from jbayes.inputs import columns, headers, numerals
+from jbayes.inputs import columns, headers, numerals, regular_text
 
 _SEPARATORS = ("\t", ";", "|", ",")
 _QUOTES = 'If " is a ditto mark or the like, set the option quotes to False.'
@@ -49,7 +49,6 @@ def read(
 
     with path.open(encoding=encoding, newline="") as file:
         lines = list(itertools.islice(file, min(headers.HEAD, last_line or headers.HEAD)))
-        count = len(lines) + sum(1 for _ in file)
     if any("\0" in line for line in lines):
         raise UnicodeError
     dialect = Dialect(_separator(lines, quotes), quotes)
@@ -81,17 +80,26 @@ def read(
 
     starts = scanned() if last_line or dialect.separator == " " else None
     records = None if starts is None else len(starts)
-    mark = decimal or ("," if dialect.separator == ";" else ".")
-    try:
-        body = cells(decimal=mark, dtype={i: str for i, name in enumerate(names) if is_label(name)})
-    except pd.errors.ParserError:
-        scanned()  # Its message has the right line.
-        raise
-    rounded = (body.select_dtypes(float).abs() >= 2**53).any(axis=None)
+    mark, labels = decimal or ("," if dialect.separator == ";" else "."), list(map(is_label, names))
+    body, rounded = None, False
+    if starts is None and quotes is not False and encoding in ("utf-8-sig", "utf-8"):
+        rows = [row.cells for row in head[start:]]
+        body = regular_text.read(path, first, rows, labels, dialect.separator, mark)
+    if body is not None:
+        starts = range(first, first + len(body))
+    else:
+        try:
+            body = cells(decimal=mark, dtype={i: str for i, label in enumerate(labels) if label})
+        except pd.errors.ParserError:
+            scanned()  # Its message has the right line.
+            raise
+        rounded = (body.select_dtypes(float).abs() >= 2**53).any(axis=None)
     if rounded or numerals.uses({".": ",", ",": "."}[mark], body):
         # Which mark is which, and what is a long id, then depends on how every number is written.
         body = cells(dtype=str)
     if starts is None:
+        with path.open(encoding=encoding, newline="") as file:
+            count = sum(1 for _ in file)
         starts = range(first, count + 1) if len(body) == count + 1 - first else scanned()
     return names, body.set_axis(columns.by_line(starts)), dialect.separator
 

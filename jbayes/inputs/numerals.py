@@ -26,7 +26,8 @@ def uses(mark: str, table: Any) -> bool:
     """Whether any cell of text is a number with this mark in it."""
     number = rf"\s*[-+−]?[\d.,'’ ]*{re.escape(mark)}[\d.,]+(?:[eE][-+]?\d+)?\s*"
     texts = (column.dropna().astype(str) for _, column in table.items() if column.dtype.kind == "O")
-    return any(text.str.fullmatch(number).any() for text in texts)
+    marked = (text[text.str.contains(mark, regex=False)].drop_duplicates() for text in texts)
+    return any(text.str.fullmatch(number).any() for text in marked)
 
 
 def parsed(table: Any, decimal: str | None, separator: str, labels: list[str]) -> Any:
@@ -34,9 +35,17 @@ def parsed(table: Any, decimal: str | None, separator: str, labels: list[str]) -
     import pandas as pd
 
     found = [table.iloc[:, position] for position in range(table.shape[1])]
+    # Each distinct text is looked at once, on its first line.
+    codes = {
+        i: pd.factorize(column, use_na_sentinel=False)[0]
+        for i, column in enumerate(found)
+        if column.dtype.kind == "O" and pd.api.types.infer_dtype(column) == "string"
+    }
+    for position, own in codes.items():
+        found[position] = found[position][~pd.Index(own).duplicated()]
     texts = {i: _strings(column) for i, column in enumerate(found) if column.dtype.kind == "O"}
     fits = {
-        i: [m for m in decimal or ".," if text.str.fullmatch(_PATTERNS[m]).all()]
+        i: [m for m in decimal or ".," if _all_numbers(text[:20], m) and _all_numbers(text, m)]
         for i, text in texts.items()
     }
     # A column that reads either way follows those that do not.
@@ -59,7 +68,13 @@ def parsed(table: Any, decimal: str | None, separator: str, labels: list[str]) -
             numbers = pd.to_numeric(values)
             if not _are_ids(text, numbers, column.name in labels):
                 found[position] = numbers
+    for position, own in codes.items():
+        found[position] = found[position].iloc[own].set_axis(table.index)
     return pd.concat(found, axis=1)
+
+
+def _all_numbers(text: Any, mark: str) -> bool:
+    return bool(text.str.fullmatch(_PATTERNS[mark]).all())
 
 
 def _are_ids(text: Any, numbers: Any, declared: bool) -> bool:

@@ -110,11 +110,14 @@ class _Moments:
         self.head = self._of(numbers[:, :start])
 
     def _of(self, part: np.ndarray) -> np.ndarray:
-        known = np.isfinite(part)
-        part = np.where(known, part, 0)
-        with np.errstate(over="ignore"):
-            sums = [x.sum(1) for x in (known, part != 0, part, part**2)]
-        return np.array([*sums, np.abs(part).max(1, initial=0)])
+        found = np.zeros((5, len(part)))
+        with np.errstate(all="ignore"):
+            for index, x in enumerate(part):
+                if not np.isfinite(total := x.sum()):
+                    total = (x := x[np.isfinite(x)]).sum()
+                largest, squares = max(x.max(initial=0), -x.min(initial=0)), np.einsum("i,i", x, x)
+                found[:, index] = len(x), np.count_nonzero(x != 0), total, squares, largest
+        return found
 
     def before(self, row: int) -> np.ndarray:
         """By column: how many are known and not 0, the sum, that of squares, the largest size."""
@@ -138,7 +141,8 @@ def _adds_up(cells: _Cells, row: int, moments: np.ndarray, worded: bool = False)
         sums = (abs(values - total) < slack) & (abs(values) > largest) & (nonzero > 2 - worded)
         means, sds = ((abs(values - each) <= rounding * 1.001) & (sd > 0) for each in (mean, sd))
         chances = np.minimum(rounding / sd, 1)
-    if not (sums | means | sds).any():
+    summed = sums.any() and 2 * (sums | means).sum() >= len(values)
+    if not summed and 2 * max(means.sum(), sds.sum()) <= len(values):
         return False
     label, column = cells.label(row)
     unlabelled = any(text.isna().sum() == 1 and text.isna().iloc[row] for text in cells.texts)
@@ -146,7 +150,7 @@ def _adds_up(cells: _Cells, row: int, moments: np.ndarray, worded: bool = False)
     # In a column of groups, it and the rows after it belong to none.
     grouped = bool(label and row) and 2 * column[:row].nunique() <= row
     hinted = worded or unlabelled or (grouped and not column[row:].isin(column[:row]).any())
-    if sums.any() and 2 * (sums | means).sum() >= len(values):
+    if summed:
         alone = (sums | means).all() and nonzero[sums].max() > 5
         return bool(hinted or alone or sums.sum() > 1)
     if worded and _says(_PLAIN, label) and means.all() and chances.prod() < 0.1:
