@@ -1,94 +1,27 @@
-"""Each feature, and what a Python user would otherwise run. `interfaces` times them.
+"""The features that need no sampler, and what a Python user would otherwise run."""
 
-A case takes a number of rows and returns the two contenders. They import their libraries when they
-are called, so that a first call pays for that. One that keeps its own clock returns its seconds.
-"""
-
-import contextlib
 import functools
-import io
 import itertools
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-PREDICTORS = [f"x{i}" for i in range(6)]
-TERMS = " + ".join(PREDICTORS)
-
-
-def table(rows: int) -> pd.DataFrame:
-    rng = np.random.default_rng(rows)
-    X = rng.normal(size=(rows, 1)) + rng.normal(size=(rows, 6))
-    eta, group = X @ [0.4, -0.3, 0.2, 0, 0, 0], np.arange(rows) % (rows // 10)
-    time = np.exp(eta) * rng.weibull(1.5, rows)
-    return pd.DataFrame(X, columns=PREDICTORS).assign(
-        y=eta + rng.normal(0, 0.6, rows // 10)[group] + rng.standard_t(5, rows),
-        count=rng.poisson(np.exp(eta)),
-        time=np.minimum(time, 2),
-        event=(time < 2) * 1,
-        group=group,
-    )
-
-
-def ours(call: Any) -> Any:
-    def run() -> None:
-        import jbayes as jb
-
-        call(jb)
-
-    return run
-
-
-def fitted(build: Any) -> Any:
-    def call(jb: Any) -> None:
-        fit = jb.sample(build(jb), seed=1)
-        fit.summary()
-        assert fit.converged
-
-    return ours(call)
-
-
-def nuts(model: Any, data: pd.DataFrame) -> Any:
-    """NumPyro's NUTS, compiled once. Its time is prorated to ESS 1,000 if it falls short."""
-
-    @functools.cache
-    def compiled() -> Any:
-        import jbayes as jb
-        from benchmarks.jax_peers import NumPyroNUTS
-
-        return NumPyroNUTS(jb.from_numpyro(model, (arrays(data),)))
-
-    def run() -> float:
-        from benchmarks.measure import timed
-
-        seconds, peer = timed(compiled)
-        timing = peer.run(1, ess=1000, patience=10)
-        return seconds + timing.seconds * max(1000 / timing.ess, 1)
-
-    return run
-
-
-def arrays(data: pd.DataFrame) -> dict[str, np.ndarray]:
-    X = data[[name for name in data if name[0] == "x"]].to_numpy()
-    return {"X": X} | {name: data[name].to_numpy() for name in data if name[0] != "x"}
-
-
-def site(name: str, law: str, *parameters: Any, shape: Any = (), obs: Any = None) -> Any:
-    import numpyro
-
-    return numpyro.sample(name, getattr(numpyro.distributions, law)(*parameters), obs, None, shape)
-
-
-def predictor(data: Any, sd: Any = 5) -> Any:
-    slopes = site("slopes", "Normal", shape=data["X"].shape[1:])
-    return site("intercept", "Normal", 0, 5) + data["X"] @ (sd * slopes)
-
-
-def poisson_model(data: Any) -> None:
-    import jax.numpy as jnp
-
-    site("count", "Poisson", jnp.exp(predictor(data)), obs=data["count"])
+from benchmarks.feature_parts import (
+    PREDICTORS,
+    TERMS,
+    Case,
+    Pair,
+    arrays,
+    command,
+    ours,
+    poisson_model,
+    potential_of,
+    predictor,
+    site,
+    table,
+    with_jax,
+)
 
 
 def ols(data: pd.DataFrame) -> Any:
@@ -97,27 +30,34 @@ def ols(data: pd.DataFrame) -> Any:
     return smf.ols(f"y ~ {TERMS}", data).fit().conf_int()
 
 
-def conjugate(rows: int) -> Any:
-    counts = table(rows)["count"].to_numpy()
+def conjugate(rows: int) -> Pair:
+    """Both check the counts, and give an interval and the evidence."""
+    counts = np.random.default_rng(rows).poisson(7.5, rows)
 
-    def peer() -> None:
-        from scipy import stats
+    def call(jb: Any) -> Any:
+        belief = jb.conjugate.poisson(counts, shape=1, rate=1)
+        return np.asarray(belief.interval()), float(belief.log_evidence)
 
-        stats.gamma(1 + counts.sum(), scale=1 / (1 + rows)).interval(0.95)
+    def peer() -> Any:
+        from scipy.special import gammaincinv, gammaln
 
-    return ours(
-        lambda jb: np.asarray(jb.conjugate.poisson(counts, shape=1, rate=1).interval())
-    ), peer
+        assert counts.dtype.kind in "iu"
+        repeats = np.bincount(counts)  # It refuses a negative count.
+        values, rate = np.arange(len(repeats)), 1 + rows
+        shape = 1 + repeats @ values
+        evidence = gammaln(shape) - shape * np.log(rate) - repeats @ gammaln(values + 1)
+        return gammaincinv(shape, [0.025, 0.975]) / rate, evidence
+
+    return ours(call), peer
 
 
-def exact(rows: int) -> Any:
+def exact(rows: int) -> Pair:
     data = table(rows)
-    return ours(lambda jb: jb.exact(jb.models.linear(f"y ~ {TERMS}", data)).summary()), lambda: ols(
-        data
-    )
+    mine = ours(lambda jb: jb.exact(jb.models.linear(f"y ~ {TERMS}", data)).summary())
+    return mine, lambda: ols(data)
 
 
-def average(rows: int) -> Any:
+def average(rows: int) -> Pair:
     rng, width = np.random.default_rng(0), 10 if rows < 1000 else 16
     X, y = rng.normal(size=(rows, width)), rng.normal(size=rows)
     data = pd.DataFrame(X).add_prefix("x").assign(y=y)
@@ -130,175 +70,102 @@ def average(rows: int) -> Any:
     return ours(lambda jb: jb.average("y ~ .", data, prior=jb.priors.G()).inclusion), peer
 
 
-def t_errors(rows: int) -> Any:
-    def model(data: Any) -> None:
-        nu, sigma = 1 + site("nu", "Gamma", 2, 0.1), site("sigma", "HalfCauchy")
-        site("y", "StudentT", nu, predictor(data), sigma, obs=data["y"])
+def scipy_laplace(model: Any, data: Any) -> Any:
+    """One climb from 0, with no search for other modes."""
 
-    data = table(rows)
-    return fitted(lambda jb: jb.models.linear(f"y ~ {TERMS}", data, errors="t")), nuts(model, data)
+    @with_jax
+    def compiled(jax: Any) -> Any:
+        potential = potential_of(model, data)
+        return jax.jit(jax.value_and_grad(potential)), jax.jit(jax.hessian(potential))
 
-
-def glm(rows: int) -> Any:
-    data = table(rows)
-    return fitted(lambda jb: jb.models.glm(f"count ~ {TERMS}", data, "poisson")), nuts(
-        poisson_model, data
-    )
-
-
-def survival(rows: int) -> Any:
-    def model(data: Any) -> None:
-        import jax.numpy as jnp
-        import numpyro
-
-        sigma = site("sigma", "HalfCauchy")
-        z = (jnp.log(data["time"]) - predictor(data)) / sigma
-        numpyro.factor("time", data["event"] * (z - jnp.log(sigma)) - jnp.exp(z))
-
-    data = table(rows)
-    mine = fitted(lambda jb: jb.models.survival(f"time ~ {TERMS}", data, event=("event", 1)))
-    return mine, nuts(model, data)
-
-
-def mixed(rows: int) -> Any:
-    def model(data: Any) -> None:
-        effects = site("tau", "HalfCauchy") * site("z", "Normal", shape=(rows // 10,))
-        mean = predictor(data) + effects[data["group"]]
-        site("y", "Normal", mean, site("sigma", "HalfCauchy"), obs=data["y"])
-
-    data = table(rows)
-    return fitted(lambda jb: jb.models.mixed(f"y ~ {TERMS} + (1 | group)", data)), nuts(model, data)
-
-
-def markers(rows: int) -> Any:
-    def model(data: Any) -> None:
-        mean = predictor(data, site("sd", "HalfCauchy", 0.1))
-        site("y", "Normal", mean, site("sigma", "HalfCauchy"), obs=data["y"])
-
-    rng = np.random.default_rng(0)
-    X = rng.binomial(2, 0.3, (rows, 2 * rows))
-    y = X @ rng.normal(0, rows**-0.5, 2 * rows) + rng.normal(size=rows)
-    data = pd.DataFrame(X - X.mean(0)).add_prefix("x").assign(y=y)
-    return fitted(lambda jb: jb.models.markers("y ~ 1", {"y": y}, X, prior="ridge")), nuts(
-        model, data
-    )
-
-
-def from_numpyro(rows: int) -> Any:
-    data = table(rows)
-    return fitted(lambda jb: jb.from_numpyro(poisson_model, (arrays(data),))), nuts(
-        poisson_model, data
-    )
-
-
-def laplace(rows: int) -> Any:
-    data = arrays(table(rows))
-
-    @functools.cache
-    def compiled() -> Any:
-        import jax
-        from jax.flatten_util import ravel_pytree
-        from numpyro.infer.util import potential_energy
-
-        jax.config.update("jax_enable_x64", True)
-        start, unravel = ravel_pytree({"slopes": np.zeros(6), "intercept": 0.0})
-
-        def potential(x: Any) -> Any:
-            return potential_energy(poisson_model, (data,), {}, unravel(x))
-
-        return start, jax.jit(jax.value_and_grad(potential)), jax.jit(jax.hessian(potential))
-
-    def peer() -> None:
+    def peer() -> Any:
         from scipy.optimize import minimize
 
-        start, objective, hessian = compiled()
-        np.linalg.inv(hessian(minimize(objective, start, jac=True).x))
+        objective, hessian = compiled()
+        mode = minimize(objective, np.zeros(1 + len(PREDICTORS)), jac=True).x
+        return mode, np.linalg.inv(hessian(mode))
 
-    return ours(lambda jb: jb.laplace(jb.from_numpyro(poisson_model, (data,)))), peer
+    return peer
 
 
-def predict(rows: int) -> Any:
-    data, rng = arrays(table(rows)), np.random.default_rng(0)
-    draws = {"slopes": rng.normal(0, 0.02, (4, 250, 6)), "intercept": rng.normal(size=(4, 250))}
+def laplace(rows: int) -> Pair:
+    def model(data: Any) -> None:
+        site("ill", "BernoulliLogits", predictor(data), obs=data["ill"])
+
+    data = arrays(table(rows)[[*PREDICTORS, "ill"]])
+    return ours(lambda jb: jb.laplace(jb.from_numpyro(model, (data,)))), scipy_laplace(model, data)
+
+
+def importance(rows: int) -> Pair:
+    data = arrays(table(rows))
+    normal = scipy_laplace(poisson_model, data)
+
+    @with_jax
+    def potentials(jax: Any) -> Any:
+        potential = potential_of(poisson_model, data)
+        return jax.jit(lambda points: jax.lax.map(potential, points, batch_size=100))
 
     def call(jb: Any) -> None:
-        jb.Fit.from_draws(draws, model=jb.from_numpyro(poisson_model, (data,))).predict()
+        jb.importance_sample(jb.from_numpyro(poisson_model, (data,)), seed=1).summary()
 
-    def peer() -> None:
-        import jax
-        from numpyro.infer import Predictive
+    def peer() -> Any:
+        from scipy import special, stats
 
-        jax.config.update("jax_enable_x64", True)
-        predictive = Predictive(poisson_model, draws, batch_ndims=2, parallel=True)
-        np.asarray(predictive(jax.random.key(0), data | {"count": None})["count"])
+        proposal = stats.multivariate_t(*normal(), df=4, seed=1)
+        points = proposal.rvs(20_000)
+        return special.softmax(-np.asarray(potentials()(points)) - proposal.logpdf(points)) @ points
 
     return ours(call), peer
 
 
-def summarise_and_save(rows: int) -> Any:
-    draws = {"x": np.random.default_rng(0).normal(size=(4, 1000, rows // 10))}
+def breeding_values(animals: int) -> Pair:
+    @functools.cache
+    def tables() -> Any:
+        from benchmarks.population import population
+
+        return population(animals)
 
     def call(jb: Any) -> None:
-        fit = jb.Fit.from_draws(draws)
-        fit.summary(), fit.save("fit.nc"), jb.load("fit.nc")
+        from benchmarks.population import model_of
 
-    def peer() -> None:
-        import arviz
-        import xarray
+        model = model_of(*tables(), known=True)
+        posterior, young = jb.exact(model), np.arange(animals - animals // 10, animals) + 1
+        model.breeding_values(posterior), model.selection_index(posterior, None, young, top=10)
 
-        posterior = arviz.convert_to_dataset(draws)
-        arviz.summary(posterior), posterior.to_netcdf("fit.nc"), xarray.load_dataset("fit.nc")
-
-    return ours(call), peer
+    return ours(call), None
 
 
-def command_line(rows: int) -> Any:
-    table(rows).to_csv("table.csv", index=False)
-
-    def call(jb: Any) -> None:
-        from jbayes.cli import main
-
-        with contextlib.redirect_stdout(io.StringIO()):
-            assert main(["fit", "table.csv", f"y ~ {TERMS}"]) == 0
-
-    return ours(call), lambda: ols(pd.read_csv("table.csv"))
+def command_line(rows: int) -> Pair:
+    table(rows).round(6).to_csv("table.csv", index=False)
+    return command("fit", "table.csv", f"y ~ {TERMS}"), lambda: ols(pd.read_csv("table.csv"))
 
 
-def study(rows: int) -> Any:
-    """`rows` replicates of a regression that has a closed form."""
-
+def study(replicates: int) -> Pair:
     def simulate(rng: Any) -> Any:
         x = rng.normal(size=(40, 2))
         return {"X": x, "y": x.sum(1) + rng.normal(size=40)}, {"beta": [0, 1, 1]}
 
     def call(jb: Any) -> None:
         methods = {"exact": lambda data: jb.models.linear(data["X"], data["y"])}
-        jb.study(simulate, methods, replicates=rows, seed=1).summary()
+        jb.study(simulate, methods, replicates=replicates, seed=1).summary()
 
     def peer() -> None:
         import statsmodels.api as sm
 
         rng = np.random.default_rng(1)
-        for data, _ in (simulate(rng) for _ in range(rows)):
+        for data, _ in (simulate(rng) for _ in range(replicates)):
             sm.OLS(data["y"], sm.add_constant(data["X"])).fit().conf_int()
 
     return ours(call), peer
 
 
-# Each case with its small and its large size, and its peer.
-CASES = {
-    conjugate: (50, 1_000_000, "SciPy"),
-    exact: (50, 1_000_000, "statsmodels"),
-    average: (50, 5000, "a NumPy loop"),
-    t_errors: (100, 10_000, "NumPyro"),
-    glm: (100, 20_000, "NumPyro"),
-    survival: (100, 20_000, "NumPyro"),
-    mixed: (100, 10_000, "NumPyro"),
-    markers: (100, 800, "NumPyro"),
-    from_numpyro: (100, 20_000, "NumPyro"),
-    laplace: (100, 200_000, "SciPy on JAX"),
-    predict: (100, 10_000, "NumPyro"),
-    summarise_and_save: (100, 10_000, "ArviZ"),
-    command_line: (50, 500_000, "pandas, statsmodels"),
-    study: (100, 5000, "a statsmodels loop"),
-}
+CASES = [
+    Case(conjugate, "`conjugate.poisson`", "NumPy, SciPy", 50, 3_000_000),
+    Case(exact, "`exact`, from a formula", "statsmodels", 50, 1_000_000),
+    Case(average, "`average`, 2¹⁰ and 2¹⁶ models", "a NumPy loop", 50, 5000),
+    Case(laplace, "`laplace`", "SciPy on JAX, one start", 100, 300_000),
+    Case(importance, "`importance_sample`", "SciPy on JAX", 100, 10_000),
+    Case(breeding_values, "BLUPs and selection; animals", "", 1000, 50_000),
+    Case(command_line, "`jbayes fit`, closed form", "pandas, statsmodels", 50, 400_000),
+    Case(study, "`study`, closed form; replicates", "a statsmodels loop", 100, 5000),
+]

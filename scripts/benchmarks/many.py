@@ -61,14 +61,14 @@ def _compare(build: Callable[[int], Any], count: int, repeats: int) -> None:
     contenders = {
         "jbayes": ours(count),
         "jbayes, a tenth as many": ours(count // 10),
-        "NumPyro loop": _numpyro_loop(model, stacked, count // 5),
+        "NumPyro loop": numpyro_loop(model, stacked, count // 5),
     }
     title = f"{count:,} {build.__name__.replace('_', ' ')}"
     show(title, side_by_side(contenders, repeats), "fits/s", "NumPyro loop")
     print(f"  {sum(unconverged):,} of {len(unconverged):,} fits did not converge")
 
 
-def _numpyro_loop(model: jb.Model, stacked: Any, count: int) -> Callable[[int], float]:
+def numpyro_loop(model: jb.Model, stacked: Any, count: int) -> Callable[[int], float]:
     """One chain a fit and one fit a core, just long enough for the median fit to reach the ESS."""
     from numpyro.infer.hmc import hmc
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.integrate import cumulative_trapezoid
 from scipy.special import ndtr
 
 from jbayes.numerics.arrays import namespace
@@ -133,6 +132,8 @@ def _quantiles(x: np.ndarray, gradient: np.ndarray, anchors: int, levels: np.nda
     grid = middle + spread * np.sinh(np.linspace(-4, 4, 401))
     # The gradient grows exponentially in a steep tail, and is about constant in a long one.
     score = np.sinh(np.interp(grid, places[order], np.arcsinh(scores[order] * spread))) / spread
+    from scipy.integrate import cumulative_trapezoid  # It takes a tenth of a second.
+
     log_density = cumulative_trapezoid(score, grid, initial=0)
     mass = cumulative_trapezoid(np.exp(log_density - log_density.max()), grid, initial=0)
     if max(log_density[[0, -1]]) > log_density.max() - 5:
