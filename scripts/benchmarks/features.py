@@ -130,7 +130,7 @@ def breeding_values(animals: int) -> Pair:
 
         model = model_of(*tables(), known=True)
         posterior, young = jb.exact(model), np.arange(animals - animals // 10, animals) + 1
-        model.breeding_values(posterior), model.selection_index(posterior, None, young, top=10)
+        model.breeding_values(posterior), model.selection_index(posterior, None, young)
 
     return ours(call), None
 
@@ -165,7 +165,7 @@ CASES = [
     Case(average, "`average`, 2¹⁰ and 2¹⁶ models", "a NumPy loop", 50, 5000),
     Case(laplace, "`laplace`", "SciPy on JAX, one start", 100, 300_000),
     Case(importance, "`importance_sample`", "SciPy on JAX", 100, 10_000),
-    Case(breeding_values, "BLUPs and selection; animals", "", 1000, 50_000),
+    Case(breeding_values, "BLUPs and `selection_index`; animals", "", 1000, 50_000),
     Case(command_line, "`jbayes fit`, closed form", "pandas, statsmodels", 50, 400_000),
     Case(study, "`study`, closed form; replicates", "a statsmodels loop", 100, 5000),
 ]

@@ -37,7 +37,9 @@ def of_fit(data: Any, draws: Any, call: Callable[[Any, Any], Any]) -> Contender:
 
     @functools.cache
     def fit(jb: Any) -> Any:
-        return jb.Fit.from_draws(draws, model=jb.from_numpyro(poisson_model, (data,)))
+        return jb.Fit.from_draws(
+            draws, model=jb.from_numpyro(poisson_model, (data,), normalized=True)
+        )
 
     return ours(lambda jb: call(jb, fit(jb)))
 

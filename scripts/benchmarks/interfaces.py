@@ -24,6 +24,7 @@ CASES = {case.build.__name__: case for cases in GROUPS.values() for case in case
 _SIZES = ("small", "large")
 # Warm calls are repeated for this many seconds, or this many times.
 _PATIENCE, _MOST_CALLS = 0.7, 15
+_LONGEST = 60
 
 
 def run(names: list[str]) -> None:
@@ -57,19 +58,23 @@ def _in_a_process(name: str, rows: int, side: int) -> list[float]:
     """NaN where a library is not installed or the call fails."""
     path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
     settings = {"PYTHONPATH": path, "PYTHONSAFEPATH": "1", "JAX_ENABLE_COMPILATION_CACHE": "0"}
-    with tempfile.TemporaryDirectory() as folder:
-        done = subprocess.run(
-            [sys.executable, "-W", "ignore", __file__, name, str(rows), str(side)],
-            capture_output=True,
-            text=True,
-            cwd=folder,
-            env=os.environ | settings,
-        )
-    if done.returncode:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            done = subprocess.run(
+                [sys.executable, "-W", "ignore", __file__, name, str(rows), str(side)],
+                capture_output=True,
+                text=True,
+                cwd=folder,
+                env=os.environ | settings,
+                timeout=_LONGEST,
+            )
+        if not done.returncode:
+            return list(map(float, done.stdout.split()[-2:]))
         reason = done.stderr.strip().rpartition("\n")[2]
-        print(f"{name} failed{' in the peer' * side}: {reason}", file=sys.stderr)
-        return [math.nan] * 2
-    return list(map(float, done.stdout.split()[-2:]))
+    except subprocess.TimeoutExpired:
+        reason = f"it took over {_LONGEST} s"
+    print(f"{name} failed{' in the peer' * side}: {reason}", file=sys.stderr)
+    return [math.nan] * 2
 
 
 def _cold_and_warm(name: str, rows: str, side: str) -> None:
