@@ -285,7 +285,6 @@ def bounds_in_a_circle(last):
 
 # The name that each refusal must hold.
 REFUSED = {
-    "site k is a discrete": lambda: sample("k", dist.Poisson(1.0)),
     "site w is a numpyro.param": lambda: numpyro.param("w", 1.0),
     "plate rows subsamples": subsampled,
     "site mu is latent in a scan with reverse": in_a_scan(lambda _: location(), reverse=True),

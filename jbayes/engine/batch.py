@@ -25,6 +25,7 @@ from jbayes.engine.storing import memory
 from jbayes.engine.storing.recorder import Recorder
 from jbayes.engine.storing.uncentring import uncentred
 from jbayes.numerics.devices import on_cpu
+from jbayes.numerics.operations import operations
 from jbayes.results.draws import Draws
 from jbayes.results.verdict import Assessment, Verdict, ess_of
 
@@ -252,12 +253,15 @@ class Batch:
         scalars = sum(math.prod(shape[1:-2]) for shape in map(np.shape, draws.values.values()))
         if scalars > limits.MANY_SCALARS and not (self.job.many or self.settings.draws):
             # A few of them can show that the run must go on. Only all of them can end it.
-            some = self._assess(draws.some_entries(limits.ENTRIES_LOOKED_AT), bounded=False)
-            if some.ess[0] < limits.PLAINLY_SHORT * self.settings.required_ess:
-                branches = self._branches(cohort, draws, some)
+            found = self._assess(draws.some_entries(limits.ENTRIES_LOOKED_AT), bounded=False)
+            if found.ess[0] < limits.PLAINLY_SHORT * self.settings.required_ess:
+                branches = self._branches(cohort, draws, found)
                 branches = {dataclasses.replace(s, weakest=None): at for s, at in branches.items()}
         if not branches or any(new.stage == "done" for new in branches):
             branches = self._branches(cohort, draws, found := self._assess(draws))
+        if longer := self._for_r_hat(next(iter(branches)), judged, found):
+            self.move_on(cohort, longer)
+            return
         back = np.any([at & new.in_warmup for new, at in branches.items()], axis=0)
         if not state.straightenings and self._straightens(cohort, back):
             return
@@ -272,6 +276,26 @@ class Batch:
             elif part.state.stage == "done":
                 part.verdicts = verdicts[part.state]
                 part.draws = draws if len(branches) == 1 else self.draws_of(part)
+
+    def _for_r_hat(self, state: RunState, judged: Draws, found: Assessment) -> RunState | None:
+        device, passed = self.chains.devices[0], state.stage == "done"
+        if not (
+            passed and on_cpu(device) and schedule.may_lengthen_for_r_hat(state, self.settings)
+        ):
+            return None
+        if self.job.many or not found.verdicts(np.arange(1))[0].converged:
+            return None
+        # The loops over records, over iterations, and over the steps of a trajectory.
+        loops = 2 + ("evaluations" in judged.counts)
+        count = operations(self.chains.programs.advance(device).jaxpr, loops)
+        tiles = -(-self.layout.tiles // self.job.workers)
+        scalars = sum(math.prod(shape) for shape in judged.shapes.values())
+        return schedule.lengthened_for_r_hat(
+            state,
+            found.largest_r_hat(0),
+            limits.SECONDS_AN_OPERATION * count * tiles,
+            limits.SECONDS_A_CHECKED_DRAW * scalars * self.layout.chains,
+        )
 
     def _branches(self, cohort: Cohort, draws: Draws, found: Assessment) -> Branches:
         rates = {

@@ -20,12 +20,14 @@ from jbayes.model.data import cast
 from jbayes.model.indices import out_of_bounds
 from jbayes.model.kept import is_built_in
 from jbayes.model.labels import check_labels
-from jbayes.model.model import FUNCTIONS, Model
+from jbayes.model.model import FUNCTIONS, Model, require_model
 from jbayes.model.target import Target
 from jbayes.numerics.devices import able_to, default_dtype, host_device, worker_count
 from jbayes.numerics.programs import precision
 from jbayes.numerics.records import Tree
 from jbayes.numerics.tracing import fingerprint, key_shape, traced_in
+from jbayes.samplers.entrywise import Entrywise
+from jbayes.samplers.gibbs import Gibbs
 from jbayes.samplers.hmc import HMC
 from jbayes.samplers.protocol import Clock, Combinator, Cost, Guess, Sampler
 from jbayes.samplers.random_walk import AdaptiveMetropolis
@@ -35,6 +37,7 @@ REASONS = {
     "given": "",
     "own": "it is the model's own",
     "smooth": "the density is smooth",
+    "integers": "the model has integer parameters",
     "no gradient": "the density has no usable gradient",
 }
 
@@ -77,8 +80,7 @@ class Job:
         may_centre: bool = True,
         judge: Sequence[str] | None = None,
     ) -> "Job":
-        if not isinstance(models[0], Model):
-            raise InputError(f"model must be a jb.Model, not {type(models[0]).__name__}.")
+        require_model(models[0])
         dtype = np.dtype(dtype or default_dtype(devices[0]))
         if able_to(dtype, devices[0]) != devices[0]:
             raise InputError(f'A TPU has no {dtype}. Leave dtype out, or pass device="cpu".')
@@ -109,7 +111,9 @@ class Job:
         known_names("judge", judge or (), [*shapes, *(n for n in hidden if n in stored)])
         judged = tuple(name for name in judge or () if name not in target.space.names)
         unstored = tuple(name for name in shapes if name not in stored)
-        kernel = Kernel(prepared, target, derived, stored, unstored, digest, judged)
+        kernel = Kernel(
+            prepared, target, derived, stored, unstored, digest, judged, not (many or unstored)
+        )
         kept = {name: (shapes | hidden)[name] for name in stored}
         where = devices, dtype, choice, worker_count(devices, many), many
         return Job(models, kernel, shared, own, kept, *where, sampler, originals, back)
@@ -211,10 +215,16 @@ def _chosen(model: Model, sampler: Any) -> tuple[Sampler, str]:
         if model.log_density is None:
             raise InputError("A model with no log_density needs a jb.Gibbs sampler of exact draws.")
         sampler, choice = HMC(), "smooth"
+        if integers := tuple(model.space.discrete):
+            others = tuple(name for name in model.space.names if name not in integers)
+            blocks = [(integers, Entrywise()), (others, sampler)]
+            sampler, choice = Gibbs([block for block in blocks if block[0]]), "integers"
     if not isinstance(sampler, Sampler):
         raise InputError(
             "sampler must be one such as jb.NUTS() or jb.AdaptiveMetropolis(), with its "
             f"parentheses, not {sampler!r}."
+            + f" For so many draws a chain, write draws={sampler}."
+            * isinstance(sampler, int)
         )
     return sampler, choice
 

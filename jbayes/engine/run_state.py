@@ -49,6 +49,8 @@ class RunState:
     # that had hardly changed.
     shortfall: float = 0.0
     stagnant_checks: int = 0
+    # The seconds that lengthening the run for split R-hat was foreseen to take.
+    seconds_for_r_hat: float = 0.0
     # "budget", "hopeless", "time" or "interrupt", if one of those ended warm-up or the draws.
     cut_short_by: str = ""
 

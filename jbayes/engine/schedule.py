@@ -124,6 +124,31 @@ def after_draws(state: RunState, settings: Settings, evidence: DrawEvidence) -> 
     return branches
 
 
+def may_lengthen_for_r_hat(state: RunState, settings: Settings) -> bool:
+    chosen = (settings.draws, settings.thin, settings.target_ess, settings.common_length)
+    return all(each is None for each in chosen) and not state.cut_short_by
+
+
+def lengthened_for_r_hat(
+    state: RunState, r_hat: float, seconds_an_evaluation: float, seconds_a_draw: float
+) -> RunState | None:
+    """Split R-hat² − 1 falls in inverse proportion to a chain's length, or faster if it is thinned.
+
+    Thinning leaves about as many draws to store and check as before.
+    """
+    if not r_hat > limits.R_HAT_LIMIT:
+        return None
+    growth = max((r_hat**2 - 1) / (limits.R_HAT_AIM**2 - 1), 2)
+    factor = max(f for f in (1, 2, 4, 8) if f <= growth / 1.25 and state.draws % f == 0)
+    draws = 8 * math.ceil(state.draws * growth / factor / 8)
+    evaluations = (draws * factor - state.draws) * state.thin * state.evaluations_an_iteration
+    seconds = state.seconds_for_r_hat + evaluations * seconds_an_evaluation + draws * seconds_a_draw
+    if seconds > limits.SECONDS_FOR_R_HAT:
+        return None
+    state = replace(state, thin=state.thin * factor, weakest=None, seconds_for_r_hat=seconds)
+    return extended(state, draws - state.draws)
+
+
 def topped_up(state: RunState, settings: Settings, weakest_ess: float) -> RunState | None:
     """While the weakest scalar is a little short, the others need no second look."""
     shortfall = settings.required_ess / weakest_ess if weakest_ess > 0 else math.inf

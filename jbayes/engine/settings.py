@@ -16,6 +16,8 @@ from jbayes.results.verdict import MINIMUM_ESS
 
 MAX_CHAINS = 2**22
 MAX_ITERATIONS = 2**30
+# A whole number, a JAX key or its two words. None draws one.
+Seed = int | jax.Array | list[int] | None
 
 
 @dataclass(frozen=True)

@@ -81,5 +81,11 @@ AMPLE_DRAWS = 500
 HOPELESS_SHORTFALL, STAGNANT_GROWTH, STAGNANT_CHECKS = 4.0, 1.3, 2
 # The clock gives up on no run before this share of its time, in which tuning may still improve.
 PATIENCE = 0.05
+# A converged default run on a CPU goes on until split R-hat, which ArviZ reports, is under 1.01,
+# if that is foreseen to take at most so many seconds in all.
+R_HAT_LIMIT, R_HAT_AIM, SECONDS_FOR_R_HAT = 1.0095, 1.007, 1.0
+# The time of an operation as `numerics.operations` counts them, and of checking a draw of a scalar.
+# No clock is read, so that a seed gives the same draws on a busy machine.
+SECONDS_AN_OPERATION, SECONDS_A_CHECKED_DRAW = 1e-10, 3e-8
 # Returns to warm-up after divergences or lasting disagreement.
 MOST_RETURNS_TO_WARMUP = 4

@@ -242,10 +242,6 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
         (part,) = outcomes.extend(self._outcome, draws, progress)
         return Fit(part.outcome, self.model).warned()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a netCDF file that `jb.load` and ArviZ open. It holds no code."""
-        storage.save(path, self._outcome, self.model)
-
     def warned(self) -> Self:
         """Issue a `ConvergenceWarning` if the fit has not converged."""
         if not self.converged:

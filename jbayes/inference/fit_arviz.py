@@ -1,11 +1,14 @@
-"""The methods of a fit that hand its draws and pointwise log likelihood to ArviZ."""
+"""The methods of a fit that hand it to ArviZ, or write it in ArviZ's format."""
 
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jbayes.inference import prediction
+from jbayes.engine.settings import Seed
+from jbayes.inference import export, prediction, storage
+from jbayes.inference.outcome import Outcome
 from jbayes.inference.prediction import Names
 from jbayes.results import netcdf
 from jbayes.results.draws import Draws, for_users
@@ -16,6 +19,7 @@ class WithArviz:
 
     model: Any
     warned: Callable[[], Any]
+    _outcome: Outcome
     _draws: Draws
 
     def loo(self, *, var_name: Names = None, **options: Any) -> Any:
@@ -27,38 +31,56 @@ class WithArviz:
 
         draws = self.warned()._draws
         pointwise, step = prediction.held_out_log_likelihood(draws, self.model, var_name)
+        rows = getattr(self.model, "observed_rows", None)
+        if rows is not None and pointwise.shape[1:-2] == (len(rows),):
+            rows = np.asarray(rows if rows.nlevels == 1 else rows.map(str))
+        else:
+            rows = None
         # A masked observation has the term 0 in every draw.
-        rows, counted = self._rows(pointwise), pointwise.any(axis=(0, -2, -1))
-        if not counted.all():
+        if not (counted := pointwise.any(axis=(0, -2, -1))).all():
             rows = np.flatnonzero(counted) if rows is None else rows[counted]
             pointwise = pointwise[:, counted]
-        terms = {"y": prediction.with_distinct_tails(pointwise)}
-        return arviz.loo(self._with_likelihood(terms, step, rows), **options)
+        terms = {"y": for_users(prediction.with_distinct_tails(pointwise))[0]}
+        labels = {} if rows is None else {"y_dim_0": rows}
+        groups = netcdf.to_groups(draws.thinned(step))
+        groups["log_likelihood"] = netcdf.dataset(terms, {}, labels)
+        return arviz.loo(netcdf.to_arviz(groups), **options)
 
-    def to_arviz(self, *, log_likelihood: bool | None = None) -> Any:
+    def to_arviz(
+        self, *, log_likelihood: bool | None = None, predictive: bool = False, seed: Seed = 0
+    ) -> Any:
         """An `InferenceData` under ArviZ 0.x and a `DataTree` under 1.x.
 
-        By default it has the pointwise log likelihood if the model gives one and it takes under
-        33 million numbers. With True it always has, and the draws are thinned to that size.
+        It has the draws, the sampler's statistics, and the observed and constant data.
+
+        Args:
+            log_likelihood: By default the pointwise log likelihood is included if the model gives
+                one and it takes under 33 million numbers. With True, the draws are thinned to that.
+            predictive: Adds the posterior predictive draws, thinned likewise, and for a proper
+                prior 1,000 draws from it and from the prior predictive distribution.
+            seed: For those draws.
         """
-        available = prediction.has_log_likelihood(self.model) and not self._draws.running
-        if log_likelihood or (log_likelihood is None and available):
-            terms, step = prediction.named_log_likelihoods(self._draws, self.model)
-            if log_likelihood or step == 1:
-                return self._with_likelihood(terms, step, self._rows(terms.get("y")))
-        return netcdf.to_arviz(netcdf.to_groups(self._draws))
+        groups = netcdf.to_groups(self._draws) | self._exported(log_likelihood, predictive, seed)
+        return netcdf.to_arviz(export.on_common_draws(groups, bool(log_likelihood) or predictive))
 
-    def _rows(self, pointwise: np.ndarray | None) -> np.ndarray | None:
-        """The table's labels for the pointwise terms of a built-in model."""
-        rows = getattr(self.model, "observed_rows", None)
-        if rows is None or pointwise is None or pointwise.shape[1:-2] != (len(rows),):
-            return None
-        return np.asarray(rows if rows.nlevels == 1 else rows.map(str))
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        log_likelihood: bool | None = None,
+        predictive: bool = False,
+        data: bool = True,
+        seed: Seed = 0,
+    ) -> None:
+        """Write a netCDF file that `jb.load` and ArviZ open. It holds every draw, and no code.
 
-    def _with_likelihood(self, terms: Mapping[str, np.ndarray], step: int, rows: Any) -> Any:
-        extra = {"log_likelihood": {name: for_users(array)[0] for name, array in terms.items()}}
-        groups = netcdf.to_groups(self._draws.thinned(step), extra)
-        if rows is not None:
-            unlabelled = groups["log_likelihood"]
-            groups["log_likelihood"] = unlabelled.assign_coords({unlabelled["y"].dims[-1]: rows})
-        return netcdf.to_arviz(groups)
+        It has the groups of `to_arviz`, with the same options. With `data=False` it has neither
+        the observed nor the constant data.
+        """
+        groups = self._exported(log_likelihood, predictive, seed)
+        groups = {name: own for name, own in groups.items() if data or not name.endswith("_data")}
+        storage.save(path, self._outcome, self.model, groups)
+
+    def _exported(self, log_likelihood: bool | None, predictive: bool, seed: Seed) -> export.Groups:
+        stored = self._outcome.exported
+        return export.exported(self._draws, self.model, stored, log_likelihood, predictive, seed)

@@ -21,7 +21,7 @@ class WithRun:
 
     @property
     def stats(self) -> dict[str, np.ndarray]:
-        """What the sampler knows of each draw: `lp` (unconstrained scale) and `diverging`."""
+        """What the sampler knows of each draw: `lp` (unconstrained scale), `diverging`, `energy`."""
         return {name: for_users(array)[0] for name, array in self._draws.stats.items()}
 
     @property

@@ -5,13 +5,12 @@ import numpy as np
 
 from jbayes.errors import InputError, listing
 from jbayes.inference.mapping import DrawMap
-from jbayes.model.model import Model
+from jbayes.model.model import Model, require_model
 from jbayes.numerics.records import Array, Tree, Values
 
 
 def require_smooth(model: Model, method: str) -> None:
-    if not isinstance(model, Model):
-        raise InputError(f"model must be a jb.Model, not {type(model).__name__}.")
+    require_model(model)
     if model.log_density is None:
         raise InputError(f"{method} needs a log_density, and the model has none.")
     if model.space.discrete:

@@ -14,10 +14,11 @@ from jbayes.engine.run import Group
 from jbayes.engine.settings import Settings, dataset_keys
 from jbayes.errors import InputError
 from jbayes.inference.fits import Fits
+from jbayes.inference.keywords import explaining_keywords
 from jbayes.inference.launch import Options, run_to_the_end
 from jbayes.model.data import as_arrays
 from jbayes.model.freezing import SharingCode
-from jbayes.model.model import Model
+from jbayes.model.model import Model, require_model
 from jbayes.numerics.devices import find_devices
 from jbayes.numerics.records import Tree
 from jbayes.numerics.tracing import fingerprint
@@ -27,6 +28,7 @@ from jbayes.samplers.protocol import Sampler
 _LARGE_BYTES = 2**14
 
 
+@explaining_keywords
 def sample_many(
     model: Model,
     datasets: Sequence[Tree] | None = None,
@@ -65,8 +67,7 @@ def sample_many(
     settings = Settings.checked(
         seed, chains, warmup, draws, thin, keep_warmup, target_ess, max_time, dtype, judge
     )
-    if not isinstance(model, Model):
-        raise InputError(f"model must be a jb.Model, not {type(model).__name__}.")
+    require_model(model)
     models, refused = stand_in([_attempt(model, data) for data in _listed(datasets, stacked)])
     labels = [(shape_of(each), _code_of(each, model)) for each in models]
     keys, devices = dataset_keys(settings.seed, len(models)), find_devices(device)

@@ -47,6 +47,8 @@ class Outcome:
     about: dict[str, Any] = dataclasses.field(default_factory=dict)
     tuning: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     continuation: Continuation | None = None
+    # ArviZ's other groups, if it was loaded from a file that has them.
+    exported: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def job(self) -> Job | None:

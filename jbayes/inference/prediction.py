@@ -10,9 +10,9 @@ import numpy as np
 from jbayes.engine.settings import checked_seed, key_data
 from jbayes.errors import InputError, known_names
 from jbayes.inference.mapping import DrawMap, Estimate, of_draw, over_draws
-from jbayes.model.data import as_arrays
+from jbayes.model.data import as_arrays, cast
 from jbayes.model.indices import out_of_bounds
-from jbayes.model.model import Model
+from jbayes.model.model import Model, require_model
 from jbayes.model.sited import Mapped, Sited
 from jbayes.numerics.records import Array, Tree, Values
 from jbayes.results.draws import Draws
@@ -34,8 +34,11 @@ def part_of(model: Model | None, name: str) -> Callable[..., Any]:
     """One of the model's optional functions, or an error that says how to supply it."""
     if model is None:
         raise InputError("This fit has no model. Pass model= to jb.load or Fit.from_draws.")
+    require_model(model)
     if name == "sample_prior" and model.sample_prior is None and isinstance(model.normalized, str):
         raise InputError(f"An improper prior ({model.normalized}) has no draws. Use a proper one.")
+    if getattr(model, name) is None and isinstance(model, Sited):
+        raise InputError("This needs observations, and no variable of the model is observed.")
     if getattr(model, name) is None:
         raise InputError(f"This needs the model's {name}. Pass {name}= to jb.Model.")
     return getattr(model, name)
@@ -73,9 +76,11 @@ def predict(
     draws: Draws, model: Model | None, new: Any, seed: Any, redraw: Names = None
 ) -> dict[str, np.ndarray]:
     key, redraw = key_data(checked_seed(seed)), _to_redraw(model, redraw)
-    if isinstance(model, Sited) and (new is not None or redraw):
-        mapped = model.predictor(_one_draw(draws, model), {} if new is None else new, redraw)
-        return _over_new("The NumPyro model", mapped, draws, model, key)[0]
+    if isinstance(model, Sited):
+        draw = _one_draw(draws, model)
+        if new is not None or redraw:
+            mapped = model.predictor(draw, {} if new is None else new, redraw)
+            return _over_new("The model", mapped, draws, model, key)[0]
     return _over_rows("simulate", simulation(model, new is not None), draws, model, new, key)[0]
 
 
@@ -148,7 +153,7 @@ def predictive_density(
     redraw = _to_redraw(model, redraw)
     if isinstance(model, Sited):
         mapped = model.density_of(_one_draw(draws, model), new, redraw, var_name)
-        terms = _over_new("The NumPyro model", mapped, draws, model)[0]
+        terms = _over_new("The model", mapped, draws, model)[0]
         return mean_of(np.exp(terms), draws.groups)
     _require_only_term(var_name)
     part_of(model, "log_likelihood")
@@ -188,7 +193,7 @@ def listed(names: Names) -> list[str]:
 def _to_redraw(model: Model | None, redraw: Names) -> list[str]:
     if (names := listed(redraw)) and model is not None and not isinstance(model, Sited):
         raise InputError(
-            "redraw names sites of a NumPyro model. A built-in model draws the effect of any group "
+            "redraw is for a NumPyro or PyMC model. A built-in model draws the effect of any group "
             "with a new label and takes groups=, and in a jb.Model simulate decides what is drawn."
         )
     return names
@@ -199,11 +204,12 @@ def _require_only_term(var_name: Names) -> None:
 
 
 def _one_draw(draws: Draws, model: Any) -> dict[str, np.ndarray]:
-    if lacking := [name for name in model.params if name not in draws.values]:
+    if lacking := [name for name in model.latent_names if name not in draws.values]:
         raise InputError(
             f"This needs the draws of {lacking[0]}. Sample again, and name it in keep."
         )
-    return {name: np.asarray(draws.values[name][0, ..., 0, 0], float) for name in model.params}
+    first = {name: np.asarray(draws.values[name][0, ..., 0, 0]) for name in model.latent_names}
+    return cast(first, np.float64)
 
 
 def _over_fitted(function: Any, draws: Draws, model: Any) -> tuple[Tree, int]:
@@ -230,7 +236,7 @@ def _over_new(
         ):
             raise InputError(faults[0])
         read = [n for n, is_read in mapped.traced.program.reads()[1].items() if is_read]
-        if model.derived and set(read) - set(model.params):
+        if model.derived and set(read) - set(model.latent_names):
             _require_unchanged(label, read, draws, model, mapped.data)
 
     return over_draws(label, new.function, draws, new.data, key, MOST_NUMBERS, check)

@@ -7,6 +7,7 @@ import numpy as np
 
 from jbayes.inference.outcome import Outcome
 from jbayes.results import tables
+from jbayes.results.draws import Draws
 
 _MOST_ROWS = 40
 _FORMATS = {"ess_bulk": "{:.0f}", "ess_tail": "{:.0f}", "r_hat": "{:.3f}", "mcse": "{:.2g}"}
@@ -17,10 +18,7 @@ def report(outcome: Outcome, acceptance: float) -> str:
     columns = {name: column[0] for name, column in tables.summary(draws).items()}
     notes = verdict.notes + tables.missing_moments(draws)
     if verdict.converged and np.any(columns["r_hat"] > 1.01):
-        notes.append(
-            "r_hat exceeds 1.01 because each chain is short. Nested R-hat, which allows for that, "
-            f"is at most {np.nanmax(draws.diagnostics['r_hat_nested']):.3f}."
-        )
+        notes.append(_on_short_chains(draws, outcome.continuation is not None))
     lines = [*origin(outcome, acceptance), "", table(draws.labels, columns), ""]
     shapes = {n: s for n, s in outcome.draws.shapes.items() if n not in draws.shapes}
     lines += not_listed({name: math.prod(shape) for name, shape in shapes.items()})
@@ -30,6 +28,18 @@ def report(outcome: Outcome, acceptance: float) -> str:
         lines.append("Converged.")
     lines += [bullet(sentence) for sentence in verdict.failures.values()]
     return "\n".join(lines + [bullet(f"Note: {sentence}") for sentence in notes])
+
+
+def _on_short_chains(draws: Draws, can_extend: bool) -> str:
+    found = draws.diagnostics
+    growth = (np.nanmax(found["r_hat"]) ** 2 - 1) / (1.006**2 - 1)
+    more = float(f"{draws.length * (growth - 1):.2g}")
+    return (
+        "r_hat exceeds 1.01 because each chain is short. A report can say: "
+        f'"Convergence of the {draws.chains:,} chains was judged by nested R-hat (Margossian et al. '
+        f"2024), which was at most {np.nanmax(found['r_hat_nested']):.3f}; bulk and tail effective "
+        f'sample sizes were at least {np.nanmin([found["ess_bulk"], found["ess_tail"]]):,.0f}."'
+    ) + f" For an r_hat under 1.01, call fit.extend({more:.0f})." * can_extend
 
 
 def not_listed(counts: dict[str, int]) -> list[str]:

@@ -2,18 +2,11 @@
 
 from typing import Any
 
-import jax
-import numpy as np
-
 from jbayes.engine.settings import checked_seed, key_data
-from jbayes.errors import InputError, listing, whole_number
+from jbayes.errors import whole_number
 from jbayes.inference.fit import Fit
-from jbayes.inference.mapping import DrawMap
-from jbayes.inference.prediction import part_of, simulation
-from jbayes.model import checks
+from jbayes.inference.joint import prior_draws
 from jbayes.model.model import Model
-from jbayes.numerics import bits
-from jbayes.numerics.records import Array, Tree, Values
 
 
 def prior_predictive(model: Model, draws: int = 1000, *, seed: Any = None) -> Fit:
@@ -21,30 +14,5 @@ def prior_predictive(model: Model, draws: int = 1000, *, seed: Any = None) -> Fi
 
     It needs the model's `sample_prior`. Without `simulate` it returns the parameters alone.
     """
-    parameters, observations = joint_draws(
-        model, whole_number("draws", draws), key_data(checked_seed(seed))
-    )
-    if clashes := set(parameters) & set(observations):
-        raise InputError(f"simulate returns {listing(clashes)}, which is also a parameter.")
-    values = {**model.space.in_order(parameters), **observations}
-    if (derived := model.derived) is not None:
-        found = DrawMap("derived", lambda _, p, data: derived(p, data), parameters, model.data)
-        values |= {name: x for name, x in found(parameters).items() if name not in values}
-    return Fit.of_independent(values, model, "draws from the prior")
-
-
-def joint_draws(model: Model, count: int, seed: np.ndarray) -> tuple[Values, Values]:
-    """Parameters and simulated entries of the data, with draws last."""
-    sample_prior = part_of(model, "sample_prior")
-    simulate = simulation(model) if model.simulate else lambda *_: {}
-
-    def draw(key: Array, _: Values, data: Tree) -> tuple[Values, Values]:
-        first, second = bits.split(key)
-        values = checks.new_values("sample_prior", sample_prior(first, data), model.space)
-        return values, simulate(second, values, data)
-
-    nothing = {"": np.zeros(count)}
-    drawn = DrawMap("sample_prior or simulate", draw, nothing, model.data)(nothing, seed)
-    if not all(np.isfinite(array).all() for array in jax.tree.leaves(drawn)):
-        raise InputError("Some draws from the prior are NaN or infinite. Use a narrower prior.")
-    return drawn
+    count, key = whole_number("draws", draws), key_data(checked_seed(seed))
+    return Fit.of_independent(prior_draws(model, count, key), model, "draws from the prior")

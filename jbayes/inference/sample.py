@@ -6,12 +6,14 @@ from typing import Any
 
 from jbayes.engine.settings import Settings
 from jbayes.inference.fit import Fit
+from jbayes.inference.keywords import explaining_keywords
 from jbayes.inference.launch import Options, run_one
 from jbayes.model.freezing import frozen
-from jbayes.model.model import Model
+from jbayes.model.model import Model, require_model
 from jbayes.samplers.protocol import Sampler
 
 
+@explaining_keywords
 def sample(
     model: Model,
     sampler: Sampler | None = None,
@@ -61,6 +63,7 @@ def sample(
     Returns:
         A `Fit`. If it has not converged, a `ConvergenceWarning` says why.
     """
+    require_model(model)
     settings = Settings.checked(
         seed, chains, warmup, draws, thin, keep_warmup, target_ess, max_time, dtype, judge
     )

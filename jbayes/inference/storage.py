@@ -25,7 +25,9 @@ from jbayes.results.verdict import Verdict
 from jbayes.samplers.protocol import Sampler
 
 
-def save(path: str | os.PathLike[str], outcome: Outcome, model: Model | None) -> None:
+def save(
+    path: str | os.PathLike[str], outcome: Outcome, model: Model | None, more: dict[str, Any]
+) -> None:
     about = outcome.about
     if outcome.job:
         about = about | identity(outcome.job, outcome.draws)
@@ -37,13 +39,12 @@ def save(path: str | os.PathLike[str], outcome: Outcome, model: Model | None) ->
         "verdict": dataclasses.asdict(outcome.verdicts[0]),
         "run": run and run.facts,
     }
-    netcdf.write(
-        path, outcome.draws, facts, {"tuning": outcome.tuning, "run": run.arrays if run else {}}
-    )
+    arrays = {"tuning": outcome.tuning, "run": run.arrays if run else {}}
+    netcdf.write(path, outcome.draws, facts, arrays, more)
 
 
 def load(path: str | os.PathLike[str], model: Model | None, sampler: Sampler | None) -> Outcome:
-    draws, facts, arrays = netcdf.read(path)
+    draws, facts, arrays, more = netcdf.read(path)
     about, run, groups = facts["about"], facts["run"], []
     draws = dataclasses.replace(draws, dtype=about.get("dtype", "float64"))
     if sampler is not None and model is None:
@@ -65,7 +66,9 @@ def load(path: str | os.PathLike[str], model: Model | None, sampler: Sampler | N
         require_same_model(about, model, str(path), draws)
     snapshot = functools.partial(_snapshot, run, arrays["run"], draws, groups)
     continuation = Continuation(groups, snapshot) if run else None
-    return Outcome(draws, [Verdict(**facts["verdict"])], about, arrays["tuning"], continuation)
+    return Outcome(
+        draws, [Verdict(**facts["verdict"])], about, arrays["tuning"], continuation, more
+    )
 
 
 def _needs_the_cpu(draws: Draws) -> bool:

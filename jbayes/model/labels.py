@@ -1,7 +1,7 @@
 """Names and labels for the axes of quantities."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,14 @@ from jbayes.model.space import check_name
 
 Dims = dict[str, tuple[str, ...]]
 Coords = dict[str, np.ndarray]
+
+
+class Labels(NamedTuple):
+    """As the user gave them. Unless `strict`, labels that no longer fit their axis are dropped."""
+
+    dims: Mapping[str, Sequence[str]] | None = None
+    coords: Mapping[str, Any] | None = None
+    strict: bool = True
 
 
 def labels_of(

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,12 @@ from jbayes.numerics.records import Array, Tree, Values
 from jbayes.numerics.tracing import Traced, key_shape
 
 FUNCTIONS = ("log_density", "log_likelihood", "derived", "sample_prior", "simulate", "init")
+
+
+class Observations(NamedTuple):
+    values: Array
+    # The name that their predictions have.
+    predicted_as: str
 
 
 class Model:
@@ -93,6 +99,11 @@ class Model:
         return dict(self.space.items())
 
     @property
+    def latent_names(self) -> list[str]:
+        """The quantities that a prediction needs the draws of."""
+        return list(self.space.names)
+
+    @property
     def size(self) -> int:
         """The length of the flat unconstrained vector."""
         return self.space.size
@@ -126,6 +137,21 @@ class Model:
         names = drawn.program.results if isinstance(drawn.program.results, dict) else ["y"]
         return {name: self.data[name] for name in names if name in self.data}
 
+    def observations(self) -> dict[str, Observations]:
+        """For ArviZ's `observed_data`, by the names of their log likelihoods."""
+        observed = self.observed()
+        if self.simulate is None and isinstance(self.data, dict) and "y" in self.data:
+            observed = {"y": self.data["y"]}
+        return {name: Observations(values, name) for name, values in observed.items()}
+
+    def held_out_replicates(self) -> Callable[[Array, Values, Tree], Values] | None:
+        """Where `log_likelihood` sums latent states out, the `simulate` that LOO-PIT needs with it."""
+        return None
+
+    def joint_prior(self, key: Array, data: Tree) -> Values | None:
+        """One draw of everything from the prior, where `derived` would look at the observations."""
+        return None
+
     def constants(self) -> dict[str, Array]:
         """The other arrays of the data, by name, for ArviZ's `constant_data`."""
         entries = self.data if isinstance(self.data, dict) else {}
@@ -155,7 +181,7 @@ class Model:
         if not self.normalized:
             raise InputError(
                 "The evidence needs a proper prior and a log density with all its constants. "
-                "If this model has both, declare it with normalized=True."
+                "If this model has both, pass normalized=True where you make it."
             )
 
     def require_comparable(self, other: "Model") -> None:
@@ -303,3 +329,22 @@ class Model:
                 f"theta must have the shape ({self.size},), not {theta.shape}; use vmap for many."
             )
         return theta
+
+
+def require_model(model: object) -> None:
+    """Refuse anything else, and say how to make a `Model` of it."""
+    if isinstance(model, Model):
+        return
+    libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    advice = ""
+    if libraries & {"pymc", "bambi"}:
+        advice = " Write jb.from_pymc(model) in its place."
+    elif callable(model) or "numpyro" in libraries:
+        name = getattr(model, "__name__", "fn")
+        advice = (
+            f" For a NumPyro model, write jb.from_numpyro({name}, (x, y)) with its arguments. "
+            f'For a log density, write jb.Model({name}, {{"mu": jb.real()}}, data).'
+        )
+    elif isinstance(model, str):
+        advice = f" For a formula, write jb.models.linear({model!r}, table), or glm or mixed."
+    raise InputError(f"model must be a jb.Model, not {type(model).__name__}.{advice}")

@@ -35,6 +35,14 @@ class BuiltIn(Model):
         """The table's labels for the rows that have a response; None if there is no such table."""
         return None if self.design is None else self.design.index[~np.isnan(self.design.y)]
 
+    def constants(self) -> dict[str, Any]:
+        """With a formula, the columns of the predictors in the rows that have a response."""
+        if self.design is None:
+            return super().constants()
+        design = self.design
+        columns = design.variables or ({"X": design.X} if design.encoder is None else {})
+        return {name: np.asarray(x)[~np.isnan(design.y)] for name, x in columns.items()}
+
     def with_data(self, data: Mapping[str, Any]) -> Self:
         """The model that would be built from other values of some entries of `data`.
 

@@ -33,7 +33,8 @@ def precision(dtype: Any) -> Iterator[None]:
 
 
 class Compiled:
-    def __init__(self, lowered: Any, device: Any, dtype: Any) -> None:
+    def __init__(self, lowered: Any, jaxpr: Any, device: Any, dtype: Any) -> None:
+        self.jaxpr = jaxpr
         self.executable, self._dtype = compat.compile_tuned(lowered, device), dtype
         turns = lapack_turns()
         self._turns = turns if turns and "lapack_" in lowered.as_text() else None
@@ -83,8 +84,8 @@ def compiled(
     if not known:
         try:
             bound = functools.partial(function, **constants)
-            lowered = _lower(bound, structure, shapes, device, dtype, donates_last)
-            program.set_result(Compiled(lowered, device, dtype))
+            lowered, jaxpr = _lower(bound, structure, shapes, device, dtype, donates_last)
+            program.set_result(Compiled(lowered, jaxpr, device, dtype))
         except BaseException as error:
             with _lock:
                 _cache.pop(key, None)
@@ -125,6 +126,7 @@ def _lower(
     token = compiling_for.set(device)
     try:
         with precision(dtype):
-            return flat.lower(*args)
+            traced = flat.trace(*args)
+            return traced.lower(), traced.jaxpr.jaxpr
     finally:
         compiling_for.reset(token)

@@ -2,9 +2,9 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,19 +18,24 @@ from jbayes.version import __version__
 FORMAT_VERSION = 4
 _GROUPS = {"values": "posterior", "stats": "sample_stats", "warmup": "warmup_posterior"}
 _OWN_GROUP = "jbayes"
+SAMPLE_DIMS = ("chain", "draw")
 
 
-def to_groups(
-    draws: Draws, extra: Mapping[str, Mapping[str, np.ndarray]] | None = None
-) -> dict[str, Any]:
-    """ArviZ's groups for the first data set. `extra` has more groups of (chain, draw, ...) arrays."""
+class Contents(NamedTuple):
+    draws: Draws
+    facts: dict[str, Any]
+    arrays: dict[str, Any]
+    more: dict[str, Any]
+
+
+def to_groups(draws: Draws) -> dict[str, Any]:
+    """ArviZ's groups for the first data set."""
     groups = {
         group: {name: for_users(array)[0] for name, array in getattr(draws, field).items()}
         for field, group in _GROUPS.items()
     }
-    groups |= {group: dict(arrays) for group, arrays in (extra or {}).items()}
     return {
-        group: _dataset(arrays, draws.dims if "posterior" in group else {}, draws)
+        group: dataset(arrays, draws.dims if "posterior" in group else {}, draws.coords)
         for group, arrays in groups.items()
         if arrays
     }
@@ -47,9 +52,13 @@ def to_arviz(groups: dict[str, Any]) -> Any:
 
 
 def write(
-    path: str | os.PathLike[str], draws: Draws, facts: dict[str, Any], arrays: dict[str, Any]
+    path: str | os.PathLike[str],
+    draws: Draws,
+    facts: dict[str, Any],
+    arrays: dict[str, Any],
+    more: dict[str, Any],
 ) -> None:
-    """`facts` is JSON, and `arrays` holds dicts and lists of arrays. Neither can hold code."""
+    """`facts` is JSON, `arrays` holds dicts and lists of arrays, and `more` ArviZ's other groups."""
     import xarray
 
     own = {
@@ -73,13 +82,13 @@ def write(
     }
     flat = {f"array_{i}": (f"entry_{i}", np.ravel(x)) for i, x in enumerate(leaves) if np.size(x)}
     attributes = {"format_version": FORMAT_VERSION, "header": json.dumps(header)}
-    groups = to_groups(draws) | {_OWN_GROUP: xarray.Dataset(flat, attrs=attributes)}
+    groups = to_groups(draws) | more | {_OWN_GROUP: xarray.Dataset(flat, attrs=attributes)}
     # Given a file object, HDF5 takes no lock, which many clusters' file systems would refuse.
     with replacing(path) as scratch, scratch.open("w+b") as file:
         xarray.DataTree.from_dict(groups).to_netcdf(file, engine="h5netcdf")
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Draws, dict[str, Any], dict[str, Any]]:
+def read(path: str | os.PathLike[str]) -> Contents:
     """The inverse of `write`."""
     import xarray
 
@@ -97,7 +106,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Draws, dict[str, Any], dict[str,
         raise InputError(f"{path} is damaged, or is not a fit saved by jbayes: {error}") from error
 
 
-def _decode(tree: Any, path: Path) -> tuple[Draws, dict[str, Any], dict[str, Any]]:
+def _decode(tree: Any, path: Path) -> Contents:
     if _OWN_GROUP not in tree.children:
         raise InputError(
             f"{path} was not saved by jbayes. Open it with ArviZ, then use Fit.from_draws."
@@ -133,17 +142,25 @@ def _decode(tree: Any, path: Path) -> tuple[Draws, dict[str, Any], dict[str, Any
         tail_index=stored["tail_index"],
         **fields,
     )
-    return draws, header["facts"], stored["arrays"]
+    others = tree.children.keys() - {_OWN_GROUP, *_GROUPS.values()}
+    more = {name: tree[name].to_dataset() for name in sorted(others)}
+    return Contents(draws, header["facts"], stored["arrays"], more)
 
 
-def _dataset(arrays: Mapping[str, np.ndarray], dims: Mapping[str, Any], draws: Draws) -> Any:
+def dataset(
+    arrays: Mapping[str, np.ndarray],
+    dims: Mapping[str, Sequence[str]],
+    labels: Mapping[str, np.ndarray],
+    first: Sequence[str] = SAMPLE_DIMS,
+) -> Any:
+    """`first` names the leading axes of every array, and `dims` the rest."""
     import xarray
 
     variables, coords = {}, {}
     for name, array in arrays.items():
-        own = dims.get(name, [f"{name}_dim_{axis}" for axis in range(array.ndim - 2)])
-        variables[name] = (("chain", "draw", *own), array)
+        own = dims.get(name, [f"{name}_dim_{axis}" for axis in range(array.ndim - len(first))])
+        variables[name] = ((*first, *own), array)
         for dim, length in zip(variables[name][0], array.shape, strict=True):
-            coords[dim] = draws.coords.get(dim, np.arange(length))
+            coords[dim] = labels.get(dim, np.arange(length))
     library = {"inference_library": "jbayes", "inference_library_version": __version__}
     return xarray.Dataset(variables, coords, library)

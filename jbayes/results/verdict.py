@@ -141,6 +141,12 @@ class Assessment:
                     )
         return list(found.values())
 
+    def largest_r_hat(self, dataset: int) -> float:
+        """Split R-hat, exactly where the rough one is near 1.01."""
+        near = abs(self._table["r_hat"] - 1.009) < 0.003
+        self._draws.refine(self._table, self._unranked & near)
+        return float(np.fmax.reduce(self._table["r_hat"][dataset]))
+
     def _place(self, index: int, stat: str) -> str:
         return lost_tails.where_trouble_lies(self._whole, index, stat)
 

@@ -143,6 +143,8 @@ class Gibbs(Combinator):
                     block_key, block, before, parameters, target, settings, clock
                 )
                 counts[f"acceptance {index + 1}: {block.label}"] = counts.pop("acceptance", 1.0)
+                # A block's energy is not that of the posterior.
+                counts.pop("energy", None)
                 inner.append(after)
             else:
                 new, counts = _draw(block_key, block, values, whole)

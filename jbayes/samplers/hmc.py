@@ -138,6 +138,7 @@ class HMC(Sampler):
         ceiling = jnp.maximum(1.5 * tuning.length / geometry.step_size, 1)
         own_step = own_step._replace(factor=jnp.minimum(own_step.factor, ceiling))
         moved = chosen.position[:1] != start.position[:1]
+        info["energy"] = kinetic - start.log_density + jnp.where(moved[0], error, 0)
         growth = jnp.where(moved, velocity * step * steps, 0)
         trajectory = Trajectory(jnp.where(moved, jump, 0), growth, hit_wall[None].astype(float))
         info |= {"invalid": info["invalid"] & ~diverged, "divergences": diverged}

@@ -95,6 +95,7 @@ class NUTS(Sampler):
             step_size.adjust(state.own_step, acceptance, self.target_accept, clock.gain),
         )
         counts = {"divergences": tree.diverging, "evaluations": tree.num_proposals}
+        counts["energy"] = tree.z_proposal_energy
         counts["stalled"] = tree.diverging | (acceptance < 0.1)
         return state, {"acceptance": acceptance, **counts}
 

@@ -171,6 +171,7 @@ class Sampler(Record):
         """One transition, and per-chain counts that the engine sums over iterations.
 
         It understands "acceptance", "divergences", "invalid" (NaN densities) and "evaluations".
+        An "energy" is not summed, but stored with each draw.
         """
         raise NotImplementedError
 
@@ -191,7 +192,7 @@ class Sampler(Record):
         if target.space.discrete and not self.handles_integers:
             raise InputError(
                 f"{self} cannot move the integer parameter {listing(target.space.discrete)}. "
-                "Use jb.Gibbs, with an exact draw or jb.MetropolisHastings for that block."
+                "Leave the sampler out, or use jb.Gibbs with a block of its own for that."
             )
         return self
 

@@ -15,10 +15,10 @@ from jbayes.engine.executing.chunk import OwnData
 from jbayes.engine.settings import checked_seed, key_data
 from jbayes.errors import ConvergenceWarning, InputError, known_names, listing, whole_number
 from jbayes.inference.fits import Fits
+from jbayes.inference.joint import joint_draws
 from jbayes.inference.many import sample_many
 from jbayes.inference.mapping import DrawMap
 from jbayes.inference.prediction import part_of
-from jbayes.inference.prior import joint_draws
 from jbayes.model.model import Model
 from jbayes.numerics import bits
 from jbayes.numerics.records import Array, Tree, Values

@@ -34,6 +34,8 @@ class Kernel(Record):
     digest: str = static(default="")
     # The derived quantities that the verdict is to rest on, which warm-up must watch too.
     judged: tuple[str, ...] = static(default=())
+    # Among many data sets it would add much memory, and is never looked at.
+    records_energy: bool = static(default=False)
 
     @property
     def watched(self) -> tuple[str, ...]:
@@ -194,7 +196,8 @@ class _Mover:
             shape, skip = (layout.per_call, length), layout.together > 1
             return jax.tree.map(lambda x: jnp.zeros(shape + x.shape[skip:], x.dtype), entry)
 
-        totals = Counts(jnp.zeros((layout.per_call, len(counts), layout.width)), tuple(counts))
+        names = tuple(name for name in counts if name != "energy")
+        totals = Counts(jnp.zeros((layout.per_call, len(names), layout.width)), names)
         budget = layout.buffer_bytes
         return Output(totals, buffers(records, budget), buffers(watch, budget // 2))
 
@@ -203,7 +206,8 @@ class _Mover:
     ) -> tuple[Carry, Output]:
         order, block = self._order, self._layout.block
         shape = (self._layout.together,) * (self._layout.together > 1) + (self._layout.width,)
-        counts = {name: jnp.zeros(shape) for name in output.counts.names}
+        names = output.counts.names + ("energy",) * ("energy" in output.records.stats)
+        counts = {name: jnp.zeros(shape) for name in names}
         end = order.iteration + order.lead + order.records * order.stride
 
         def turn(number: Array, loop: Any) -> Any:
@@ -235,7 +239,7 @@ class _Mover:
         def iterate(iteration: Array, pair: Any) -> Any:
             key = self._keys(fixed.key, iteration)
             state, info = self._step(fixed, pair[0], key, self._clock(iteration))
-            return state, jax.tree.map(jnp.add, pair[1], info)
+            return state, _tallied(pair[1], info)
 
         order = self._order
         stop = order.iteration + order.lead + (number + 1) * order.stride
@@ -252,7 +256,7 @@ class _Mover:
         def iterate(pair: Any, each: Any) -> Any:
             key, clock, wanted = each
             state, info = self._step(fixed, pair[0], key, clock)
-            new = state, jax.tree.map(jnp.add, pair[1], info)
+            new = state, _tallied(pair[1], info)
             return jax.tree.map(lambda x, old: jnp.where(wanted, x, old), new, pair)
 
         def several(loop: Any, each: Any) -> Any:
@@ -293,6 +297,7 @@ class _Mover:
         new, info = kernel.sampler.step(key, state, kernel.target, fixed.tuning, clock)
         if (height := rough_log_density_of(new)) is not None:
             info = {**info, "height": height}
+        info = {name: x for name, x in info.items() if name != "energy" or kernel.records_energy}
         width = (self._layout.width,)
         counts = {name: jnp.broadcast_to(jnp.asarray(x, float), width) for name, x in info.items()}
         return jax.tree.map(lambda x, old: x.astype(old.dtype), new, state), counts
@@ -309,11 +314,16 @@ class _Mover:
             kernel.sampler.adaptation().observe(state),
         )
         stats = {"lp": log_density_of(state), "diverging": counts.get("divergences")}
-        stats["stalled"] = counts.get("stalled")
+        stats |= {name: counts.get(name) for name in ("stalled", "energy")}
         # Where memory is short enough for `keep`, nothing else may grow with the draws.
         stats = {name: x for name, x in stats.items() if x is not None and not kernel.unstored}
         unstored, stored = ({n: values[n] for n in x} for x in (kernel.unstored, kernel.stored))
         return unstored, Records(stored, stats), watch
+
+
+def _tallied(counts: Values, info: Values) -> Values:
+    """Counts add up. The energy is that of the last transition."""
+    return {name: x if name == "energy" else counts[name] + x for name, x in info.items()}
 
 
 def _keys_of_steps(key_data: Array, iterations: Array) -> Array:

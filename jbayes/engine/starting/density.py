@@ -90,14 +90,15 @@ class Density:
         where = "at init" if given else "at the starting points tried"
         if np.isfinite(value):
             return (
-                f"The gradient of log_density is not finite {where}. A jnp.where whose unused "
+                f"The gradient of the log density is not finite {where}. A jnp.where whose unused "
                 "branch is NaN does this. Mend that, or use jb.AdaptiveMetropolis()."
             )
         if value == np.inf:
-            return f"log_density is +inf {where}. Look for a wrong sign or a division by zero."
+            return f"The log density is +inf {where}. Look for a wrong sign or a division by zero."
         return (
-            f"log_density is {'NaN' if np.isnan(value) else '-inf'} {where}. Declare each bound as "
-            "a support, such as jb.positive(), or pass an init where the density is positive."
+            f"The log density is {'NaN' if np.isnan(value) else '-inf'} {where}. Keep each "
+            "parameter to the range that the model allows, by its support or its prior, or pass an "
+            "init where the density is positive."
         )
 
     def gradient_misleads(self, points: np.ndarray, axis: int | None = None) -> bool:

@@ -61,7 +61,7 @@ def find_starts(chains: Chains, target: Target, init: Init | None) -> Starts:
         density = Density(chains, target, needs_gradient or init is None)
         if needs_gradient and not density.has_gradient:
             raise InputError(
-                f"{job.kernel.sampler} needs the gradient of log_density, which JAX cannot take "
+                f"{job.kernel.sampler} needs the gradient of the log density, which JAX cannot take "
                 f"({density.why_no_gradient}). Use jb.AdaptiveMetropolis()."
             )
 

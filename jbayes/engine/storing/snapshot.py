@@ -176,11 +176,11 @@ def _restore_batch(batch: Batch, number: int, facts: dict[str, Any], snapshot: S
             for field in FIELDS
         )
         if state.draws:
-            # Formats 1 and 2 did not record stalled trajectories.
+            # Formats 1 and 2 did not record stalled trajectories, nor 1 to 3 the energy.
             unknown = {
-                n: np.full_like(stats["diverging"], np.nan, x.dtype)
+                n: np.full((len(rows), state.draws, layout.chains), np.nan, x.dtype)
                 for n, x in recorder.records.stats.items()
-                if n == "stalled"
+                if n in ("stalled", "energy")
             }
             recorder.records = Records(dict(values), unknown | dict(stats))
         recorder.warmup = dict(warmup) or recorder.warmup

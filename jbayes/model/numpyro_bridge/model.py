@@ -7,19 +7,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.stats import norm
 
 from jbayes.errors import InputError, known_names, listing
 from jbayes.model import checks
 from jbayes.model.indices import out_of_bounds
-from jbayes.model.model import Model
-from jbayes.model.numpyro_bridge import parameters, sites
+from jbayes.model.labels import Labels, check_labels, labels_of
+from jbayes.model.model import Model, Observations
+from jbayes.model.numpyro_bridge import dependence, discrete, parameters, sites
 from jbayes.model.numpyro_bridge.arguments import Call, arrays, flat, merged, traceable
 from jbayes.model.numpyro_bridge.outline import feeds_another, outline_of_fit
+from jbayes.model.numpyro_bridge.plates import axis_names
 from jbayes.model.numpyro_bridge.recipe import Recipe, recipe_for
 from jbayes.model.numpyro_bridge.request import Request
 from jbayes.model.sited import Mapped
-from jbayes.model.space import Dependent
 from jbayes.model.supports import Support
+from jbayes.numerics import bits, variates
 from jbayes.numerics.records import Array, Tree, Values
 
 
@@ -34,28 +37,33 @@ class NumPyroModel(Model):
     _scaled: set[str]
     _deterministic: list[str]
 
-    def __init__(self, call: Call, normalized: bool) -> None:
-        self._call = call
-        # Trace as many arguments as the model allows: all arrays, floats alone, or none.
-        for kinds in ("biuf", "f", ""):
-            data = traceable(call.arguments, kinds) or {}
-            try:
-                checks.trace_checked("The NumPyro model", self._inspect, data)
-                break
-            except InputError as error:
-                if not kinds or error.__cause__ is None:
-                    raise
-        self._supports = parameters.in_order(call, self._supports, data)
+    _discrete: dict[str, discrete.Discrete]
+    # The shape of each site's value, and the names that plates give its axes.
+    _sizes: dict[str, tuple[int, ...]]
+    _axes: dict[str, tuple[str, ...]]
+
+    def __init__(self, call: Call, normalized: bool, labels: Labels) -> None:
+        self._call, self._labels = call, labels
+        data = self._traced_arguments()
+        latent = parameters.in_order(call, self._supports, data)
+        self._roles = roles = discrete.roles_of(call, data, latent, self._discrete)
+        self._supports = {n: s for n, s in latent.items() if n not in roles.drawn}
+        params = discrete.with_source_of_keys(self._supports, roles)
+        has_integers = bool(self._discrete.keys() & params)
         super().__init__(
             self._log_density,
-            self._supports,
+            params,
             data,
             log_likelihood=self._log_likelihood if self._observed else None,
             simulate=self._simulate if self._observed else None,
             sample_prior=self._sample_prior,
-            derived=self._derived if self._deterministic else None,
+            derived=self._derived if self._deterministic or roles.drawn else None,
+            coords=labels.coords,
+            init=self._start if has_integers else None,
             normalized=normalized,
         )
+        self._label_axes()
+        self.remarks += roles.remarks
         if not self._observed and not self._factors:
             self.remarks.append("No site of the NumPyro model is observed, so this is its prior.")
         if codes := _fixed_negative_codes(call, data):
@@ -71,11 +79,47 @@ class NumPyroModel(Model):
             new = merged(self.data, {name: traceable(value) for name, value in data.items()})
             if jax.tree.map(np.shape, new) == jax.tree.map(np.shape, self.data):
                 return super().with_data(new)
-        return NumPyroModel(self._call.replacing(self.data).replacing(data), bool(self.normalized))
+        call = self._call.replacing(self.data).replacing(data)
+        return NumPyroModel(call, bool(self.normalized), self._labels._replace(strict=False))
+
+    @property
+    def latent_names(self) -> list[str]:
+        return [*self._supports, *self._roles.summed]
+
+    def joint_prior(self, key: Array, data: Tree) -> Values | None:
+        if not self._roles.drawn:
+            return None
+        self.require_unchanged()
+        run = sites.run(self._call, data, {}, key, redraw=self._observed)
+        shown = [*sites.latent(run), *self._deterministic]
+        return {self._observed.get(name, name): run[name]["value"] for name in shown}
 
     def observed(self) -> dict[str, Array]:
         """Not those that the model transforms, though a site may share its argument's name."""
         return {name: self.data[name] for name in self._as_given}
+
+    def observations(self) -> dict[str, Observations]:
+        self.require_unchanged()
+        names = self._names_of_terms()
+
+        def values(p: Values, data: Tree) -> Values:
+            run = self._sites(data, p)
+            return {name: run[name]["value"] for name in self._observed}
+
+        found = dependence.evaluated(values, {}, self.data)
+        return {names[n]: Observations(found[n], entry) for n, entry in self._observed.items()}
+
+    def held_out_replicates(self) -> Callable[[Array, Values, Tree], Values] | None:
+        if (enumeration := self._roles.enumeration) is None:
+            return None
+
+        def replicates(key: Array, p: Values, data: Tree) -> Values:
+            terms = self._terms_given_states(p, data)
+            terms = {name: terms[name] for name in self._observed}
+            drawn = enumeration.replicates(key, self._sampled(p), data, terms)
+            return {entry: drawn[name] for name, entry in self._observed.items()}
+
+        return replicates
 
     def faults_in_data(self) -> str:
         run = sites.observed(sites.run(self._call, self.data, {}))
@@ -134,6 +178,11 @@ class NumPyroModel(Model):
     def likelihood_of(self, var_name: Any, pooled: bool) -> Callable[[Values, Tree], Array]:
         chosen = self._chosen(var_name, pooled)
         summed = [name for name in chosen if name in self._factors and not self._shapes[name]]
+        if self.space.discrete and not pooled:
+            raise InputError(
+                f"{listing(self.space.discrete)} could not be summed out. Given sampled states, "
+                "leave-one-out estimates are biased; hold rows out and use predictive_density."
+            )
         if summed and not pooled:
             raise InputError(
                 f"The factor {summed[0]} is one number, so no row of it can be left out. "
@@ -141,7 +190,10 @@ class NumPyroModel(Model):
             )
 
         def terms(p: Values, data: Tree) -> Array:
-            if self._scaled.intersection(chosen):
+            if pooled and (enumeration := self._roles.enumeration):
+                self.require_unchanged()
+                return enumeration.log_likelihood(self._sampled(p), data, chosen)
+            if self._scaled.intersection(chosen) and not self._roles.summed:
                 self.require_unchanged()
                 run = self._sites(data, p)
                 found = {name: sites.log_prob(run[name]) for name in chosen}
@@ -153,20 +205,24 @@ class NumPyroModel(Model):
 
     def site_likelihoods(self) -> Callable[[Values, Tree], Values] | None:
         chosen = [name for name, shape in self._shapes.items() if all(shape)]
-        # A lone site goes by the name that its predictions have.
-        names = self._observed if len(chosen) == 1 else {}
+        names = self._names_of_terms()
 
         def terms(p: Values, data: Tree) -> Values:
             found = self._terms(chosen, p, data)
-            return {names.get(name, name): jnp.atleast_1d(found[name]) for name in chosen}
+            return {names[name]: jnp.atleast_1d(found[name]) for name in chosen}
 
-        return terms if chosen else None
+        return terms if chosen and not self.space.discrete else None
+
+    def _names_of_terms(self) -> dict[str, str]:
+        """For ArviZ. A lone site goes by the name that its predictions have."""
+        alone = sum(map(all, self._shapes.values())) == 1
+        return {name: self._observed.get(name, name) if alone else name for name in self._shapes}
 
     def _terms(self, chosen: list[str], p: Values, data: Tree) -> dict[str, Array]:
         """From `log_likelihood` where it has them, since a fit keeps that as it was."""
         if self.log_likelihood is None or self._factors.intersection(chosen):
             self.require_unchanged()
-            return sites.log_likelihoods(self._call, data, self._latent(p))
+            return self._pointwise(p, data)
         ends = np.cumsum([math.prod(self._shapes[name]) for name in self._observed])
         pieces = zip(self._observed, jnp.split(self.log_likelihood(p, data), ends), strict=False)
         return {name: piece.reshape(self._shapes[name]) for name, piece in pieces}
@@ -204,7 +260,70 @@ class NumPyroModel(Model):
 
     def _latent(self, p: Values) -> Values:
         # NumPyro would put a stored deterministic value in, and not compute it from these data.
+        return {name: p[name] for name in self.latent_names if name in p}
+
+    def _sampled(self, p: Values) -> Values:
         return {name: p[name] for name in self._supports}
+
+    def _with_states(self, p: Values, data: Tree) -> tuple[Values, Array]:
+        """With the summed sites drawn, and a key for those that are predicted."""
+        values = self._sampled(p)
+        first, second = bits.split(discrete.key_of(self.space.in_order(p)))
+        enumeration = self._roles.enumeration
+        return {**values, **(enumeration.draw(first, values, data) if enumeration else {})}, second
+
+    def _pointwise(self, p: Values, data: Tree) -> dict[str, Array]:
+        values, enumeration = self._sampled(p), self._roles.enumeration
+        if not self._roles.drawn:
+            return sites.log_likelihoods(self._call, data, values)
+        terms = self._terms_given_states(p, data)
+        return enumeration.held_out(values, data, terms) if enumeration else terms
+
+    def _terms_given_states(self, p: Values, data: Tree) -> dict[str, Array]:
+        summed = self._roles.summed
+        run = self._sites(data, p if p.keys() >= {*summed} else self._with_states(p, data)[0])
+        return {
+            name: jnp.broadcast_to(sites.log_prob(run[name], bool(summed)), shape)
+            for name, shape in self._shapes.items()
+        }
+
+    def _traced_arguments(self) -> Tree:
+        """As many as the model allows: all arrays, floats alone, or none."""
+        usable = []
+        for kinds in ("biuf", "f", ""):
+            data = traceable(self._call.arguments, kinds) or {}
+            try:
+                checks.trace_checked("The NumPyro model", self._inspect, data)
+            except InputError as error:
+                if not usable and (not kinds or error.__cause__ is None):
+                    raise
+                continue
+            # Enumeration needs the number of states, which an argument may set.
+            if all(site.states is not None for site in self._discrete.values()):
+                return data
+            usable.append(data)
+        checks.trace_checked("The NumPyro model", self._inspect, usable[0])
+        return usable[0]
+
+    def _label_axes(self) -> None:
+        given = labels_of(self._labels.dims, None)[0]
+        known_names("dims", given, [*self._sizes, *self._call.arguments])
+        axes = self._axes | given
+        quantities = [*self.params, *self._roles.drawn, *self._deterministic]
+        self.dims = {name: axes[name] for name in quantities if name in axes}
+        self.data_dims = {name: axes[name] for name in axes if name not in quantities}
+        names = self._names_of_terms()
+        self.data_dims |= {self._observed[n]: axes[n] for n in self._observed if n in axes}
+        self.data_dims |= {names[n]: self.data_dims[n] for n in names if n in self.data_dims}
+        lengths = {
+            dim: length
+            for name in axes.keys() & self._sizes.keys()
+            for dim, length in zip(axes[name], self._sizes[name], strict=False)
+        }
+        if not self._labels.strict:
+            self.coords = {d: x for d, x in self.coords.items() if len(x) == lengths.get(d)}
+        known_names("coords", self.coords, {dim for each in axes.values() for dim in each})
+        check_labels(self._sizes, {n: axes[n] for n in axes if n in self._sizes}, self.coords)
 
     def _sites(self, data: Tree, p: Values, *args: Any, **options: Any) -> dict[str, Any]:
         return sites.run(self._call, data, self._latent(p), *args, **options)
@@ -230,32 +349,37 @@ class NumPyroModel(Model):
         self._shapes = {name: sites.shape_of_terms(site) for name, site in terms.items()}
         self._scaled = {name for name, site in terms.items() if site["scale"] is not None}
         self._deterministic = [n for n, site in run.items() if site["type"] == "deterministic"]
+        self._discrete = {
+            name: discrete.Discrete.of(site)
+            for name, site in sites.latent(run).items()
+            if site["fn"].support.is_discrete
+        }
+        valued = [*self._supports, *self._observed, *self._deterministic]
+        self._sizes = {name: jnp.shape(jax.tree.leaves(run[name]["value"])[0]) for name in valued}
+        self._axes = {n: axes for n in valued if (axes := axis_names(n, run[n]))}
 
     def _log_density(self, p: Values, data: Tree) -> Array:
-        total = 0.0
-        for name, site in self._sites(data, p).items():
-            if site["type"] != "sample":
-                continue
-            total += sites.log_prob(site).sum()
-            if name in self._supports and site["infer"].get(sites.MASKED_AS):
-                total += sites.log_prob_of_spare_entries(site).sum()
-            inside = (
-                sites.is_possible(site["fn"], site["value"]) if name in self._observed else True
-            )
-            if isinstance(self._supports.get(name), Dependent):
-                # In a Gibbs sweep another block may move this site's bounds past its value.
-                inside = site["fn"].support(site["value"])
-            if inside is not True:
-                total += jnp.where(jnp.all(inside), 0, -jnp.inf)
+        total = norm.logpdf(p[discrete.SOURCE]) if self.params.keys() - self._supports else 0.0
+        if enumeration := self._roles.enumeration:
+            return total + enumeration.log_density(self._sampled(p), data)
+        for name, site in self._sites(data, self._sampled(p)).items():
+            if site["type"] == "sample" and name not in self._roles.predicted:
+                terms, possible = sites.log_density_terms(site)
+                total += terms.sum()
+                if possible is not True:
+                    total += jnp.where(jnp.all(possible), 0, -jnp.inf)
         return total
 
     def _log_likelihood(self, p: Values, data: Tree) -> Array:
-        terms = sites.log_likelihoods(self._call, data, self._latent(p))
+        terms = self._pointwise(p, data)
         return jnp.concatenate([terms[name].ravel() for name in self._observed])
 
     def _derived(self, p: Values, data: Tree) -> Values:
-        run = self._sites(data, p)
-        return {name: run[name]["value"] for name in self._deterministic}
+        run = self._sites(data, *self._with_states(p, data) if self._roles.drawn else [p])
+        return {name: run[name]["value"] for name in (*self._roles.drawn, *self._deterministic)}
+
+    def _start(self, key: Array, data: Tree) -> Values:
+        return discrete.starting_values(self._call, self.space, self._log_density, key, data)
 
     def _simulate(self, key: Array, p: Values, data: Tree) -> Values:
         run = self._sites(data, p, key, redraw=self._observed)
@@ -263,7 +387,8 @@ class NumPyroModel(Model):
 
     def _sample_prior(self, key: Array, data: Tree) -> Values:
         run = sites.run(self._call, data, {}, key)
-        return {name: run[name]["value"] for name in self._supports}
+        source = {discrete.SOURCE: variates.normal(bits.fold_in(key, 1), ())}
+        return {name: run[name]["value"] if name in run else source[name] for name in self.params}
 
 
 def _density(site: sites.Site) -> Array:

@@ -11,6 +11,7 @@ from numpyro.distributions import constraints
 from jbayes.errors import InputError, listing
 from jbayes.model import supports
 from jbayes.model.numpyro_bridge import dependence, sites
+from jbayes.model.numpyro_bridge.discrete import Discrete
 from jbayes.model.numpyro_bridge.sites import Body, Site
 from jbayes.model.space import Dependent
 from jbayes.model.supports import Support
@@ -44,6 +45,8 @@ def declared(model: Body, name: str, site: Site) -> Support:
             f"The site {name} is latent in a scan with reverse=True, where NumPyro takes its "
             "values in one order and returns them in the other. Reverse the inputs instead."
         )
+    if site["fn"].support.is_discrete:
+        return Discrete.of(site).support
     support = _of(site)
     if not any(compat.is_tracer(leaf) for leaf in jax.tree.leaves(support)):
         return support

@@ -43,7 +43,7 @@ def run(
     `free` gives sites of a scan on the unconstrained scale, a row for each step.
     """
     watch = _Watch(model, values, redraw, blank if key is not None else None, free or {})
-    filled = handlers.substitute(watch, substitute_fn=functools.partial(_value_in, values))
+    filled = with_values(watch, values)
     with numpyro_turn:
         found = handlers.trace(filled if key is None else handlers.seed(filled, key)).get_trace(
             data
@@ -89,10 +89,13 @@ def draw(
 
 def log_likelihoods(model: Body, data: Tree, values: Values) -> dict[str, Array]:
     """NumPyro's pointwise terms for each observed site and factor. They ignore `scale`."""
-    filled = handlers.substitute(model, substitute_fn=functools.partial(_value_in, values))
     with numpyro_turn:
-        terms = numpyro.infer.log_likelihood(filled, {}, data, batch_ndims=0)
+        terms = numpyro.infer.log_likelihood(with_values(model, values), {}, data, batch_ndims=0)
     return {our_name(name): value for name, value in terms.items()}
+
+
+def with_values(model: Body, values: Values) -> Body:
+    return handlers.substitute(model, substitute_fn=functools.partial(_value_in, values))
 
 
 class _Watch(numpyro.primitives.Messenger):
@@ -153,12 +156,9 @@ class _Watch(numpyro.primitives.Messenger):
             _require_room(name, jnp.shape(self.values[name]), shape, steps)
         if name in self.values or (self.blank is not None and name not in self.blank):
             return None
-        if site["fn"].support.is_discrete:
-            raise InputError(
-                f"The site {name} is a discrete latent variable, which from_numpyro cannot handle. "
-                "Sum it out (dist.MixtureSameFamily does), or write a jb.Model with jb.integer."
-            )
         self.filled.add(name)
+        if site["fn"].support.is_discrete:
+            return jnp.asarray(site["fn"].support.feasible_like(jnp.zeros(shape, int)), int)
         bijection = distributions.biject_to(site["fn"].support)
         if name in self.free:
             return bijection(self.free[name][site["infer"]["_scan_current_index"]])
@@ -206,12 +206,18 @@ def log_prob(site: Site, scaled: bool = True) -> Array:
     return site["scale"] * terms if scaled and site["scale"] is not None else terms
 
 
-def log_prob_of_spare_entries(site: Site) -> Array:
-    """`obs_mask` makes a latent for each observed entry too, which is unused and has no prior.
-
-    Giving those the site's own law changes no other marginal, and makes the posterior proper.
-    """
-    return bare(site["fn"]).log_prob(site["value"]) - site["fn"].log_prob(site["value"])
+def log_density_terms(site: Site) -> tuple[Array, Array]:
+    """The site's terms in the posterior, and whether each value is possible, or simply True."""
+    law, value, terms = site["fn"], site["value"], log_prob(site)
+    if site["is_observed"]:
+        return terms, True if is_factor(site) else is_possible(law, value)
+    if site["infer"].get(MASKED_AS):
+        # `obs_mask` makes a latent for each observed entry too, which is unused and has no prior.
+        # Giving those the site's own law changes no other marginal, and makes the posterior proper.
+        terms += bare(law).log_prob(value) - law.log_prob(value)
+    # In a Gibbs sweep another block may move this site's bounds past its value.
+    moves = any(compat.is_tracer(bound) for bound in jax.tree.leaves(law.support))
+    return terms, law.support(value) if moves else True
 
 
 def is_possible(law: Any, value: Array) -> Array:

@@ -18,6 +18,7 @@ from jbayes.inference.outcome import Outcome
 from jbayes.inference.prediction import MOST_NUMBERS
 from jbayes.inputs import columns
 from jbayes.model.data import as_arrays
+from jbayes.model.model import Observations
 from jbayes.model.space import Space
 from jbayes.model.supports import real
 from jbayes.models.builtin import BuiltIn, numbers, same_values
@@ -104,6 +105,13 @@ class SeveralTraits(CoreModel):
     @property
     def table(self) -> Any:
         return self._stack.reading.table
+
+    def observations(self) -> dict[str, Observations]:
+        y = np.where(self.data["weights"] > 0, self.data["y"], np.nan)
+        return {"y": Observations(y.reshape(-1, len(self.traits)), "y")}
+
+    def constants(self) -> dict[str, Any]:
+        return {}
 
     def trait(self, fit: Fit, name: str) -> Fit:
         """One trait's part of a fit, under the names that a model of it alone would have.
@@ -229,6 +237,7 @@ class SeveralTraits(CoreModel):
         self.title = (
             f"Mixed model for {len(self.traits)} traits in {len(self.observed_rows):,} records:"
         )
+        self.data_dims = {"y": ("row", "trait")}
         self.priors, self.remarks = (
             reporting.priors(self._stack, self.data),
             reporting.remarks(self._stack),

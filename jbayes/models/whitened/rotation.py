@@ -142,6 +142,9 @@ class Preconditioned(Whitened):
         diverged = started & ~(error < DIVERGENCE)
         info |= {"invalid": info["invalid"] & ~diverged, "divergences": diverged}
         info["unstable"] = info["stalled"] = diverged | (error > _UNSTABLE)
+        kinetic = sum(column_sums(own**2) for own in momentum) / 2
+        moved = chosen.log_density != state.log_density
+        info["energy"] = kinetic - state.log_density + jnp.where(moved, error, 0)
         own_step = step_size.adjust(state.own_step, info["acceptance"], _ACCEPTANCE, clock.gain)
         ceiling = jnp.maximum(_LONGEST_STEP / tuning.geometry.step_size, 1)
         own_step = own_step._replace(factor=jnp.minimum(own_step.factor, ceiling))
