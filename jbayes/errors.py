@@ -1,8 +1,12 @@
 """The error and the warning that jbayes raises, and checks of simple arguments."""
 
 import difflib
+import inspect
+import itertools
 import math
 import numbers
+import traceback
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +19,16 @@ class InputError(ValueError):
 
 class ConvergenceWarning(UserWarning):
     """The result cannot be trusted as it stands. The message says why."""
+
+
+def warn_unconverged(message: str) -> None:
+    """From the user's own line, however deep in the library this is called."""
+    modules = (
+        frame.f_globals.get("__name__", "")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    ours = itertools.takewhile(lambda name: name.startswith("jbayes."), modules)
+    warnings.warn(message, ConvergenceWarning, stacklevel=1 + len(list(ours)))
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:

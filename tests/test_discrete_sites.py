@@ -255,6 +255,22 @@ def test_factors_that_peak_at_different_states_do_not_underflow():
     assert jax.jit(jb.from_numpyro(disputed).log_posterior)(np.zeros(1)) == pytest.approx(exact)
 
 
+def test_a_state_with_a_rate_of_0_leaves_the_gradient_right():
+    def inflated(y):
+        log_rate = sample("log_rate", dist.Normal())
+        with plate("row", len(y)):
+            sample("obs", dist.Poisson(sample("z", dist.Bernoulli(0.6)) * jnp.exp(log_rate)), obs=y)
+
+    def by_hand(x):
+        each = 0.4 * (y == 0) + 0.6 * jax.scipy.stats.poisson.pmf(y, jnp.exp(x[0]))
+        return jnp.log(each).sum() - x[0] ** 2 / 2
+
+    y, x = np.array([0, 3, 0, 1]), np.array([0.3])
+    density = jb.from_numpyro(inflated, (y,)).log_posterior
+    for derivative in jax.grad, jax.hessian:
+        np.testing.assert_allclose(jax.jit(derivative(density))(x), jax.jit(derivative(by_hand))(x))
+
+
 def test_latent_counts_with_a_fixed_total_are_refused():
     def split():
         sample("obs", dist.Normal(sample("k", dist.Multinomial(5, jnp.ones(3) / 3))[0], 1), obs=1.0)

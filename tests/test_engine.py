@@ -208,7 +208,10 @@ def test_max_time_ends_a_run():
             },
             "no block for y",
         ),
-        ({"model": jb.Model(lambda p, d: 0.0, {"k": jb.integer()})}, "integer parameter k"),
+        (
+            {"model": jb.Model(lambda p, d: 0.0, {"k": jb.integer()}), "sampler": jb.HMC()},
+            "integer parameter k",
+        ),
         ({"model": normal_model(np.zeros(1000)), "chains": 40_960, "draws": 1000}, "keep.*thin"),
     ],
 )

@@ -39,6 +39,8 @@ def unresolved(chains: Chains, rows: np.ndarray, state: RunState) -> dict[int, s
     wide, derived = _in_float64(chains, values, theta)
     failures: dict[str, Array] = {}
     for name, own in values.items():
+        if name in derived and job.model.derives_draws:
+            continue
         if name in derived:
             failures[name] = resolution.differs(own, derived[name])
         elif own.dtype.kind == "f":

@@ -1,14 +1,13 @@
 """`Fit`: the draws from one posterior, and what can be done with them."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from jbayes.engine.settings import checked_seed
-from jbayes.errors import ConvergenceWarning, InputError, known_names, listing, whole_number
+from jbayes.errors import InputError, known_names, listing, warn_unconverged, whole_number
 from jbayes.inference import mapping, prediction, printing, storage
 from jbayes.inference import outcome as outcomes
 from jbayes.inference.fit_arviz import WithArviz
@@ -246,7 +245,7 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
         """Issue a `ConvergenceWarning` if the fit has not converged."""
         if not self.converged:
             message = " ".join(["The fit has not converged.", *self.problems])
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+            warn_unconverged(message)
         return self
 
     def __repr__(self) -> str:

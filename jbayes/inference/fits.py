@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from jbayes.errors import ConvergenceWarning, InputError, listing
+from jbayes.errors import InputError, listing, warn_unconverged
 from jbayes.inference import outcome as outcomes
 from jbayes.inference.fit import Fit
 from jbayes.inference.outcome import Outcome, Part
@@ -99,7 +98,7 @@ class Fits:
 
     def warned(self) -> Self:
         if not self.converged.all():
-            warnings.warn(self._verdict(), ConvergenceWarning, stacklevel=3)
+            warn_unconverged(self._verdict())
         return self
 
     def __len__(self) -> int:

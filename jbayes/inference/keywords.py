@@ -7,7 +7,8 @@ from typing import ParamSpec, TypeVar
 
 from jbayes.errors import InputError, known_names
 
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 _INSTEAD = {
     "target_accept target_accept_prob adapt_delta": (
         "Give it to the sampler, as in jb.sample(model, jb.HMC(target_accept=0.95)). The default "

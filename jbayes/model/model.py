@@ -57,6 +57,8 @@ class Model:
 
     # Whether lookups by indices in the data are checked before a run.
     checks_indices = True
+    # Whether `derived` holds draws, which follow the parameters' last digits.
+    derives_draws = False
     # Where a default has changed since a release: the call that builds the model as it was then.
     earlier_defaults = ""
 

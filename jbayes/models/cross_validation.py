@@ -7,7 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jbayes.errors import ConvergenceWarning, InputError, known_names, whole_number
+from jbayes.errors import (
+    ConvergenceWarning,
+    InputError,
+    known_names,
+    warn_unconverged,
+    whole_number,
+)
 from jbayes.inference import printing
 from jbayes.inference.fits import Fits
 from jbayes.inference.many import sample_many
@@ -178,7 +184,7 @@ def cross_validate(
     frame = pd.DataFrame(table, model.observed_rows[row])
     result = CrossValidation(frame, fits, parts[fold, row], exact[row])
     if result.problems:
-        warnings.warn(" ".join(result.problems), ConvergenceWarning, stacklevel=2)
+        warn_unconverged(" ".join(result.problems))
     return result
 
 

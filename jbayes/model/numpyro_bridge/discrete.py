@@ -122,7 +122,7 @@ def key_of(values: Values) -> Array:
     flat = jnp.concatenate([jnp.ravel(value).astype(float) for value in values.values()])
     words = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(flat), np.uint32)
     # A double's last digits differ between machines, and a stored fit is checked on any of them.
-    words = (words >> np.uint32([20, 0]) if words.ndim == 2 else words).ravel()
+    words = (words >> np.array([20, 0], np.uint32) if words.ndim == 2 else words).ravel()
     odd = np.random.default_rng(0).integers(2**31, size=(2, len(words)), dtype=np.uint32) * 2 + 1
     return bits.as_key((odd * jnp.stack([words, words >> 16])).sum(1, dtype=np.uint32))
 
@@ -222,5 +222,7 @@ def starting_values(
         return {n: jnp.clip(run[n]["value"] + step, *ranges[n]).astype(int) for n in names}
 
     steps = jnp.asarray([0, *4 ** np.arange(12), *-(4 ** np.arange(12))])
-    possible = jax.lax.map(lambda step: density(continuous | raised(step), data), steps) > -jnp.inf
+    possible = (
+        jax.lax.map(lambda step: density({**continuous, **raised(step)}, data), steps) > -jnp.inf
+    )
     return raised(steps[possible.argmax()])

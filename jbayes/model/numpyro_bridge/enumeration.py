@@ -5,6 +5,7 @@ a weight on a state is that state's probability, which gives draws and leave-one
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -259,7 +260,7 @@ class _Terms(numpyro.primitives.Messenger):
         if name in self.plan.summed and not rest:
             # NumPyro enumerates from 0, wherever the support begins.
             msg["value"] = states + self.plain[name]["value"].ravel()[0]
-        terms = jnp.broadcast_to(_terms_of(msg, self.plain[name]), sites.shape_of_terms(msg))
+        terms = jnp.broadcast_to(_smooth_terms_of(msg, self.plain[name]), sites.shape_of_terms(msg))
         if name in self.plan.ignored:
             terms = jnp.zeros_like(terms)
         elif self.adjust is not None:
@@ -283,6 +284,19 @@ def _terms_of(site: Site, plain: Site) -> Array:
         site | {n: plain[n] for n in ("infer", "is_observed")}
     )
     return terms if possible is True else jnp.where(possible, terms, -jnp.inf)
+
+
+def _smooth_terms_of(site: Site, plain: Site) -> Array:
+    """A state that makes a count's rate exactly 0 would make all derivatives NaN, by 0 × ∞."""
+    law, exact = site["fn"], _terms_of(site, plain)
+    if sites.is_factor(site) or not law.support.is_discrete or law.has_enumerate_support:
+        return exact
+
+    def nudged(x: Array) -> Array:
+        return x + math.exp(-_margin()) if jnp.result_type(x).kind == "f" else x
+
+    terms = _terms_of(site | {"fn": jax.tree.map(nudged, law)}, plain)
+    return jnp.where(jax.lax.stop_gradient(exact) > -jnp.inf, terms, -jnp.inf)
 
 
 def _margin() -> float:

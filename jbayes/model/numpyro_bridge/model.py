@@ -64,6 +64,7 @@ class NumPyroModel(Model):
         )
         self._label_axes()
         self.remarks += roles.remarks
+        self.derives_draws = bool(roles.drawn)
         if not self._observed and not self._factors:
             self.remarks.append("No site of the NumPyro model is observed, so this is its prior.")
         if codes := _fixed_negative_codes(call, data):
@@ -289,7 +290,7 @@ class NumPyroModel(Model):
 
     def _traced_arguments(self) -> Tree:
         """As many as the model allows: all arrays, floats alone, or none."""
-        usable = []
+        usable: list[Tree] = []
         for kinds in ("biuf", "f", ""):
             data = traceable(self._call.arguments, kinds) or {}
             try:

@@ -1,6 +1,5 @@
 """`average`: Bayesian model averaging over the terms of a regression."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +8,11 @@ from scipy import special
 
 from jbayes import priors
 from jbayes.errors import (
-    ConvergenceWarning,
     InputError,
     known_names,
     listing,
     number_between,
+    warn_unconverged,
     whole_number,
 )
 from jbayes.inputs.collinearity import require_full_rank
@@ -106,7 +105,7 @@ def average(
         )
     if found.problems:
         message = " ".join(["The search has not converged.", *found.problems])
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        warn_unconverged(message)
     return Average(design, terms, space, scale, found, wording)
 
 
