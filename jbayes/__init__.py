@@ -45,6 +45,7 @@ from jbayes.samplers.protocol import Adaptation, Clock, Cost, Sampler
 from jbayes.samplers.random_walk import AdaptiveMetropolis, RandomWalk
 from jbayes.samplers.tempering import Tempering
 from jbayes.studies.calibration import calibrate
+from jbayes.studies.estimates import Estimates
 from jbayes.studies.study import load_study, study
 from jbayes.version import __version__
 
@@ -61,6 +62,7 @@ __all__ = [
     "Clock",
     "ConvergenceWarning",
     "Cost",
+    "Estimates",
     "Fit",
     "Fits",
     "Genotypes",

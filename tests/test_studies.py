@@ -18,8 +18,9 @@ from matplotlib import pyplot
 from scipy import stats
 
 import jbayes as jb
-from jbayes.studies import batch, building
-from jbayes.studies.design import StudyDesign
+from jbayes.studies import batch, sharing
+from jbayes.studies.building import Outputs
+from jbayes.studies.design import StudyDesign, Task
 
 ORDER = ["n", "method", "replicate", "parameter"]
 
@@ -325,12 +326,12 @@ def test_replicates_with_the_same_python_are_not_traced(monkeypatch):
     def in_numpyro(y):
         numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal()), 1), obs=y)
 
-    jobs, job_of = [], building.job_of
-    monkeypatch.setattr(building, "job_of", lambda *args: jobs.append(args) or job_of(*args))
+    jobs, job_of = [], sharing.job_of
+    monkeypatch.setattr(sharing, "job_of", lambda *args: jobs.append(args) or job_of(*args))
     methods = {"own": shrunk(1), "numpyro": lambda d, n: jb.from_numpyro(in_numpyro, (d["y"],))}
     design = StudyDesign(simulate, methods, {}, 1, {})
     for method in methods:
-        building.build(design, {"n": 4}, method, design.datasets({"n": 4}, range(5)))
+        Outputs(design, Task({"n": 4}, method, range(5)), design.datasets({"n": 4}, range(5)))
     assert len(jobs) == len(methods)
 
 
@@ -347,5 +348,5 @@ def test_built_in_models_of_new_covariates_are_fitted_together(family):
         "t errors": lambda d: jb.models.linear("y ~ x", d, errors="t", nu=4),
     }[family]
     design = StudyDesign(simulate, {"m": method}, {}, 1, {})
-    built = building.build(design, {}, "m", design.datasets({}, range(5)))[0]
-    assert all(isinstance(model, jb.Model) for model in built)
+    (group,) = Outputs(design, Task({}, "m", range(5)), design.datasets({}, range(5))).sampled
+    assert len(group.models) == 5

@@ -68,6 +68,10 @@ class Job:
     # Where `models` are centred for float32: the models as given, and each one's way back to them.
     originals: Sequence[Model] = ()
     back: Sequence[Mapping[str, Affine]] = ()
+    # The number of data sets that the layout is chosen for, if not its own.
+    planned_for: int = 0
+    # Whether it runs in NumPy, as `executing/host.py` allows.
+    on_host: bool = False
 
     @staticmethod
     def prepare(
@@ -184,6 +188,8 @@ class Job:
         return dataclasses.replace(self, kernel=kernel, choice=choice, sampler=sampler)
 
     def parse_init(self, init: Any, chains: int) -> Init | None:
+        if self.on_host:
+            return None
         with precision(self.dtype):
             return Init.parse(init, self.model.init, self.kernel.target, chains)
 

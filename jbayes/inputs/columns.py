@@ -108,6 +108,10 @@ def tidy(column: Any) -> Any:
         return pd.Series(cleaned, column.index, name=column.name)
     if not _is_text(column):
         return column
+    # pandas' own overhead is most of the time on a study's many short columns.
+    short = column.dtype.name == "str" and len(column) <= 4096
+    if short and all(isinstance(v, str) and v == clean_name(v) != "" for v in set(column.tolist())):
+        return column
     distinct = column.dropna().unique()
     if column.dtype.name == "str" and pd.Series(distinct).str.fullmatch(_CLEAN).all():
         return column

@@ -81,13 +81,8 @@ def encoded(
     terms: Any, given: dict[int, Any], rows: int, names: list[str]
 ) -> tuple[np.ndarray, Encoding]:
     """The matrix of the fitted rows, from their tidy columns by position."""
-    import pandas as pd
-
-    terms, typed = expressions.rewritten(terms, spelling.with_declared_factors), {}
-    for use in _uses(terms):
-        kind = columns.categories if spelling.LEVELS in use else columns.by_content
-        column = kind(given[spelling.positions(use)[0]])
-        typed[use] = pd.Series(column.array, name=column.name, copy=False)
+    terms = expressions.rewritten(terms, spelling.with_declared_factors)
+    typed = typed_columns(terms, given)
     _check_levels(terms, typed, names, rows)
     anchor = expressions.Anchor(typed, rows)
     with explained(names):
@@ -97,6 +92,18 @@ def encoded(
     X, spec = _evaluate(terms, typed, fitted, rows, names)
     levels = {use: _levels(column) for use, column in typed.items()}
     return X, Encoding(spec, names, levels, fitted, anchor.unpredictable)
+
+
+def typed_columns(terms: Any, given: dict[int, Any]) -> dict[str, Any]:
+    """By alias, each column that the terms use, as numbers or as a factor."""
+    import pandas as pd
+
+    typed = {}
+    for use in _uses(terms):
+        kind = columns.categories if spelling.LEVELS in use else columns.by_content
+        column = kind(given[spelling.positions(use)[0]])
+        typed[use] = pd.Series(column.array, name=column.name, copy=False)
+    return typed
 
 
 @contextlib.contextmanager

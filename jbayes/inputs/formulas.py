@@ -1,5 +1,6 @@
 """A formula and a table, turned into a response and a design matrix."""
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -10,8 +11,9 @@ import numpy as np
 
 from jbayes.errors import InputError, known_names, listing
 from jbayes.inputs import columns, spelling
-from jbayes.inputs.encoding import Encoding, encoded, explained
+from jbayes.inputs.encoding import Encoding, explained
 from jbayes.inputs.large_factor import LargeFactor, taken_from
+from jbayes.inputs.replay import encoded
 
 INTERCEPT = "Intercept"
 
@@ -101,9 +103,9 @@ def design(
     names, wanted = list(frame.columns), [columns.clean_name(name) for name in extra]
     gappy = {given: columns.clean_name(given) for given in optional}
     known_names("The model", [*wanted, *gappy.values()], names)
-    left, right = _parse(formula, names, [*wanted, *gappy.values()])
-    if both := set(map(str, left or ())) & set(map(str, right)):
-        raise InputError(f"{spelling.with_names(both.pop(), names)} is on both sides of the ~.")
+    if not isinstance(formula, str) or not formula.strip():
+        raise InputError(f'The formula must be text such as "y ~ x + C(group)", not {formula!r}.')
+    left, right = _parse(formula, tuple(names), (*wanted, *gappy.values()))
     used = spelling.positions(str(list(right)))
     read = {p: _column(frame, names[p]) for p in (*used, *map(names.index, (*wanted, *needed)))}
     complete, remarks = _complete_rows(read.values(), len(frame), missing)
@@ -120,9 +122,11 @@ def design(
     if INTERCEPT in [names[p] for p in used]:
         raise InputError(f"A column is named {INTERCEPT}, which the model uses. Rename it.")
     require_finite(X, labels, index)
-    y, response, left = (None, "", None) if left is None else _response(left, frame, complete)
+    y, response = None, ""
+    if left is not None:
+        y, response, left = _response(left, frame, names, complete, index)
     others = {given: read[names.index(name)] for given, name in zip(extra, wanted, strict=True)}
-    others |= {given: _column(frame, name)[complete] for given, name in gappy.items()}
+    others |= {given: _rows(_column(frame, name), complete) for given, name in gappy.items()}
     encoder, variables = _Encoder(predictors, left), {names[p]: read[p] for p in used}
     remarks += [] if y is None else missing_responses(y)
     rows = np.flatnonzero(complete)
@@ -188,11 +192,10 @@ def new_columns(frame: Any, names: Sequence[str]) -> dict[str, Any]:
     return {name: _column(frame, name) for name in names}
 
 
-def _parse(formula: str, names: list[str], extra: list[str]) -> tuple[Any, Any]:
+@functools.lru_cache(maxsize=64)
+def _parse(formula: str, names: tuple[str, ...], extra: tuple[str, ...]) -> tuple[Any, Any]:
     from formulaic import Formula
 
-    if not isinstance(formula, str) or not formula.strip():
-        raise InputError(f'The formula must be text such as "y ~ x + C(group)", not {formula!r}.')
     aliased = spelling.with_aliases(formula, names)
     spelling.check_top_level(aliased, names)
     left, _, right = aliased.rpartition("~")
@@ -203,18 +206,25 @@ def _parse(formula: str, names: list[str], extra: list[str]) -> tuple[Any, Any]:
     taken |= {0} if names[0] in ("column 1", "Unnamed: 0") else set()
     rest = " + ".join(spelling.alias(p) for p in range(len(names)) if p not in taken)
     right = re.sub(r"(?<![\w.'\"])\.(?![\w.'\"])", f"({rest or 1})", right)
-    with explained(names):
-        return Formula(f"0 + {left}") if left.strip() else None, Formula(right)
+    with explained(list(names)):
+        sides = Formula(f"0 + {left}") if left.strip() else None, Formula(right)
+    if both := set(map(str, sides[0] or ())) & set(map(str, sides[1])):
+        raise InputError(f"{spelling.with_names(both.pop(), names)} is on both sides of the ~.")
+    return sides
 
 
 def _column(frame: Any, name: str) -> Any:
-    if frame[name].ndim > 1:
+    if (column := frame[name]).ndim > 1:
         raise InputError(f"Several columns are named {name}. Rename all but one.")
-    return columns.tidy(frame[name])
+    return columns.tidy(column)
+
+
+def _rows(column: Any, chosen: np.ndarray) -> Any:
+    return column if chosen.all() else column[chosen]
 
 
 def _complete_rows(needed: Any, count: int, missing: str | None) -> tuple[np.ndarray, list[str]]:
-    gaps = [(column, gap) for column in needed if (gap := column.isna().to_numpy()).any()]
+    gaps = [(column, gap) for column in needed if (gap := column.array.isna()).any()]
     if not gaps:
         return np.ones(count, bool), []
     if missing != "drop":
@@ -227,10 +237,13 @@ def _complete_rows(needed: Any, count: int, missing: str | None) -> tuple[np.nda
     return complete, [f"Dropped {count - complete.sum():,} of {count:,} rows that lack {where}."]
 
 
-def _response(left: Any, frame: Any, complete: np.ndarray) -> tuple[np.ndarray, str, Any]:
-    names, index = list(frame.columns), frame.index[complete]
+def _response(
+    left: Any, frame: Any, names: list[str], complete: np.ndarray, index: Any
+) -> tuple[np.ndarray, str, Any]:
     label = spelling.with_names(" + ".join(map(str, left)), names)
-    given = {p: _column(frame, names[p])[complete] for p in spelling.positions(str(list(left)))}
+    given = {
+        p: _rows(_column(frame, names[p]), complete) for p in spelling.positions(str(list(left)))
+    }
     if len(left) != 1 or not given:
         raise InputError(f"The left side must be one column or I(an expression), not {label}.")
     if re.fullmatch(spelling.ALIAS, str(left[0])):
@@ -239,9 +252,9 @@ def _response(left: Any, frame: Any, complete: np.ndarray) -> tuple[np.ndarray, 
     if y.shape[1] != 1:
         raise InputError(f"The response {label} must be one column of numbers.")
     absent = _gaps(given)
-    require_finite(y[~absent], [label], index[~absent])
+    require_finite(np.where(absent[:, None], 0, y), [label], index)
     return np.where(absent, np.nan, y[:, 0]), label, encoding
 
 
 def _gaps(given: dict[Any, Any]) -> Any:
-    return np.any([column.isna() for column in given.values()], 0)
+    return np.any([column.array.isna() for column in given.values()], 0)

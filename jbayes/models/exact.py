@@ -94,13 +94,13 @@ class Exact(Posterior):
         return [name for name in names if not is_effect(name, self.model.dims)] or names
 
     def table(
-        self, names: str | Sequence[str] | None = None
+        self, names: str | Sequence[str] | None = None, prob: float | None = None
     ) -> tuple[list[str], dict[str, np.ndarray]]:
         """The rows and columns of `summary`, without pandas."""
         marginals = self.marginals()
         chosen = list(marginals if names is None else [names] if isinstance(names, str) else names)
         known_names("names", chosen, marginals)
-        labels, parts = list[str](), [estimates(marginals[name]) for name in chosen]
+        labels, parts = list[str](), [estimates(marginals[name], prob) for name in chosen]
         for name in chosen:
             shape = np.shape(marginals[name].mean)
             labels += entry_labels(name, shape, self.model.dims, self.model.coords)
@@ -122,12 +122,15 @@ def independent_fit(
 
 def estimates(law: MarginalLaw, prob: float | None = None) -> dict[str, np.ndarray]:
     """The first five columns of a summary, with a central interval that holds `prob`."""
-    levels = dict(QUANTILES)
-    if prob is not None:
-        tail = (1 - number_between("prob", prob, 0, 1)) / 2
-        levels = {f"q{100 * level:.10g}": level for level in (tail, 0.5, 1 - tail)}
+    levels = QUANTILES if prob is None else quantiles_around(number_between("prob", prob, 0, 1))
     columns = {"mean": law.mean, "sd": law.sd} | {n: law.quantile(p) for n, p in levels.items()}
     return {name: np.ravel(np.asarray(column, float)) for name, column in columns.items()}
+
+
+def quantiles_around(prob: float) -> dict[str, float]:
+    """The median and the ends of a central interval, by the names of their columns."""
+    tail = (1 - prob) / 2
+    return {f"q{100 * level:.10g}": level for level in (tail, 0.5, 1 - tail)}
 
 
 def table_of(law: MarginalLaw, index: Any = None, prob: float = 0.95) -> "pd.DataFrame":

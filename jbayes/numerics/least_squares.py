@@ -35,3 +35,9 @@ def triangle(*parts: np.ndarray, shift: Any = 0.0) -> np.ndarray:
             return triangle(np.concatenate(in_parallel(factor, range(0, rows, step))))
     root = factor(0)
     return root * np.where(np.diag(root) < 0, -1, 1)[:, None]
+
+
+def triangles(blocks: np.ndarray) -> np.ndarray:
+    """`triangle` for each of a stack of small matrices, with no fewer rows than columns."""
+    root = np.asarray(np.linalg.qr(blocks, mode="r"))
+    return root * np.where(root.diagonal(0, -2, -1) < 0, -1, 1)[..., None]

@@ -16,7 +16,7 @@ from jbayes.numerics import compat
 # Their functions are taken by name, since nobody edits them between two calls.
 _LIBRARIES = sys.stdlib_module_names | {
     *("jbayes", "jax", "jaxlib", "numpyro", "optax", "numpy", "scipy", "pandas", "formulaic"),
-    *("arviz", "arviz_base", "arviz_stats", "xarray", "matplotlib"),
+    *("arviz", "arviz_base", "arviz_stats", "xarray", "matplotlib", "statsmodels", "sklearn"),
 }
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
 _MOST_PARTS = 4000
@@ -91,7 +91,7 @@ def reachable(root: Any, parts: Parts = parts_of) -> Iterator[Any]:
 
 def contents(root: Any, parts: Parts = parts_of) -> list[Any]:
     """All that the root leads to, as text, floats and arrays of numbers."""
-    return [_plain(value) for value in reachable(root, parts)]
+    return [plain(value) for value in reachable(root, parts)]
 
 
 def is_whole(found: list[Any]) -> bool:
@@ -99,7 +99,7 @@ def is_whole(found: list[Any]) -> bool:
     return found[-1] is not _UNKNOWN
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if type(value) in _SCALARS:
         return value if type(value) in (float, str) else repr(value)
     if isinstance(value, types.CodeType):

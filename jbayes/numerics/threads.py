@@ -80,6 +80,7 @@ def lapack_turns() -> threading.Semaphore | None:
 def in_parallel(function: Callable[[T], R], items: Iterable[T], workers: int = 0) -> list[R]:
     """`[function(item) for item in items]` on `workers` threads, by default one a core."""
     items = list(items)
+    _keep_freed_blocks()
     workers = min(workers or cores(), len(items))
     if workers <= 1:
         return [function(item) for item in items]
@@ -134,10 +135,14 @@ def release_freed_memory() -> None:
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """One pool a process: a forked child inherits no threads."""
+    return ThreadPoolExecutor(max(most_threads(), 16), thread_name_prefix="jbayes")
+
+
+@functools.cache
+def _keep_freed_blocks() -> None:
     # glibc returns freed blocks to the system, and faults them in again, unless it has seen a larger
     # one freed. This one is never touched, and it halves the time of diagnostics.
     np.empty(31 * 2**20, np.uint8)
-    return ThreadPoolExecutor(max(most_threads(), 16), thread_name_prefix="jbayes")
 
 
 @functools.cache

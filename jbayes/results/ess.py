@@ -24,7 +24,7 @@ def effective_size(series: np.ndarray) -> np.ndarray:
     xp, (rows, length, chains) = namespace(series), series.shape
     total, series = length * chains, series.astype(np.float32, copy=False)
     means = chain_means(series)
-    centred = series - means[:, None].astype(np.float32)
+    centred = _less(series, means[:, None].astype(np.float32))
     small = total <= _DIRECT_SIZE and xp is np
     covariances = _lagged(centred, 0, 1) if small else autocovariances(centred)
     within = covariances[:, 0]
@@ -64,6 +64,16 @@ def chain_means(series: np.ndarray) -> np.ndarray:
     if length > _SINGLE_PRECISION_SUM:
         return series.sum(axis=1, dtype=float) / length
     return (np.ones(length, series.dtype) @ series).astype(float) / length
+
+
+def _less(series: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """NumPy is slow to broadcast along a very short last axis."""
+    if namespace(series) is not np or series.shape[2] > 4:
+        return series - means
+    centred = np.empty(series.shape, series.dtype)
+    for chain in range(series.shape[2]):
+        np.subtract(series[..., chain], means[..., chain], out=centred[..., chain])
+    return centred
 
 
 def _lagged(centred: np.ndarray, first: int, stop: int) -> np.ndarray:

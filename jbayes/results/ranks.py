@@ -8,6 +8,9 @@ from scipy.special import ndtri
 
 from jbayes.numerics.arrays import namespace
 
+# In longer rows some values nearly always count as ties.
+_SHORT = 2**13
+
 _lock = threading.Lock()
 
 
@@ -20,6 +23,9 @@ def normal_scores(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray
     order, ordered = _sort(draws)
     distinct = np.ones(draws.shape, bool)
     np.not_equal(ordered[:, 1:], ordered[:, :-1], out=distinct[:, 1:])
+    medians = (ordered[:, (count - 1) // 2] + ordered[:, count // 2]) / 2
+    if count <= _SHORT and distinct.all():
+        return *_without_ties(order, np.abs(ordered - medians[:, None])), order
     starts = np.flatnonzero(distinct)
     lengths, row = np.diff(starts, append=distinct.size), starts // count
     table, before = _scores_by_doubled_rank(count), 2 * count * row + 1
@@ -28,7 +34,6 @@ def normal_scores(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray
     both.real = table[2 * starts + lengths - before]
 
     # Distances fall and then rise along a row, so a stable sort only has to merge two runs.
-    medians = (ordered[:, (count - 1) // 2] + ordered[:, count // 2]) / 2
     distances = np.abs(ordered.reshape(-1)[starts] - medians[row])
     # Positive floats sort as their bits do. The row takes the place of the lowest few.
     spare = (rows - 1).bit_length()
@@ -47,6 +52,17 @@ def normal_scores(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray
     return scores.real, scores.imag, order
 
 
+def _without_ties(order: np.ndarray, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`normal_scores` at half the cost. Two distances may still tie, from either side."""
+    (rows, count), table = order.shape, _scores_by_doubled_rank(order.shape[1])
+    firsts, scores = np.arange(rows)[:, None] * count, np.empty((2, order.size), np.float32)
+    nearest = _sort_in_place(distances, order) + firsts
+    scores[0][order + firsts], scores[1][nearest] = table[::2], table[::2]
+    row, rank = np.divmod(np.flatnonzero(distances[:, 1:] == distances[:, :-1]), max(count - 1, 1))
+    scores[1][nearest[row, rank]] = scores[1][nearest[row, rank + 1]] = table[2 * rank + 1]
+    return scores[0].reshape(rows, count), scores[1].reshape(rows, count)
+
+
 def middle(draws: np.ndarray) -> np.ndarray:
     """A value near the median of each row, as a column."""
     sample = namespace(draws).sort(draws[:, :: max(1, draws.shape[1] // 15) | 1], axis=1)
@@ -59,17 +75,20 @@ def _sort(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     Sorting values that carry their index in their lowest bits is three to six times as fast as
     `argsort`. Values that agree to about nine digits, measured from the middle, count as ties.
     """
-    count = draws.shape[1]
-    mask = (1 << count.bit_length()) - 1
     keys = draws - middle(draws)
     keys += 0.0  # −0.0 and 0.0 must have the same bits.
-    packed = keys.view(np.int64)
+    return _sort_in_place(keys, np.arange(draws.shape[1])), keys
+
+
+def _sort_in_place(keys: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """Returns `indices` in the keys' new order. The keys lose the bits that carried them."""
+    mask, packed = (1 << keys.shape[1].bit_length()) - 1, keys.view(np.int64)
     packed &= ~mask
-    packed |= np.arange(count, dtype=np.int32)
+    packed |= indices
     keys.sort(axis=1)
     order = packed & mask
     packed &= ~mask
-    return order, keys
+    return order
 
 
 def _scores_by_doubled_rank(count: int) -> np.ndarray:

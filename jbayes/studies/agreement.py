@@ -3,15 +3,17 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.special import stdtr
+from scipy.special import ndtri, stdtr
 
-from jbayes.results import tables
+from jbayes.studies.design import estimate_columns
 
 if TYPE_CHECKING:
     import pandas as pd
 
 # Relative to a value, or to the width of its interval.
 _TOLERANCE = 1e-8
+# How many times that an optimiser may stop from where it did on another machine.
+_ITERATIVE = 100
 # In standard errors, which are themselves estimates.
 _FURTHEST = 7.0
 _FALSE_ALARM = 1e-7
@@ -30,28 +32,52 @@ def are_close(old: Any, new: Any, scale: Any = None) -> bool:
     return bool(np.isclose(new, old, rtol=_TOLERANCE, atol=slack, equal_nan=True).all())
 
 
-def is_repeated(old: "pd.DataFrame", new: "pd.DataFrame") -> bool:
-    width = old["q97.5"] - old["q2.5"]
-    return all(are_close(old[name], new[name], width) for name in tables.ESTIMATES)
+class Agreement:
+    """Of two tables with the same rows. An `iterative` estimator's last digits count for less."""
 
+    def __init__(
+        self, old: "pd.DataFrame", new: "pd.DataFrame", level: float, iterative: bool
+    ) -> None:
+        self._old, self._new, self._level, self._iterative = old, new, level, iterative
+        self._columns = estimate_columns(level)
 
-def is_within_error(old: "pd.DataFrame", new: "pd.DataFrame") -> bool:
-    """No replicate's centre is far out, and no parameter's centres or spreads have moved together."""
-    failed = [(table["status"] == "failed").to_numpy() for table in (old, new)]
-    sampled = [table["r_hat"].notna().any() for table in (old, new)]
-    if not all(sampled) or np.mean(failed[0] != failed[1]) > 0.2:
-        return False
-    with np.errstate(all="ignore"):
-        both = (old["mean"].notna() & new["mean"].notna()).to_numpy()
-        (one, spread, error), (other, spread_2, error_2) = (_centres(t, both) for t in (old, new))
-        shift, ratio = (other - one) / spread, np.log(spread_2 / spread)
-        if np.any(
-            np.abs(other - one) > _FURTHEST * np.hypot(error, error_2) + _TOLERANCE * abs(one)
-        ):
+    def is_repeated(self, rows: Any = slice(None)) -> bool:
+        old, new = self._old[rows], self._new[rows]
+        if not self._iterative:
+            return all(are_close(old[n], new[n], 4 * self._width(old)) for n in self._columns)
+        scale = _ITERATIVE * np.fmax(old["sd"], old["mean"].abs()).fillna(1)
+        stored, found = (table.get("p_value", np.full(len(table), np.nan)) for table in (old, new))
+        return (
+            list(old["status"]) == list(new["status"])
+            and all(are_close(old[name], new[name], scale) for name in self._columns)
+            and are_close(stored, found, _ITERATIVE)
+        )
+
+    def is_within_error(self) -> bool:
+        """No replicate's centre is far out, and no parameter's centres or spreads moved together."""
+        old, new = self._old, self._new
+        failed = [(table["status"] == "failed").to_numpy() for table in (old, new)]
+        sampled = [table["r_hat"].notna().any() for table in (old, new)]
+        if not all(sampled) or np.mean(failed[0] != failed[1]) > 0.2:
             return False
-    trusted = ((old["status"] == "converged") & (new["status"] == "converged")).to_numpy()
-    rows = old.reset_index().groupby("parameter").indices.values()
-    return not any(_is_off(x[own][trusted[own]]) for own in rows for x in (shift, ratio))
+        with np.errstate(all="ignore"):
+            both = (old["mean"].notna() & new["mean"].notna()).to_numpy()
+            (one, spread, error), (other, spread_2, error_2) = (
+                _centres(t, both, self._width(t)) for t in (old, new)
+            )
+            shift, ratio = (other - one) / spread, np.log(spread_2 / spread)
+            if np.any(
+                np.abs(other - one) > _FURTHEST * np.hypot(error, error_2) + _TOLERANCE * abs(one)
+            ):
+                return False
+        trusted = ((old["status"] == "converged") & (new["status"] == "converged")).to_numpy()
+        rows = old.reset_index().groupby("parameter").indices.values()
+        return not any(_is_off(x[own][trusted[own]]) for own in rows for x in (shift, ratio))
+
+    def _width(self, table: "pd.DataFrame") -> np.ndarray:
+        """The sd that a normal law with each interval would have."""
+        lower, _, upper = self._columns[2:]
+        return (table[upper] - table[lower]).to_numpy() / (2 * ndtri(0.5 + self._level / 2))
 
 
 def is_chance(
@@ -70,9 +96,10 @@ def is_chance(
     return bool(far.sum() <= (0 if repeated and not chance.any() else 2 + len(far) // 20))
 
 
-def _centres(table: "pd.DataFrame", by_mean: np.ndarray) -> tuple[np.ndarray, ...]:
+def _centres(
+    table: "pd.DataFrame", by_mean: np.ndarray, width: np.ndarray
+) -> tuple[np.ndarray, ...]:
     """Means, or else medians; the posterior's spread; and the standard error."""
-    width = ((table["q97.5"] - table["q2.5"]) / 3.92).to_numpy()
     spread = np.where(by_mean & table["sd"].notna(), table["sd"], width)
     error = np.where(by_mean, table["mcse"], 1.25 * width / np.sqrt(table["ess_bulk"]))
     # The standard error of a fit that has not converged means little.

@@ -1,21 +1,26 @@
 """A study on disk: `study.json`, and for each condition and method a folder of Parquet files.
 
 Beside each is a JSON record of how it was made. Format 1 had none, and hashes in `cell.json` instead.
+Format 3 adds the settings in `_ADDED`, p-values, and replicates with different numbers of rows.
 """
 
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jbayes.errors import InputError
 from jbayes.numerics.files import replacing
-from jbayes.studies.design import Task
+from jbayes.results.diagnostics import Columns
+from jbayes.studies.design import DEFAULT_LEVEL, Task
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# Settings that earlier formats lack, with the values that they had then.
+_ADDED = {"level": DEFAULT_LEVEL, "judge": None, "max_fit_time": None}
 _MANIFEST, _CELL = "study.json", "cell.json"
 
 
@@ -38,7 +43,7 @@ class Archive:
             raise InputError(
                 f"The study {self.folder} has a newer format than this jbayes. Upgrade it."
             )
-        return manifest
+        return _ADDED | manifest
 
     def agree(self, fixed: dict[str, Any]) -> None:
         """Record what must not change, or refuse if it has."""
@@ -87,6 +92,13 @@ class Archive:
                 parts[replicates], reached = path, replicates.stop
         return parts
 
+    def batches(self, cell: Task, count: int) -> Iterator[Columns]:
+        """The stored rows of the replicates below `count`, a file at a time."""
+        for replicates, path in self.parts(cell).items():
+            if replicates.start < count:
+                table = read_table(path, cell)
+                yield {name: x[table["replicate"] < count] for name, x in table.items()}
+
     def record(self, task: Task) -> dict[str, Any] | None:
         """None for a batch of format 1, or one whose record is lost."""
         try:
@@ -97,15 +109,32 @@ class Archive:
     def write_record(self, task: Task, record: dict[str, Any]) -> None:
         _write_json(self._path(task, "json"), record, indent=None)
 
-    def write(self, task: Task, table: "pd.DataFrame", record: dict[str, Any]) -> None:
+    def write(self, task: Task, table: Columns, record: dict[str, Any]) -> None:
         # The table comes last, so that none is without its record.
         self.write_record(task, record)
         with replacing(self._path(task, "parquet")) as scratch:
-            table.to_parquet(scratch, index=False)
+            as_frame(task, table).to_parquet(scratch, index=False)
 
     def _path(self, task: Task, ending: str) -> Path:
         name = f"{task.replicates.start:09d}-{task.replicates.stop:09d}.{ending}"
         return self.folder / task.cell / name
+
+
+def as_frame(cell: Task, table: Columns) -> "pd.DataFrame":
+    """With the columns of the condition and the method."""
+    import pandas as pd
+
+    return pd.DataFrame({**cell.condition, "method": cell.method, **table})
+
+
+def read_table(path: Path, cell: Task) -> Columns:
+    """The inverse of `as_frame`."""
+    from pyarrow import parquet
+
+    with parquet.ParquetFile(path) as file:
+        names = [n for n in file.schema_arrow.names if n not in (*cell.condition, "method")]
+        table = file.read(names, use_threads=False)
+    return {name: table[name].to_numpy() for name in names}
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from jbayes.engine.settings import key_data
 from jbayes.errors import InputError, listing
 from jbayes.model.checks import trace_checked
 from jbayes.model.sited import numpyro_turn
+from jbayes.models.exact import quantiles_around
 from jbayes.numerics import bits
 from jbayes.numerics.programs import compiled, to_host
 from jbayes.numerics.records import Array, Tree
@@ -23,13 +24,17 @@ from jbayes.numerics.tracing import Traced, key_shape
 
 Condition = dict[str, Any]
 
-MEASURES = ("bias", "rmse", "coverage", "width")
+# Data, and true values by name.
+Dataset = tuple[Tree, Mapping[str, Any]]
+
+DEFAULT_LEVEL = 0.95
+DIAGNOSTICS = ("mcse", "ess_bulk", "ess_tail", "r_hat")
 # The columns of a study's table and of its summary.
 RESERVED = (
     *("method", "replicate", "parameter", "truth", "status", "problem"),
-    *("mean", "sd", "q2.5", "q50", "q97.5", "mcse", "ess_bulk", "ess_tail", "r_hat"),
+    *("mean", "sd", "q2.5", "q50", "q97.5", *DIAGNOSTICS),
     *("fits", "replicates", "failed", "unconverged", "no_estimate"),
-    *(name + ending for name in MEASURES for ending in ("", "_se")),
+    *(name + ending for name in ("bias", "rmse", "coverage", "width") for ending in ("", "_se")),
 )
 _SIMULATED_AT_ONCE = 50
 
@@ -42,9 +47,10 @@ class StudyDesign:
     methods: dict[str, Callable[..., Any]]
     statistics: dict[str, Callable[..., Any]]
     seed: int | list[int]
-    # Keyword arguments of `sample`.
+    # Keyword arguments of `sample`, and any `max_fit_time`.
     settings: dict[str, Any]
     on_disk: bool = False
+    level: float = DEFAULT_LEVEL
 
     def keys(
         self, condition: Condition, replicates: range, method: str | None = None
@@ -55,9 +61,7 @@ class StudyDesign:
             key = bits.derive(key, word)
         return bits.derive(key, np.array(replicates))
 
-    def datasets(
-        self, condition: Condition, replicates: range
-    ) -> list[tuple[Tree, Mapping[str, Any]]]:
+    def datasets(self, condition: Condition, replicates: range) -> list[Dataset]:
         """Each replicate's data and true values."""
         keys = self.keys(condition, replicates)
         # A simulator may use NumPyro's handlers, whose stack all threads share.
@@ -120,6 +124,11 @@ def conditions(grid: Any) -> list[Condition]:
     return plain
 
 
+def estimate_columns(level: float) -> tuple[str, ...]:
+    """The mean, the sd, and the interval's lower end, the median and its upper end."""
+    return "mean", "sd", *quantiles_around(level)
+
+
 def digest(parts: list[Any]) -> bytes:
     """1 and 1.0 are the same condition."""
     text = json.dumps(json.loads(json.dumps(parts), parse_int=float), sort_keys=True)
@@ -135,7 +144,7 @@ def _plain(name: str, value: Any) -> Any:
     return value
 
 
-def _checked(result: Any) -> tuple[Tree, Mapping[str, Any]]:
+def _checked(result: Any) -> Dataset:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise InputError(
             'simulate must return (data, truth), with truth a dict such as {"beta": beta}.'

@@ -1,7 +1,8 @@
 """Whether a study would make again the batches that its folder holds.
 
 Every stored replicate is simulated again and its model rebuilt. Exact posteriors are compared with
-the table, and sampled ones with their batch's record. Only where that cannot tell is a batch refitted.
+the table, sampled ones with their batch's record, and an estimator with the record of its code. Only
+where that cannot tell is a batch refitted.
 """
 
 import dataclasses
@@ -15,18 +16,17 @@ import numpy as np
 
 from jbayes.errors import InputError
 from jbayes.inference import format_1, identity
-from jbayes.inference.many import stand_in
 from jbayes.model.kept import is_built_in
-from jbayes.model.model import Model
 from jbayes.numerics.programs import precision
-from jbayes.numerics.sketches import Sketch
-from jbayes.studies import agreement
-from jbayes.studies.archive import Archive
-from jbayes.studies.batch import results_of, table_of, true_values
-from jbayes.studies.building import build
-from jbayes.studies.design import Condition, StudyDesign, Task, digest
-from jbayes.studies.fitting import job_of
-from jbayes.studies.records import PYTHON, options_of, record_of, sketch_of
+from jbayes.results.diagnostics import Columns
+from jbayes.studies import truths
+from jbayes.studies.agreement import Agreement, are_close, is_chance
+from jbayes.studies.archive import Archive, as_frame, read_table
+from jbayes.studies.batch import sampling_of, table_of
+from jbayes.studies.building import Outputs
+from jbayes.studies.design import Condition, Dataset, StudyDesign, Task, digest
+from jbayes.studies.fitting import Alike, job_of
+from jbayes.studies.records import PYTHON, Codes, options_of, record_of, sketch_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,10 +37,12 @@ class Stored(NamedTuple):
 
     task: Task
     what: str
-    table: "pd.DataFrame"
+    table: Columns
     record: dict[str, Any] | None
     # The statistics whose code is not known to be the one that filled the table.
     doubtful: list[str]
+    # Whether it holds a method's own estimates, from code that has not changed.
+    is_known_estimator: bool
     # Whether it is its cell's first or last, which are refitted where a record cannot tell.
     at_end: bool
     # The hashes of format 1, for the first batch.
@@ -52,11 +54,9 @@ def stored_batches(
     design: StudyDesign,
     grid: list[Condition],
     count: int,
-    codes: dict[str, Sketch | None],
+    codes: Codes,
 ) -> Iterator[Stored]:
     """Those below `count`, with those of methods and conditions that are now left out."""
-    import pandas as pd
-
     methods, every = defaultdict(list), {digest([condition]): condition for condition in grid}
     for cell in archive.cells():
         methods[key := digest([cell.condition])].append(cell.method)
@@ -68,16 +68,11 @@ def stored_batches(
             needed = [replicates for replicates in parts if replicates.start < count]
             for replicates in needed:
                 task = Task(condition, method, replicates)
-                record, table = archive.record(task), pd.read_parquet(parts[replicates])
-                known = (record or {}).get("statistics", {})
-                doubtful = [
-                    name
-                    for name, code in codes.items()
-                    if not (code and known.get(name) and code.matches(known[name]))
-                ]
+                record, table = archive.record(task), read_table(parts[replicates], task)
+                known = codes.doubtful(record or {}), codes.knows_estimator(method, record or {})
                 at_end = replicates in (needed[0], needed[-1])
                 hashes = archive.about(task) if not (record or replicates.start) else {}
-                yield Stored(task, what, table, record, doubtful, at_end, hashes)
+                yield Stored(task, what, table, record, *known, at_end, hashes)
 
 
 def check(design: StudyDesign, stored: Stored) -> dict[str, Any] | None:
@@ -88,62 +83,79 @@ def check(design: StudyDesign, stored: Stored) -> dict[str, Any] | None:
         )
 
 
-def _check(design: StudyDesign, stored: Stored, datasets: list[Any]) -> dict[str, Any] | None:
+def _check(design: StudyDesign, stored: Stored, datasets: list[Dataset]) -> dict[str, Any] | None:
     task, record = stored.task, stored.record
     _require(stored, "true values", _has_truths(stored, datasets))
     simulated = sketch_of(datasets)
     _require(stored, "simulated data", not record or simulated.matches(record["simulated"]))
-    if task.method not in design.methods:
+    if task.method not in design.methods or (stored.is_known_estimator and not stored.doubtful):
         return None
-    built, sampler = build(design, task.condition, task.method, datasets)
-    sampled = any(isinstance(item, Model) for item in built)
-    _require(stored, "sampler", not record or sampled == ("options" in record))
-    if sampled and record:
-        job = job_of(design, stand_in(built)[0], sampler)
-        identity.require_same(record, job, stored.what)
-        _require(stored, "labels or refusals", options_of(built).matches(record["options"]))
-    elif sampled and "fingerprints" in stored.hashes:
-        _check_hashes(design, stored, built, sampler)
+    outputs = Outputs(design, task, datasets)
+    sampling = sampling_of(design, outputs)
+    jobs, solved = sampling.jobs, outputs.exact or outputs.stacked or outputs.reported
+    _require(stored, "sampler", not record or bool(jobs) == ("options" in record))
+    if jobs and record:
+        identities = [record, *record.get("other shapes", ())]
+        _require(stored, "shapes of the models' data", len(identities) == len(jobs))
+        for own, job in zip(identities, jobs, strict=True):
+            identity.require_same(own, job, stored.what)
+        _require(stored, "labels or refusals", options_of(outputs).matches(record["options"]))
+    elif jobs and "fingerprints" in stored.hashes:
+        _check_hashes(design, stored, outputs.sampled[0])
     # Another Python compiles every statistic to other code, so a difference is no sign of an edit.
     suspect = record and stored.doubtful and record["python"] == PYTHON
-    if not sampled or suspect or (stored.at_end and (stored.doubtful or not record)):
-        _refit(design, stored, datasets, built, sampler)
+    if solved or not jobs or suspect or (stored.at_end and (stored.doubtful or not record)):
+        _refit(design, stored, datasets, outputs)
     if record is None:
-        return record_of(design, simulated, built, sampler)
-    return record | {"python": PYTHON} if stored.doubtful else None
+        return record_of(simulated, outputs, sampling)
+    is_new = stored.doubtful or (outputs.reported and not stored.is_known_estimator)
+    return record | {"python": PYTHON} if is_new else None
 
 
-def _refit(
-    design: StudyDesign, stored: Stored, datasets: list[Any], built: list[Any], sampler: Any
-) -> None:
+def _refit(design: StudyDesign, stored: Stored, datasets: list[Dataset], outputs: Outputs) -> None:
+    users = [*design.statistics, *stored.task.condition]
     design = dataclasses.replace(
         design, statistics={n: design.statistics[n] for n in stored.doubtful}
     )
-    task, old = stored.task, stored.table
-    new = table_of(design, task, datasets, results_of(design, task, built, sampler))
-    _require(stored, "parameters", list(old["parameter"]) == list(new["parameter"]))
-    repeated = agreement.is_repeated(old, new)
+
+    def fitted(task: Task) -> "pd.DataFrame":
+        table = table_of(design, task, datasets, outputs, sampling_of(design, outputs))
+        return as_frame(stored.task, table)
+
+    task, old, new = stored.task, as_frame(stored.task, stored.table), fitted(stored.task)
+    same = all(list(old[name]) == list(new[name]) for name in ("replicate", "parameter"))
+    _require(stored, "parameters", same)
+    tables = (table.drop(columns=users, errors="ignore") for table in (old, new))
+    agreement = Agreement(next(tables), next(tables), design.level, bool(outputs.reported))
+    sampled = np.isin(
+        old["replicate"] - task.replicates.start, [p for g in outputs.sampled for p in g.models]
+    )
+    unsampled = ~sampled & (new["status"] != "failed").to_numpy() if sampled.any() else ~sampled
+    _require(
+        stored, "estimates" if outputs.reported else "posteriors", agreement.is_repeated(unsampled)
+    )
+    repeated = agreement.is_repeated()
     if not (repeated or "fingerprints" in (stored.record or {})):
-        _require(stored, "posteriors", agreement.is_within_error(old, new))
-    if changed := [n for n in stored.doubtful if not agreement.are_close(old[n], new[n])]:
+        _require(stored, "posteriors", agreement.is_within_error())
+    if changed := [n for n in stored.doubtful if not are_close(old[n], new[n])]:
         # A second fit shows how much a statistic moves by chance; another name gives it other draws.
-        if not repeated:
-            task = dataclasses.replace(task, method=f"{task.method} again")
-        again = table_of(design, task, datasets, results_of(design, task, built, sampler))
+        again = fitted(
+            task if repeated else dataclasses.replace(task, method=f"{task.method} again")
+        )
         for name in changed:
-            by_chance = agreement.is_chance(old, new, again, name, repeated)
-            _require(stored, f"statistic {name!r}", by_chance)
+            _require(stored, f"statistic {name!r}", is_chance(old, new, again, name, repeated))
 
 
-def _has_truths(stored: Stored, datasets: list[Any]) -> bool:
-    labels = stored.table["parameter"].to_numpy().reshape(len(datasets), -1).tolist()
-    truths = true_values([truth for _, truth in datasets], labels, stored.task.method)
-    return agreement.are_close(stored.table["truth"], truths.ravel())
+def _has_truths(stored: Stored, datasets: list[Dataset]) -> bool:
+    table, known = stored.table, [truth for _, truth in datasets]
+    places, failed = table["replicate"] - stored.task.replicates.start, table["status"] == "failed"
+    found = truths.by_row(known, places, table["parameter"], failed, stored.task.method)
+    return are_close(table["truth"], found)
 
 
-def _check_hashes(design: StudyDesign, stored: Stored, built: list[Any], sampler: Any) -> None:
+def _check_hashes(design: StudyDesign, stored: Stored, group: Alike) -> None:
     """Format 1's hashes of the first model see some edits that are too small for a refit."""
-    model = next(item for item in built if isinstance(item, Model))
+    model, sampler = group.models[min(group.models)], group.sampler
     hashes, subject = (
         stored.hashes["fingerprints"],
         identity.Subject.as_run(job_of(design, [model], sampler)),

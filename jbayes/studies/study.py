@@ -1,100 +1,129 @@
 """`study`: simulate, fit with each method, and tabulate; resumable, in shards or on a cluster."""
 
 import contextlib
-import itertools
+import functools
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from jbayes.engine.executing.progress import Progress
 from jbayes.engine.settings import checked_seed
-from jbayes.errors import InputError, known_names, listing, whole_number
+from jbayes.errors import InputError, known_names, listing, number_between, whole_number
 from jbayes.numerics.programs import precision
+from jbayes.results.diagnostics import Columns
 from jbayes.studies import batch as batches
 from jbayes.studies import resuming
 from jbayes.studies.archive import Archive
-from jbayes.studies.design import RESERVED, StudyDesign, Task, conditions
+from jbayes.studies.design import (
+    DEFAULT_LEVEL,
+    RESERVED,
+    Dataset,
+    StudyDesign,
+    Task,
+    conditions,
+    estimate_columns,
+)
+from jbayes.studies.dispatch import run_tasks
 from jbayes.studies.fitting import plan_of
-from jbayes.studies.records import code_of_statistics
+from jbayes.studies.records import Codes
 from jbayes.studies.result import Study
 from jbayes.studies.trial import Trial
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 DEFAULT_BATCH = 250
-_IN_FLIGHT = 256
+SETTINGS = ("chains", "warmup", "draws", "thin", "target_ess", "keep", "judge", "device", "dtype")
 
 
 def study(
-    simulate: Callable[..., Any],
+    simulate: Callable[..., Dataset],
     methods: Mapping[str, Callable[..., Any]],
-    grid: Any = None,
+    grid: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     replicates: int = 1000,
     *,
     seed: Any = None,
-    statistics: Mapping[str, Callable[..., Any]] | None = None,
+    statistics: Mapping[str, Callable[..., float]] | None = None,
+    level: float | None = None,
     path: str | os.PathLike[str] | None = None,
     batch: int | None = None,
     shard: tuple[int, int] | None = None,
     client: Any = None,
+    max_time: float | None = None,
+    max_fit_time: float | None = None,
     progress: bool | None = None,
     **settings: Any,
 ) -> Study:
-    """Run a simulation study. All methods see the same data sets.
+    """Run a simulation study: simulate data sets, apply each method to all, and tabulate.
 
     Args:
         simulate: `simulate(key, **condition)` in pure JAX returns `(data, truth)`, where truth is a
             dict of true values by parameter. If the first argument is called `rng`, it gets a NumPy
-            generator instead and may be any Python.
-        methods: By name, `build(data, **condition)`, which returns a model or `(model, sampler)`.
-            A model with a closed form, given no sampler, skips MCMC.
+            generator instead and may be any Python; sizes may then vary between replicates.
+        methods: By name, `method(data, **condition)`. It returns a model, `(model, sampler)`, a dict
+            of `Estimates` by parameter, or a statsmodels fit. A model with a closed form, given no
+            sampler, skips MCMC. If it raises an error, that replicate's fit has failed. A parameter
+            `level` gets the study's level, and `rng` a NumPy generator, if they have no default.
         grid: The conditions: a dict of lists, which are crossed, or a list of dicts.
         replicates: Data sets for each condition.
         seed: A replicate's data depend on this, its condition and its number alone.
         statistics: By name, `statistic(fit, data, truth)`, which returns a number.
+        level: The probability of every interval, 0.95 by default. Tests have the size 1 − level.
         path: A folder to write results to as they come. Run again, only what is missing is done,
             and an edit that would change what is stored is refused.
         batch: Replicates that are fitted together: 250 by default. Draws depend on it.
         shard: `(i, n)` does the i-th of n shares of the work, counting from 0. It needs `path`.
         client: A `dask.distributed.Client` to run the batches on.
+        max_time: Seconds after which no further batch begins. `Study.missing` counts what is left.
+        max_fit_time: Seconds of MCMC for each fit, pooled over those that run together. Fits that
+            it cuts short are judged as they stand, so results then depend on the machine.
         progress: As for `sample`.
-        **settings: chains, warmup, draws, thin, target_ess, keep, device and dtype, as for `sample`.
+        **settings: chains, warmup, draws, thin, target_ess, keep, judge, device and dtype, as for
+            `sample`.
+
+    Example:
+        >>> import jbayes as jb
+        >>> def simulate(rng, n):
+        ...     x = rng.normal(size=n)
+        ...     return {"x": x, "y": 2 * x + rng.normal(size=n)}, {"beta[x]": 2}
+        >>> methods = {"Jeffreys": lambda data, n: jb.models.linear("y ~ x", data)}
+        >>> study = jb.study(simulate, methods, {"n": [10, 40]}, replicates=100, seed=1)
+        >>> study.summary().query("fits == 'all'")["rmse"].round(1).tolist()
+        [0.4, 0.2]
     """
-    grid, count = conditions(grid), whole_number("replicates", replicates)
+    deadline = time.monotonic() + (
+        math.inf if max_time is None else number_between("max_time", max_time)
+    )
+    every, count = conditions(grid), whole_number("replicates", replicates)
     statistics = dict(statistics or {})
-    _check(simulate, methods, statistics, grid[0], settings)
     index, shards = _shard(shard, path, seed)
     archive = None if path is None else Archive(path)
     stored = (archive and archive.manifest()) or {}
     seed = checked_seed(stored.get("seed") if seed is None else seed)
     size = whole_number("batch", stored.get("batch", DEFAULT_BATCH) if batch is None else batch)
-    design = StudyDesign(simulate, dict(methods), statistics, seed, settings, archive is not None)
-    cells = [Task(condition, method, range(0)) for condition in grid for method in methods]
-    # Before a statistic has run, and changed anything that it holds.
-    codes = code_of_statistics(design) if archive else {}
-    written = {"statistics": {name: code and code.to_json() for name, code in codes.items()}}
+    level = number_between(
+        "level", stored.get("level", DEFAULT_LEVEL) if level is None else level, 0, 1
+    )
+    _check(simulate, methods, statistics, every[0], settings, level)
+    if max_fit_time is not None:
+        settings["max_fit_time"] = number_between("max_fit_time", max_fit_time)
+    design = StudyDesign(simulate, dict(methods), statistics, seed, settings, bool(archive), level)
+    cells = [Task(condition, method, range(0)) for condition in every for method in methods]
+    plan, codes = plan_of(design), archive and Codes(design)
     with precision(np.float64):
-        trial = Trial(design, grid, count)
-    if archive:
-        plan = {name: getattr(plan_of(design), name, None) for name in batches.SETTINGS}
-        archive.agree(
-            plan
-            | {
-                "keep": settings.get("keep"),
-                "seed": seed,
-                "batch": size,
-                "statistics": list(statistics),
-                "factors": sorted(grid[0]),
-            }
-        )
-        found = resuming.stored_batches(archive, design, grid, count, codes)
-        checked = _run(resuming.check, design, found, client)
+        trial = Trial(design, every, count)
+    if archive and codes:
+        fixed = {name: getattr(plan, name, None) for name in SETTINGS}
+        fixed |= {name: settings.get(name) for name in ("keep", "max_fit_time")}
+        fixed |= {"seed": seed, "batch": size, "level": level, "statistics": list(statistics)}
+        archive.agree(fixed | {"factors": sorted(every[0])})
+        found = resuming.stored_batches(archive, design, every, count, codes)
+        checked = run_tasks(resuming.check, design, found, client)
         # Nothing is written until all has passed.
         for task, record in [(old.task, record) for old, record in checked if record]:
-            archive.write_record(task, record | written)
+            archive.write_record(task, codes.added_to(record, task.method))
         archive.migrate()
         for cell in cells:
             archive.add_cell(cell)
@@ -103,33 +132,48 @@ def study(
         for number, cell in enumerate(cells):
             done = list(archive.parts(cell)) if archive else []
             for replicates in _gaps(done, count, size):
-                yield (
-                    number + replicates.start // size,
-                    Task(cell.condition, cell.method, replicates),
-                )
+                yield number + replicates.start // size, replace(cell, replicates=replicates)
 
     tasks = [task for number, task in outstanding() if number % shards == index]
-    in_memory, finished = {}, 0
+    if max_time is not None and not archive:
+        # What there is time for is then spread over all conditions and methods.
+        tasks.sort(key=lambda task: task.replicates.start)
+    in_memory, finished = {cell.cell: dict[int, Columns]() for cell in cells}, 0
+    total = sum(len(task.replicates) for task in tasks)
     with contextlib.closing(Progress(progress)) as bar:
-        for task, (table, names, record) in _run(batches.fit_batch, design, tasks, client):
+        for task, (table, names, record) in run_tasks(
+            batches.fit_batch, design, tasks, client, deadline
+        ):
             trial.require_known(names)
-            if archive:
-                archive.write(task, table, record | written)
+            if archive and codes:
+                archive.write(task, table, codes.added_to(record, task.method))
             else:
-                in_memory[task.cell, task.replicates] = table
+                in_memory[task.cell][task.replicates.start] = table
             finished += len(task.replicates)
-            bar.show("fits", finished, sum(len(task.replicates) for task in tasks))
-    if archive is None:
-        ordered = [in_memory[task.cell, task.replicates] for task in tasks]
-        return Study(ordered.__iter__, list(grid[0]), list(statistics), seed, 0)
-    missing = sum(len(task.replicates) for _, task in outstanding())
-    return Study(
-        lambda: _read(archive, cells, count), list(grid[0]), list(statistics), seed, missing
-    )
+            bar.show("fits", finished, total)
+    if archive:
+        readers = [functools.partial(archive.batches, cell, count) for cell in cells]
+        missing = sum(len(task.replicates) for _, task in outstanding())
+    else:
+        ordered = ([own[first] for first in sorted(own)] for own in in_memory.values())
+        readers, missing = [functools.partial(iter, own) for own in ordered], total - finished
+    results = list(zip(cells, readers, strict=True))
+    return Study(results, list(every[0]), list(statistics), seed, missing, level)
 
 
 def load_study(path: str | os.PathLike[str]) -> Study:
-    """Open all that a study's folder holds. It needs none of the study's code."""
+    """Open all that a study's folder holds. It needs none of the study's code.
+
+    Example:
+        >>> import jbayes as jb
+        >>> import tempfile
+        >>> def simulate(rng):
+        ...     return rng.normal(size=5), {"mu": 0}
+        >>> with tempfile.TemporaryDirectory() as path:
+        ...     _ = jb.study(simulate, {"mean": lambda y: {"mu": y.mean()}}, None, 20, path=path)
+        ...     len(jb.load_study(path).table)
+        20
+    """
     archive = Archive(path)
     manifest = archive.manifest()
     if manifest is None:
@@ -139,50 +183,10 @@ def load_study(path: str | os.PathLike[str]) -> Study:
     parts = [list(archive.parts(cell)) for cell in cells]
     count = max((part.stop for own in parts for part in own), default=0)
     missing = sum(count - sum(map(len, own)) for own in parts)
+    results = [(cell, functools.partial(archive.batches, cell, count)) for cell in cells]
     return Study(
-        lambda: _read(archive, cells, count),
-        factors,
-        manifest["statistics"],
-        manifest["seed"],
-        missing,
+        results, factors, manifest["statistics"], manifest["seed"], missing, manifest["level"]
     )
-
-
-def _run(
-    work: Callable[[StudyDesign, Any], Any], design: StudyDesign, tasks: Iterable[Any], client: Any
-) -> Iterator[tuple[Any, Any]]:
-    """Each task with its result, as they come."""
-    if client is None:
-        yield from ((task, work(design, task)) for task in tasks)
-        return
-    from distributed import as_completed
-
-    # The scheduler gives the batches of a worker that dies to another. Only this process writes.
-    waiting, sent, pool = iter(tasks), {}, as_completed()
-
-    def send(count: int) -> None:
-        for task in itertools.islice(waiting, count):
-            future = client.submit(work, design, task, pure=False)
-            sent[future] = task
-            pool.add(future)
-
-    try:
-        send(_IN_FLIGHT)
-        for future in pool:
-            yield sent.pop(future), future.result()
-            send(1)
-    finally:
-        client.cancel(list(sent))
-
-
-def _read(archive: Archive, cells: list[Task], count: int) -> Iterator["pd.DataFrame"]:
-    import pandas as pd
-
-    for cell in cells:
-        for replicates, path in archive.parts(cell).items():
-            if replicates.start < count:
-                table = pd.read_parquet(path)
-                yield table[table["replicate"] < count]
 
 
 def _gaps(done: list[range], count: int, size: int) -> Iterator[range]:
@@ -209,14 +213,20 @@ def _shard(shard: Any, path: Any, seed: Any) -> tuple[int, int]:
     return index, count
 
 
-def _check(simulate: Any, methods: Any, statistics: Any, condition: Any, settings: Any) -> None:
-    known_names("A setting", settings, batches.SETTINGS)
+def _check(
+    simulate: Any, methods: Any, statistics: Any, condition: Any, settings: Any, level: float
+) -> None:
+    known_names("A setting", settings, SETTINGS)
     if not isinstance(methods, Mapping) or not methods:
         raise InputError('methods must be a dict such as {"flat": build}.')
     for name, function in (("simulate", simulate), *methods.items(), *statistics.items()):
         if not isinstance(name, str) or not callable(function):
             raise InputError(f"{name!r} must be text that names a function, not {function!r}.")
-    if clashes := {*RESERVED, *condition} & set(statistics):
+    if clashes := {*estimate_columns(level)} & set(condition):
+        raise InputError(
+            f"grid uses {listing(clashes)}, which is a column of the results; rename it."
+        )
+    if clashes := {*RESERVED, *estimate_columns(level), *condition} & set(statistics):
         raise InputError(
             f"statistics uses {listing(clashes)}, which is a column already; rename it."
         )

@@ -1,18 +1,18 @@
 """Trying out a study's methods and true values, before any long work."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 from types import CodeType
 from typing import Any
 
 from jbayes.errors import InputError, listing
-from jbayes.model.model import Model
-from jbayes.models.exact import Exact
 from jbayes.numerics import reach
 from jbayes.numerics.tracing import fingerprint
-from jbayes.results.draws import row_labels
-from jbayes.studies.building import build
-from jbayes.studies.design import Condition, StudyDesign
+from jbayes.studies.batch import labels_of
+from jbayes.studies.building import Outputs, described
+from jbayes.studies.design import Condition, Dataset, StudyDesign, Task, digest
+from jbayes.studies.truths import by_label, quantity_of
 
 # A later stretch is looked at only while something is in doubt.
 _STRETCHES = (range(10), range(10, 100), range(100, 1000))
@@ -24,12 +24,17 @@ class Trial:
     def __init__(self, design: StudyDesign, grid: list[Condition], count: int) -> None:
         self._design, self._grid, self._count = design, grid, count
         self._names, self._labels = set[str](), set[str]()
-        names: set[str] = set()
+        # By condition, replicate and label: a true value, and the method that first had it.
+        self._truths: dict[tuple[bytes, int, str], tuple[str, float]] = {}
+        names, errors = set[str](), {method: list[Any]() for method in design.methods}
         for condition in grid:
             datasets = design.datasets(condition, _STRETCHES[0])
             names.update(*(truth for _, truth in datasets))
             for method in design.methods:
-                self._try(condition, method, datasets)
+                errors[method].append((condition, self._try(condition, method, datasets)))
+            self._truths.clear()
+        for method, found in errors.items():
+            _report(method, found)
         self.require_known(names)
 
     def require_known(self, names: Iterable[str]) -> None:
@@ -62,57 +67,78 @@ class Trial:
 
     def _candidates(self, name: str) -> list[str]:
         """The quantities with no true value that an unknown name may have been meant for."""
-        quantities, own = {_quantity(label) for label in self._labels}, _quantity(name)
+        quantities, own = {quantity_of(label) for label in self._labels}, quantity_of(name)
         if name in self._labels or name in quantities:
             return []
-        lacking = [x for x in sorted(self._labels) if self._names.isdisjoint((x, _quantity(x)))]
+        lacking = [x for x in sorted(self._labels) if self._names.isdisjoint((x, quantity_of(x)))]
         if own in quantities:
-            return [label for label in lacking if _quantity(label) == own]
-        return list(dict.fromkeys(map(_quantity, lacking)))
+            return [label for label in lacking if quantity_of(label) == own]
+        return list(dict.fromkeys(map(quantity_of, lacking)))
 
-    def _try(self, condition: Condition, method: str, datasets: list[Any]) -> None:
-        fitted, simulated = set[str](), set[str]()
+    def _try(self, condition: Condition, method: str, datasets: list[Dataset]) -> Exception | None:
+        """Returns the first error, if the method fails on every data set that it is tried on."""
+        fitted, simulated, first = set[str](), set[str](), None
         for replicates in _STRETCHES:
             if replicates.start:
                 datasets = self._design.datasets(condition, replicates)
-            built = build(self._design, condition, method, datasets)[0]
-            pairs = zip(built, datasets, strict=True)
-            good = [(x, data) for x, (data, _) in pairs if not isinstance(x, InputError)]
-            if not good and not fitted:
-                raise InputError(f"The method {method!r} refused every data set: {built[0]}")
-            self._labels |= self._labels_of([item for item, _ in good])
-            for item, data in good:
-                fitted.add(fingerprint((item.model if isinstance(item, Exact) else item).data))
+            outputs = self._outputs(Task(condition, method, replicates), datasets)
+            first = first or next(iter(outputs.errors.values()), None)
+            if len(outputs.errors) == len(datasets) and not fitted and replicates.start:
+                return first
+            # An estimator may rightly give the same value for all.
+            if outputs.reported:
+                return None
+            for place, model in outputs.models():
+                fitted.add(fingerprint(model.data))
                 if len(fitted) > 1:
-                    return
-                simulated.add(fingerprint(reach.contents(data)))
+                    return None
+                simulated.add(fingerprint(reach.contents(datasets[place][0])))
         if len(simulated) > 1:
             raise InputError(
                 f"The method {method!r} fits the same data in every replicate. Build the model from "
                 "its first argument."
             )
+        return None
 
     def _look_at(self, replicates: range) -> None:
         for condition in self._grid:
             datasets = self._design.datasets(condition, replicates)
             for method in self._design.methods:
-                self._labels |= self._labels_of(build(self._design, condition, method, datasets)[0])
+                self._outputs(Task(condition, method, replicates), datasets)
 
-    def _labels_of(self, built: list[Any]) -> set[str]:
-        labels = {label for item in built if isinstance(item, Exact) for label in item.table()[0]}
-        if models := [item for item in built if isinstance(item, Model)]:
-            derived = models[0].traced_derived()
-            shapes = models[0].space.shapes() | (derived.program.results if derived else {})
-            # A sampler's latent variables are in the table if they are kept.
-            keep = self._design.settings.get("keep") or models[0].keep or ()
-            labels.update(
-                {keep} - set(shapes) if isinstance(keep, str) else set(keep) - set(shapes)
-            )
-            for model in models if models[0].coords else models[:1]:
-                for name, like in shapes.items():
-                    labels.update(row_labels(name, like.shape, model.dims, model.coords))
-        return labels
+    def _outputs(self, task: Task, datasets: list[Dataset]) -> Outputs:
+        """Also notes their labels, and the true value that each gets."""
+        outputs, condition = Outputs(self._design, task, datasets), digest([task.condition])
+        for place, labels in labels_of(self._design, outputs).items():
+            self._labels.update(labels)
+            for label, value in by_label(datasets[place][1], labels, task.method).items():
+                key = condition, task.replicates[place], label
+                other, known = self._truths.setdefault(key, (task.method, value))
+                if other != task.method and abs(value - known) > 1e-8 * abs(known):
+                    raise InputError(
+                        f"The methods {other!r} and {task.method!r} have {label} in different places, "
+                        f"so it would be {known:g} for one and {value:g} for the other. Give each "
+                        f'true value by its label, as in {{"{label}": {known:g}}}.'
+                    )
+        # A sampler's latent variables are in the table if they are kept.
+        for models, _ in outputs.sampled:
+            keep = self._design.settings.get("keep") or next(iter(models.values())).keep or ()
+            kept = {keep} if isinstance(keep, str) else set(keep)
+            self._labels |= kept - set(map(quantity_of, self._labels))
+        return outputs
 
 
-def _quantity(label: str) -> str:
-    return str(label).partition("[")[0]
+def _report(method: str, errors: list[tuple[Condition, Exception | None]]) -> None:
+    """A method that always fails is a mistake. In some conditions alone, that may be a finding."""
+    failures = [(condition, error) for condition, error in errors if error is not None]
+    if len(failures) == len(errors):
+        error = failures[0][1]
+        raise InputError(
+            f"The method {method!r} refused every data set: {described(error)}"
+        ) from error
+    for condition, error in failures:
+        warnings.warn(
+            f"The method {method!r} failed on each of the first {_STRETCHES[1].stop} data sets at "
+            f"{condition}: {described(error)}",
+            stacklevel=4,
+        )

@@ -7,6 +7,7 @@ import numpy as np
 
 from jbayes.engine.executing import planning
 from jbayes.engine.executing.chains import Chains
+from jbayes.engine.executing.host import HostPrograms
 from jbayes.engine.executing.layout import Layout, default_chains
 from jbayes.engine.executing.programs import Programs, Resident
 from jbayes.engine.job import Job
@@ -25,13 +26,16 @@ def chain_count(job: Job) -> int:
 def first_programs(job: Job, chains: int | None) -> Programs:
     """For the layout that suits the device, whatever its memory."""
     device, size = job.devices[0], job.kernel.target.size
-    chains, datasets = chains or chain_count(job), len(job.models) * job.many
+    chains, datasets = chains or chain_count(job), (job.planned_for or len(job.models)) * job.many
     layout = Layout.choose(datasets, chains, size, job.cost, device, job.workers)
     return Programs(job, layout, in_lanes=on_cpu(device))
 
 
 def choose(job: Job, chains: int | None, keys: np.ndarray, resident: Resident) -> Programs:
     """The programs that run the job. Their job is another if the default sampler had to change."""
+    if job.on_host:
+        chains, count = chains or chain_count(job), len(job.models)
+        return HostPrograms(job, Layout(chains, chains, count, count, count), False)
     programs, device = first_programs(job, chains), job.devices[0]
     if job.cost.uses == "nothing":
         return planning.fitted(programs, chains is None and not job.many)

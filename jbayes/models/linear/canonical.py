@@ -95,6 +95,12 @@ class Canonical(Record):
         """‖y − X beta‖²."""
         return self.residual + ((self.target - self.gain * z) ** 2).sum(-1)
 
+    def rough_g(self) -> Array:
+        """The scale of its prior, plus about the F ratio."""
+        assert self.mixing is not None
+        signal = (self.mixed * (self.target - self.centre) ** 2).sum(-1) / self.mixed.sum(-1)
+        return self.mixing.scale + signal * self.rows / (self.residual + 2 * self.rate)
+
     def log_sigma_prior(self, sigma: Array, xp: Any = np) -> Array:
         return -(2 * self.shape + 1) * xp.log(sigma) - self.rate / sigma**2
 

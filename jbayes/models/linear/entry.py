@@ -1,6 +1,7 @@
 """`linear`, and which of its models have the canonical form."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from jbayes.models import entries
 from jbayes.models.core.priors import NU_PRIOR
 from jbayes.models.core.specification import by_name
 from jbayes.models.families.response import FAMILIES, checked
-from jbayes.models.linear import arrays
+from jbayes.models.linear import arrays, stacks
 from jbayes.models.linear.model import Linear, tails
 from jbayes.models.predictor import coefficients
 
@@ -63,6 +64,14 @@ def linear(
         **options: Those of `mixed`, such as `offset`, `residual_by`, `residual_variance` and
             `upper`. With any of them, the model and its default priors are those of `mixed`.
     """
+    pending = stacks.open_now.get()
+    if weights is not None or censored is not None or truncated is not None or errors != "normal":
+        pending = None
+    by_default = priors is nu is None and missing == "error" and type(drop) is tuple
+    if pending and by_default and not (drop or options):
+        ones = intercept is not False
+        if deferred := pending.of_arrays(formula, data, prior, ones, _FROM_BLOCK[ones]):
+            return deferred
     known_names("errors", [errors], ("normal", "t"))
     if not isinstance(prior, laws.Prior | None) or type(prior) is laws.Informative:
         raise InputError(
@@ -92,8 +101,9 @@ def linear(
             f"The model has {len(design.labels):,} coefficients, and the limit is "
             f"{MOST_COEFFICIENTS:,}. Use jb.models.mixed or jb.models.markers."
         )
-    values: dict[str, Any] = {"X": design.X, "y": design.y, "family": FAMILIES[errors]("identity")}
-    values |= {name: outcomes.limits(name, pair, design) for name, pair in limits.items()}
+    values: dict[str, Any] = {
+        name: outcomes.limits(name, pair, design) for name, pair in limits.items()
+    }
     if weights is not None:
         values["weights"] = checked(
             "weights",
@@ -106,9 +116,29 @@ def linear(
         # With no slope there is no g to learn.
         prior = laws.G(intercept=prior.intercept, precision=prior.precision)
     name = formula if isinstance(formula, str) else f"y on {len(design.labels):,} columns"
-    model = Linear(name, design, prior, values)
+    build = functools.partial(_built, name, errors, values, column)
+    return (pending and pending.of_design(name, design, prior, build)) or build(design, prior)
+
+
+def _built(
+    name: str,
+    errors: str,
+    values: Any,
+    column: str | None,
+    design: Design,
+    prior: laws.Prior | None,
+) -> Linear:
+    family = FAMILIES[errors]("identity")
+    model = Linear(name, design, prior, {"X": design.X, "y": design.y, "family": family} | values)
     model.weights_column = column
     return model
+
+
+def _from_block(intercept: bool, block: np.ndarray, prior: laws.Prior | None) -> Linear:
+    return linear(block[:, :-1], block[:, -1], prior=prior, intercept=intercept)
+
+
+_FROM_BLOCK = {ones: functools.partial(_from_block, ones) for ones in (False, True)}
 
 
 def _joint(priors: Mapping[str, Any]) -> Any:

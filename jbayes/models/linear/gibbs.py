@@ -14,6 +14,7 @@ from jbayes.model.target import Target
 from jbayes.models.families.continuous import censored_side
 from jbayes.models.linear import density
 from jbayes.models.linear.canonical import Canonical
+from jbayes.models.linear.host_gibbs import JointSweeps
 from jbayes.numerics import bits
 from jbayes.numerics.records import Array, Tree, Values
 from jbayes.samplers.gibbs import Gibbs
@@ -49,6 +50,9 @@ class JointGibbs(Sampler):
     def emit(self, key: Array, state: Values, target: Target) -> Values:
         return state
 
+    def host_sweeps(self, data: Values, chains: int) -> JointSweeps:
+        return JointSweeps(data["canonical"], chains)
+
 
 def sweep(data: Values, blocks: Sequence[Sequence[int]] | None = None) -> Sampler | None:
     """None where no sweep of exact draws is known. `blocks` partitions the coefficients."""
@@ -83,9 +87,7 @@ def start(key: Array, data: Values) -> Values:
     form, keys = data["canonical"], random.split(key, 4)
     noise, p = random.normal(keys[0], 3), {}
     if form.mixing is not None:
-        signal = (form.mixed * (form.target - form.centre) ** 2).sum() / form.mixed.sum()
-        f_ratio = signal * form.rows / (form.residual + 2 * form.rate)
-        p["g"] = (form.mixing.scale + f_ratio) * jnp.exp(noise[0])
+        p["g"] = form.rough_g() * jnp.exp(noise[0])
     if "nu_prior" in data:
         p["nu"] = density.LOWEST_NU + 5 * jnp.exp(noise[1])
     if form.scaled:

@@ -27,6 +27,7 @@ from jbayes.models.families.response import CHECKS, checked
 from jbayes.models.linear import centring, density, gibbs, limits, reduction, wording
 from jbayes.models.linear.posterior import LinearPosterior
 from jbayes.models.marginal_means import WithFormula
+from jbayes.numerics.tracing import Traced
 from jbayes.results.draws import Draws
 from jbayes.samplers.gradient import DENSE_UP_TO
 from jbayes.samplers.protocol import Sampler
@@ -34,6 +35,9 @@ from jbayes.samplers.protocol import Sampler
 # A quantity with an entry for more rows than this gets running summaries, not stored draws.
 _MOST_STORED = 200
 _LIMITS = ("censored", "truncated")
+_MOST_TRACES = 256
+
+_traces: dict[Any, Traced | None] = {}
 
 
 class Linear(WithFormula):
@@ -103,6 +107,18 @@ class Linear(WithFormula):
         fixed = isinstance(self.prior, priors.G | priors.EmpiricalBayesG)
         slopes = len(self.design.labels) > self.design.has_intercept
         return 1 / float(self.data["canonical"].weight[-1]) if fixed and slopes else None
+
+    def traced_density(self) -> Traced | None:
+        """The library's density reads only its arguments, so a trace serves all of their shapes."""
+        if self.log_density is not density.log_density:
+            return super().traced_density()
+        leaves, structure = jax.tree.flatten(self._arguments_like())
+        key = structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
+        if (traced := _traces.get(key)) is None:
+            if len(_traces) >= _MOST_TRACES:
+                _traces.clear()
+            traced = _traces[key] = super().traced_density()
+        return traced
 
     def centred(self) -> Centred:
         data, back = centring.centred(self.data)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jbayes.errors import InputError, listing
 from jbayes.model.labels import in_label_order
-from jbayes.models.exact import Exact, MarginalLaw, row_labels, table_of
+from jbayes.models.exact import Exact, MarginalLaw, estimates, row_labels, table_of
 from jbayes.models.linear.canonical import LOG_2PI, Canonical
 from jbayes.models.linear.reduction import columns_of
 from jbayes.numerics.mixtures import InBlocks, LogGrid, RootInverseGammaMixture, StudentMixture
@@ -176,6 +176,17 @@ class LinearPosterior(Exact):
         if not (np.isfinite(row).all() and row.any()):
             raise InputError(f"weights needs numbers, not all 0, for {listing(design.labels)}.")
         return row
+
+
+def stacked_estimates(form: Canonical, prob: float) -> dict[str, np.ndarray]:
+    """The summaries of beta and sigma as (model, scalar), for a stack of forms with a known g."""
+    mean, precision, squares = form.given(form.weight)
+    df, rate, one = float(form.df), (form.rate + squares / 2)[:, None], np.ones(1)
+    loc = (form.from_z * mean[:, None]).sum(-1)
+    scale = np.sqrt(2 * rate / df * (form.from_z**2 / precision[..., None, :]).sum(-1))
+    beta = estimates(StudentMixture(one, df, loc.reshape(1, -1), scale.reshape(1, -1)), prob)
+    sigma = estimates(RootInverseGammaMixture(one, df / 2, one), prob)
+    return {n: np.hstack([beta[n].reshape(loc.shape), sigma[n] * np.sqrt(rate)]) for n in beta}
 
 
 def _grid(form: Canonical) -> LogGrid | None:

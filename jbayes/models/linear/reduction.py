@@ -12,10 +12,12 @@ from jbayes.inputs.collinearity import require_full_rank
 from jbayes.inputs.formulas import Design
 from jbayes.models.builtin import numbers
 from jbayes.models.linear.canonical import LOG_2PI, Canonical, Mixing
-from jbayes.numerics.least_squares import triangle
+from jbayes.numerics.least_squares import triangle, triangles
 
 # Residuals this small, relative to the terms of the fit, are rounding error.
 _ROUNDING = 2e-15
+# Only one below this, relative to the response, is looked at so closely.
+_SMALL_RESIDUAL = 1e-4
 # Empirical Bayes may estimate g as 0. This pins the slopes as well, and keeps a density.
 SMALLEST_G = 1e-12
 
@@ -47,6 +49,23 @@ def joint_triangle(
     return root
 
 
+def joint_triangles(blocks: np.ndarray, has_intercept: bool) -> np.ndarray:
+    """`joint_triangle` for a stack of [X, y], as (model, row, column) with no fewer rows than columns."""
+    shift = np.ones(blocks.shape[1]) @ blocks * (has_intercept / blocks.shape[1])
+    shift[:, 0] = 0
+    root = triangles(blocks - shift[:, None])
+    root[:, 0] += root[:, 0, :1] * shift
+    return root
+
+
+def is_plainly_proper(joint: np.ndarray) -> np.ndarray:
+    """Which triangles of a stack are finite, and far from the collinearity and the perfect fit that
+    `require_proper` refuses. Rounding then moves their posteriors by less than 1 part in 10⁹.
+    """
+    shares = _diagonal(joint) / np.sqrt((joint**2).sum(-2))
+    return (shares[:, :-1].prod(-1) > 1e-6) & (shares[:, -1] > _SMALL_RESIDUAL)
+
+
 def reduce(
     X: np.ndarray,
     y: np.ndarray,
@@ -55,17 +74,26 @@ def reduce(
     weights: np.ndarray | None = None,
 ) -> Canonical:
     """`design` gives the labels and terms of X's columns."""
-    rows, width = X.shape if weights is None else (np.count_nonzero(weights), X.shape[1])
+    rows = len(X) if weights is None else int(np.count_nonzero(weights))
     joint = joint_triangle(X, y, design.has_intercept, weights)
     belief = belief_of(prior, design, rows, None if weights is None else weights.sum())
-    shape, rate = precision_kernel(prior)
     require_proper(joint, rows, prior, design, belief)
+    return canonical(joint, rows, prior, design, belief)
+
+
+def canonical(
+    joint: np.ndarray, rows: int, prior: priors.Prior, design: Design, belief: Belief | None = None
+) -> Canonical:
+    """From a triangle that has been checked. For a stack, what depends on the data is stacked."""
+    belief, width = belief or belief_of(prior, design, rows), joint.shape[-1] - 1
+    shape, rate = precision_kernel(prior)
     mixing, scaled = Mixing.of(prior, rows), not isinstance(prior, priors.IndependentNormal)
     if belief.root is None:
         parts, log_det = _orthogonal(joint, rows, prior, belief, design.has_intercept)
     else:
-        noise = 1.0 if scaled else math.sqrt((joint[-1, -1] ** 2 + 2 * rate) / rows)
-        parts, log_det = _diagonalised(joint, belief, noise or np.abs(joint[:, -1]).max())
+        noise = 1.0 if scaled else np.sqrt((joint[..., -1, -1] ** 2 + 2 * rate) / rows)
+        noise = np.where(noise, noise, np.abs(joint[..., -1]).max(-1))
+        parts, log_det = _diagonalised(joint, belief, noise[..., None])
     proper = width - belief.flat.sum()
     log_constant = log_det - proper * LOG_2PI / 2
     if rate > 0:
@@ -148,7 +176,7 @@ def require_proper(
             f"{rows}. Leave out terms, or use ConjugateNormal with a proper precision."
         )
     require_full_rank(joint[:, :-1][:, determined], np.array(design.labels)[determined].tolist())
-    if rate > 0 or joint[-1, -1] > 1e-4 * np.abs(joint[:, -1]).max():
+    if rate > 0 or joint[-1, -1] > _SMALL_RESIDUAL * np.abs(joint[:, -1]).max():
         return
     free = np.ones(width, bool) if needs_residual else belief.flat
     held = joint[:, :-1] @ np.where(free, 0, belief.mean)
@@ -174,54 +202,68 @@ def _orthogonal(
     """QR centres the columns, and makes each block orthogonal to those before it."""
     from scipy.linalg import lapack
 
-    order, mean, first = belief.order, belief.mean.copy(), int(has_intercept)
+    order, first, width, alone = belief.order, int(has_intercept), len(belief.mean), joint.ndim == 2
     back = np.argsort(order)
     if isinstance(prior, priors.PartitionedG):
-        joint = triangle(joint[:, [*order, -1]])
-    root, target, residual = joint[:-1, :-1], joint[:-1, -1], joint[-1, -1] ** 2
-    to_z, g = root[:, back], belief.g[order]
+        joint = (triangle if alone else triangles)(joint[..., [*order, -1]])
+    root, target, residual = joint[..., :-1, :-1], joint[..., :-1, -1], joint[..., -1, -1] ** 2
+    to_z, (mean, g) = (
+        root[..., back],
+        (x + np.zeros(target.shape) for x in (belief.mean, belief.g[order])),
+    )
     if isinstance(prior, priors.Zellner) and prior.intercept is not None:
-        mean[0] = prior.intercept[0] - to_z[0] @ mean / to_z[0, 0]
-    centre = to_z @ mean
-    if isinstance(prior, priors.EmpiricalBayesG) and len(g) > first:
-        f_ratio = np.mean((target - centre)[first:] ** 2) / (residual / (rows - len(g)))
-        g[first:] = max(f_ratio - 1, SMALLEST_G)
+        mean[..., 0] = prior.intercept[0] - to_z[..., 0, :] @ belief.mean / to_z[..., 0, 0]
+    centre = _times(to_z, mean)
+    if isinstance(prior, priors.EmpiricalBayesG) and width > first:
+        f_ratio = np.mean((target - centre)[..., first:] ** 2, -1) / (residual / (rows - width))
+        g[..., first:] = np.maximum(f_ratio - 1, SMALLEST_G)[..., None]
     parts = {
         "residual": residual,
         "to_z": to_z,
-        "from_z": lapack.dtrtri(root)[0][back],
-        "log_det_to_z": np.log(np.diag(root)).sum(),
-        "gain": np.ones(len(g)),
+        "from_z": (lapack.dtrtri(root)[0] if alone else np.linalg.inv(root))[..., back, :],
+        "log_det_to_z": np.log(_diagonal(root)).sum(-1),
+        "gain": np.ones(width),
         "target": target,
         "centre": centre,
         "weight": 1 / g,
-        "prior_root": to_z / np.sqrt(g)[:, None],
+        "prior_root": to_z / np.sqrt(g)[..., None],
         "prior_mean": mean,
     }
-    return parts, np.log((np.diag(root) / np.sqrt(g))[g < math.inf]).sum()
+    return parts, np.log((_diagonal(root) / np.sqrt(g))[..., ~belief.flat[order]]).sum(-1)
 
 
-def _diagonalised(joint: np.ndarray, belief: Belief, noise: float) -> tuple[dict[str, Any], float]:
+def _diagonalised(
+    joint: np.ndarray, belief: Belief, noise: np.ndarray
+) -> tuple[dict[str, Any], float]:
     """The generalised SVD of the design and the prior. Either of them may be singular."""
     from scipy.linalg import solve_triangular
 
     width = len(belief.mean)
-    both, root = np.linalg.qr(np.vstack([joint[:-1, :-1] / noise, belief.root]))
-    left, cosines, right = np.linalg.svd(both[:width])
-    target, unseen = left.T @ joint[:-1, -1], cosines < 1e-14
+    pair = np.broadcast_arrays(joint[..., :-1, :-1] / noise[..., None], belief.root)
+    both, root = np.linalg.qr(np.concatenate(pair, axis=-2))
+    left, cosines, right = np.linalg.svd(both[..., :width, :])
+    target, unseen = _times(left.mT, joint[..., :-1, -1]), cosines < 1e-14
     parts = {
-        "residual": joint[-1, -1] ** 2 + (target[unseen] ** 2).sum(),
+        "residual": joint[..., -1, -1] ** 2 + (target**2 * unseen).sum(-1),
         "to_z": right @ root,
-        "from_z": solve_triangular(root, right.T),
-        "log_det_to_z": np.log(np.abs(np.diag(root))).sum(),
+        "from_z": (solve_triangular if root.ndim == 2 else np.linalg.solve)(root, right.mT),
+        "log_det_to_z": np.log(np.abs(_diagonal(root))).sum(-1),
         "gain": np.where(unseen, 0, cosines * noise),
         "target": np.where(unseen, 0, target),
-        "centre": right @ (root @ belief.mean),
-        "weight": ((both[width:] @ right.T) ** 2).sum(0),
+        "centre": _times(right, root @ belief.mean),
+        "weight": ((both[..., width:, :] @ right.mT) ** 2).sum(-2),
         "prior_root": belief.root,
         "prior_mean": belief.mean,
     }
     return parts, np.log(np.diag(belief.root)[~belief.flat]).sum()
+
+
+def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    return (matrices @ vectors[..., None])[..., 0]
+
+
+def _diagonal(matrices: np.ndarray) -> np.ndarray:
+    return matrices.diagonal(0, -2, -1)
 
 
 def _inverse_root(
