@@ -64,7 +64,7 @@ def as_frame(table: Any, argument: str = "data") -> Any:
 
     if hasattr(table, "to_pandas"):
         table = table.to_pandas()
-    if not isinstance(table, pd.DataFrame):
+    if is_copy := not isinstance(table, pd.DataFrame):
         usage = f"{argument} must be a data frame or a dict of columns"
         if table is None or isinstance(table, str) or hasattr(table, "__fspath__"):
             raise InputError(f"{usage}, not {table!r}. jb.read_table reads a file.")
@@ -76,7 +76,8 @@ def as_frame(table: Any, argument: str = "data") -> Any:
             raise InputError(f"{usage}: {error}") from error
     if len(table) == 0:
         raise InputError(f"{argument} has no rows.")
-    return table.set_axis([clean_name(name) for name in table.columns], axis=1)
+    names = [clean_name(name) for name in table.columns.tolist()]
+    return table if is_copy and names == table.columns.tolist() else table.set_axis(names, axis=1)
 
 
 def places(index: Any, chosen: Any) -> str:

@@ -100,7 +100,7 @@ def design(
     """
     known_names("missing", [missing], ("error", "drop"))
     frame = columns.as_frame(data)
-    names, wanted = list(frame.columns), [columns.clean_name(name) for name in extra]
+    names, wanted = frame.columns.tolist(), [columns.clean_name(name) for name in extra]
     gappy = {given: columns.clean_name(given) for given in optional}
     known_names("The model", [*wanted, *gappy.values()], names)
     if not isinstance(formula, str) or not formula.strip():

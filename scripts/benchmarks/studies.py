@@ -1,4 +1,4 @@
-"""Many fits: beside a JAGS loop, and what memory and checkpoints cost."""
+"""Many fits: beside loops of JAGS and of statsmodels, and what memory and checkpoints cost."""
 
 import os
 import shutil
@@ -8,9 +8,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 import jbayes as jb
 from benchmarks import posteriors
-from benchmarks.measure import show, timed
+from benchmarks.measure import installed, show, side_by_side, timed
 
 _JAGS_LOOP = """
 suppressMessages(library(rjags))
@@ -32,13 +35,13 @@ _PEAK = "\nfrom benchmarks.measure import peak_megabytes; print(peak_megabytes()
 
 
 def run(names: list[str]) -> None:
-    for part in (gibbs, memory, checkpoints):
+    for part in (gibbs, closed_form, memory, memory_of_runs, checkpoints):
         if part.__name__ in names or not names:
             part()
 
 
 def zellner_siow(replicates: int, path: str | None = None) -> float:
-    """Fits a second, with simulation, compilation and summaries on the clock."""
+    """Fits a second, with all but the imports on the clock, and every fit diagnosed."""
 
     def simulate(rng: Any) -> Any:
         x = rng.normal(size=(30, 1))
@@ -49,22 +52,71 @@ def zellner_siow(replicates: int, path: str | None = None) -> float:
         return model, model.sampler
 
     settings = {"chains": 1, "warmup": 100, "draws": 1000, "seed": 1, "path": path}
-    seconds = timed(
+    seconds, table = timed(
         lambda: jb.study(simulate, {"gibbs": method}, None, replicates, **settings).summary()
-    )[0]
+    )
+    assert (abs(table["coverage"] - 0.95) < 0.03).all() and not table["failed"].any()
     return replicates / seconds
 
 
 def gibbs() -> None:
-    rates = {"jbayes": _in_a_process(_ON_ONE_CORE + _importing("print(zellner_siow(10_000))"))}
-    if shutil.which("Rscript"):
+    def jags(_: int) -> float:
         done = subprocess.run(
             ["Rscript", "-"], input=_JAGS_LOOP, capture_output=True, text=True, check=True
         )
-        rates["JAGS"] = 1 / float(done.stdout)
+        return 1 / float(done.stdout)
+
+    script = _ON_ONE_CORE + _importing("print(zellner_siow(10_000))")
+    contenders = {"jbayes": lambda _: _in_a_process(script)}
+    if shutil.which("Rscript"):
+        contenders["JAGS"] = jags
     else:
         print("  skipped a peer: Rscript is not on the PATH")
-    show("Zellner–Siow Gibbs fits, n = 30, 1,000 draws, one core", rates, "fits/s", "JAGS")
+    title = "Zellner–Siow Gibbs fits, n = 30, 1,000 draws, one core"
+    show(title, side_by_side(contenders, 3), "fits/s", "JAGS")
+
+
+def closed_form() -> None:
+    """Jeffreys' posterior beside least squares, from arrays and from formulas. It is warm."""
+    if not installed("statsmodels"):
+        return
+    import statsmodels.api as sm
+
+    def arrays(rng: np.random.Generator) -> Any:
+        X = rng.normal(size=(40, 2))
+        return (X, X.sum(1) + rng.normal(size=40)), {"beta": [0, 1, 1]}
+
+    def table(rng: np.random.Generator) -> Any:
+        x, z, noise = rng.normal(size=(3, 40))
+        return {"x": x, "z": z, "g": rng.choice(["a", "b", "c"], 40), "y": x + noise}, {"sigma": 1}
+
+    def by_formula(formula: str) -> Any:
+        return (
+            lambda data: jb.models.linear(formula, data),
+            lambda data: sm.formula.ols(formula, pd.DataFrame(data)),
+        )
+
+    def compare(title: str, simulate: Any, count: int, method: Any, peer: Any) -> None:
+        def study(seed: int) -> None:
+            jb.study(simulate, {"exact": method}, None, count, seed=seed).summary()
+
+        def loop(seed: int) -> None:
+            rng = np.random.default_rng(seed)
+            for _ in range(count):
+                peer(simulate(rng)[0]).fit().conf_int()
+
+        def rate(run: Any) -> Any:
+            return lambda seed: count / timed(lambda: run(seed))[0]
+
+        rates = side_by_side({"jbayes": rate(study), "statsmodels": rate(loop)}, 3)
+        show(f"{count:,} closed forms, n = 40, {title}", rates, "fits/s", "statsmodels")
+
+    def least_squares(data: Any) -> Any:
+        return sm.OLS(data[1], sm.add_constant(data[0]))
+
+    compare("from arrays", arrays, 5000, lambda data: jb.models.linear(*data), least_squares)
+    for formula in ("y ~ x + z", "y ~ x + g", "y ~ bs(x, df=5) + g"):
+        compare(formula, table, 500, *by_formula(formula))
 
 
 def memory() -> None:
@@ -73,9 +125,12 @@ def memory() -> None:
             f"{count:,} replicates": _in_a_process(
                 _importing(f"zellner_siow({count}, {f'{folder}/{count}'!r})") + _PEAK
             )
-            for count in (1000, 10_000)
+            for count in (1000, 10_000, 100_000)
         }
     show("Peak memory of a study", peaks, "MB", "1,000 replicates")
+
+
+def memory_of_runs() -> None:
     call = "jb.sample(posteriors.hierarchical(200), chains=32, warmup=100, draws={}, keep=['tau'])"
     peaks = {
         f"{n:,} draws": _in_a_process(_importing(call.format(n)) + _PEAK) for n in (1000, 10_000)
