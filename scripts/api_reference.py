@@ -2,7 +2,9 @@
 
 import inspect
 import sys
+import textwrap
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import jbayes as jb
@@ -28,9 +30,10 @@ def signature(item: Any) -> str:
 
 
 def as_markdown(docstring: str) -> str:
-    """Turns the indented entries under "Args:" and "Returns:" into lists."""
+    """Turns the entries under "Args:" into a list, and "Example:", which comes last, into a block."""
+    text, _, example = docstring.partition("\nExample:\n")
     lines, listing = [], False
-    for line in docstring.splitlines():
+    for line in text.splitlines():
         if line in ("Args:", "Returns:"):
             listing = line == "Args:"
             lines += [] if listing else ["Returns:"]
@@ -39,6 +42,9 @@ def as_markdown(docstring: str) -> str:
             lines.append(f"- `{name}`:{text}")
         else:
             lines.append("  " * (listing and line.startswith(" ")) + line.strip())
+    if example:
+        # Not "python": tests/test_manual.py runs those blocks, and these run as doctests.
+        lines += ["```pycon", textwrap.dedent(example), "```"]
     return "\n".join(lines)
 
 
@@ -57,21 +63,22 @@ def entry(name: str, item: Any) -> Iterator[str]:
                 yield f"**`.{member}{call}`** {as_markdown(inspect.getdoc(function) or '')}".strip()
 
 
-def section(prefix: str, module: Any) -> Iterator[str]:
-    yield f"## {prefix}"
+def public(prefix: str, module: ModuleType) -> Iterator[tuple[str, Any]]:
+    """A module, its public functions and classes, and then the same for each of its modules."""
+    yield prefix, module
     own = [n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
     names = [name for name in getattr(module, "__all__", own) if not name.startswith("_")]
-    items = {name: getattr(module, name) for name in sorted(names, key=str.lower)}
-    for name, item in items.items():
-        if callable(item):
-            yield from entry(f"{prefix}.{name}", item)
+    items = {f"{prefix}.{name}": getattr(module, name) for name in sorted(names, key=str.lower)}
+    yield from ((name, item) for name, item in items.items() if callable(item))
     for name, item in items.items():
         if inspect.ismodule(item):
-            yield from section(f"{prefix}.{name}", item)
+            yield from public(name, item)
 
 
 if __name__ == "__main__":
     parts = ["# API reference", "Built from the docstrings by `scripts/api_reference.py`."]
-    parts += [*section("jb", jb), "## Results"]
+    for name, item in public("jb", jb):
+        parts += [f"## {name}"] if inspect.ismodule(item) else entry(name, item)
+    parts.append("## Results")
     parts += [part for result in RESULTS for part in entry(result.__name__, result)]
     sys.stdout.buffer.write(("\n\n".join(parts) + "\n").encode())

@@ -1,11 +1,15 @@
-"""The README, the manual, the example scripts and the notebooks run. Select them with -m manual."""
+"""The README, the manual, the docstrings, the scripts and the notebooks run. Select them with -m manual."""
 
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import api_reference
 import pytest
+
+import jbayes as jb
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,6 +30,21 @@ def run(folder, *arguments):
 def test_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text(code_in(page), "utf-8")
     run(tmp_path, "example.py")
+
+
+def test_examples_in_docstrings_run(tmp_path):
+    run(tmp_path, ROOT / "tests" / "docstrings.py")
+
+
+def test_every_public_function_and_class_has_an_example():
+    items = dict(api_reference.public("jb", jb))
+    assert len(items) > 80
+    lacking = [
+        name
+        for name, item in items.items()
+        if not inspect.ismodule(item) and ">>> " not in (item.__doc__ or "")
+    ]
+    assert not lacking
 
 
 def test_links_lead_somewhere():

@@ -11,9 +11,9 @@ import numpy as np
 
 from jbayes.engine.adapting.correlations import DecorrelatedDensity, correlated_sets
 from jbayes.engine.adapting.funnels import find_effects, find_layers
-from jbayes.engine.adapting.necks import with_necks
+from jbayes.engine.adapting.necks import fitted_in_necks
 from jbayes.engine.adapting.probing import Probe
-from jbayes.engine.adapting.scales import Group, Part
+from jbayes.engine.adapting.scales import EffectGroup, ProbedPart
 from jbayes.engine.executing.chains import Chains
 from jbayes.engine.starting.density import Density
 from jbayes.model.data import cast
@@ -65,7 +65,7 @@ def straighten(chains: Chains, row: int, iteration: int) -> Chains | None:
         values, gradients = density(every_row(points[None]))
         return values[row], gradients[row]
 
-    def examined() -> tuple[Probe, list[Part], list[Group]]:
+    def examined() -> tuple[Probe, list[ProbedPart], list[EffectGroup]]:
         probe = Probe.around(evaluate, x[row], gradient[row], count, programs.job.dtype)
         return probe, *find_effects(probe, target.space)
 
@@ -91,7 +91,7 @@ def straighten(chains: Chains, row: int, iteration: int) -> Chains | None:
     ):
         return None
     # The other data sets have the same funnels, with coefficients of their own.
-    layers, anchors = with_necks(
+    layers, anchors = fitted_in_necks(
         every_row(layers), x, gradient, lambda at: density(at.mT)[1].mT, probe.rounding
     )
     aid = Straightened(programs.job.kernel.sampler, Plan.of(layers, sets))

@@ -109,7 +109,7 @@ class Climber(NamedTuple):
             starts = starts_alone(self.job, target, init, self.keys)
         except InputError:
             return None
-        if starts.rugged[0]:
+        if starts.several_peaks[0]:
             return None
         if starts.summit is not None:
             return _clear_peak(starts)

@@ -1,7 +1,8 @@
-"""Chains that lag far below the others in warm-up climb towards them, by L-BFGS.
+"""In warm-up, chains whose log density is far below the others' are moved up by L-BFGS.
 
-The metric suits the others, so under it a laggard may take thousands of iterations to come in. A
-climb hides no disagreement: a chain in another mode only reaches the top of that mode.
+The mass matrix is tuned to the other chains, so under it such a chain may take thousands of
+iterations to arrive. This hides no disagreement: a chain in another mode only reaches the top of
+that mode.
 """
 
 from typing import Any

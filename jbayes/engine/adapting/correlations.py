@@ -1,4 +1,4 @@
-"""Finding effects that are correlated within groups, and their standardised law on the host."""
+"""Finding effects that are correlated within groups, and their standardised distribution on the host."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jbayes.engine.adapting.probing import PROBES, Probe
-from jbayes.engine.adapting.scales import Group, Part
+from jbayes.engine.adapting.scales import EffectGroup, ProbedPart
 from jbayes.engine.executing.chains import Chains
 from jbayes.engine.executing.chunk import Kernel
 from jbayes.engine.executing.layout import padded
@@ -17,12 +17,12 @@ from jbayes.samplers.straightening.correlated import Correlated, Decorrelated
 
 
 def correlated_sets(
-    probe: Probe, parts: list[Part], groups: list[Group]
-) -> dict[tuple[Entries, ...], list[Part]]:
-    """The `Correlated.kinds` of each set, the smallest first, with its scales.
+    probe: Probe, parts: list[ProbedPart], groups: list[EffectGroup]
+) -> dict[tuple[Entries, ...], list[ProbedPart]]:
+    """Each set of correlated effects (as `Correlated.kinds`), the smallest first, with its scales.
 
-    Data alone tie a group's effects together, with the noise as their one scale. A prior that ties
-    them brings in the scales of both.
+    The likelihood also makes a group's effects dependent, but through one scale only, the residual
+    sd. A correlated prior shows as a cross-curvature that changes with more than one scale.
     """
     scales = {part: _scales_of(part, groups) for part in parts}
     left = [
@@ -34,7 +34,7 @@ def correlated_sets(
     ]
     found = {}
     while left:
-        first, kinds, shared = left.pop(0), [], list[Part]()
+        first, kinds, shared = left.pop(0), [], list[ProbedPart]()
         for other in list(left):
             if not (first.is_local_to(other.entries) and other.is_local_to(first.entries)):
                 continue
@@ -48,13 +48,13 @@ def correlated_sets(
     return found
 
 
-def _scales_of(part: Part, groups: list[Group]) -> list[Part]:
+def _scales_of(part: ProbedPart, groups: list[EffectGroup]) -> list[ProbedPart]:
     own = (group for group in groups if group.effects[0] in part.entries)
     return [scale for group in own for scale in group.scales if scale.parents is None]
 
 
 class DecorrelatedDensity:
-    """Like a `Density`, for points (data set, point, size)."""
+    """The density of the standardised effects, called like a `Density`: (data set, point, size)."""
 
     def __init__(self, chains: Chains, sets: tuple[Correlated, ...]) -> None:
         kernel = Kernel(Sampler(), chains.programs.kernel.target, None, (), ())

@@ -1,11 +1,11 @@
-"""Finding the funnels and heavy tails of a density, and fitting the layers that straighten them."""
+"""Finding funnels and heavy tails, and fitting the changes of variables (layers) that remove them."""
 
 from collections.abc import Collection
 
 import numpy as np
 
 from jbayes.engine.adapting.probing import Probe
-from jbayes.engine.adapting.scales import Group, Part, effect_groups, probed
+from jbayes.engine.adapting.scales import EffectGroup, ProbedPart, effect_groups, probed
 from jbayes.engine.adapting.wiring import first_guesses
 from jbayes.model.space import Space
 from jbayes.numerics.entries import entries_of
@@ -14,19 +14,23 @@ from jbayes.samplers.straightening.heavy_tails import HeavyTails
 from jbayes.samplers.straightening.margins import Margins
 from jbayes.samplers.straightening.sampler import Layer
 
-# A funnel is worth straightening if log curvature has this sd, or if it adds this share to the
-# variance of the log density. Then a trajectory can cross only part of the scale's range.
+# A funnel is worth removing if the log curvature of its effects has this sd, or if it adds this
+# share to the variance of the log density. Then a trajectory can cross only part of the scale's
+# range.
 _STRONG_SD, _STRONG_VARIANCE = 0.5, 0.5
-# The squared residual beyond which a long block of effects is no series, and is left as it is.
+# A long block of dependent effects is modelled as a stationary series, unless the mean squared
+# residual of that fit exceeds this.
 _NO_SERIES = 0.5
 _FEW = 16
-# A tail is heavy if, this many quartile ranges out, the density falls as a power below this one.
+# A tail is heavy if, this many interquartile ranges out, the density falls as a power below this
+# one.
 _FAR, _HEAVY_POWER = 30, 4.0
 
 
-def find_effects(probe: Probe, space: Space) -> tuple[list[Part], list[Group]]:
+def find_effects(probe: Probe, space: Space) -> tuple[list[ProbedPart], list[EffectGroup]]:
     """The parts of the flat vector, and the groups of effects if any has a strong funnel."""
-    # Among few effects, a step of their mean would drown their own curvature.
+    # With few effects, moving their mean too would mask their own curvature, so each parameter is
+    # moved separately.
     apart = (
         list(space.slices().values())
         if len(found := probe.parts(space)) == space.size <= _FEW
@@ -40,24 +44,25 @@ def find_effects(probe: Probe, space: Space) -> tuple[list[Part], list[Group]]:
 def find_layers(
     probe: Probe,
     space: Space,
-    parts: list[Part],
-    groups: list[Group],
+    parts: list[ProbedPart],
+    groups: list[EffectGroup],
     x: np.ndarray,
     gradient: np.ndarray,
     known_scales: Collection[int] = (),
 ) -> list[Layer]:
     """Layers fitted to one data set's points, (1, size, point), or none if they would not help.
 
-    `known_scales` are those of effects that are straight already.
+    `known_scales` are the scales of effects that have been standardised already.
     """
     sides = space.bounded_sides()
     layers: list[Layer] = []
-    moved, passed_on = np.zeros(space.size, bool), list[tuple[np.ndarray, list[Part]]]()
+    moved, passed_on = np.zeros(space.size, bool), list[tuple[np.ndarray, list[ProbedPart]]]()
     for group in groups:
         moved[group.effects] = True
-        # What this funnel or a later one moves is not yet known when this one is applied.
+        # A layer cannot condition on effects that it, or a layer applied after it, transforms.
         known = [p for p in parts if p.reach[group.effects].any() and not moved[p.entries].any()]
-        # Effects that were integrated out pass on what they depended on.
+        # Standardising effects in effect integrates them out, so their neighbours now depend on
+        # whatever they depended on.
         for later, inherited in passed_on:
             if any(p.reach[later].any() for p in parts if p.entries[0] in group.effects):
                 known += [p for p in inherited if p not in known and not moved[p.entries].any()]
@@ -86,7 +91,7 @@ def find_layers(
     return layers
 
 
-def _is_strong(group: Group, size: int) -> bool:
+def _is_strong(group: EffectGroup, size: int) -> bool:
     sd = np.linalg.norm([change * scale.share / 2 for scale, change in group.scales.items()])
     variance = (len(group.effects) * sd / 2) ** 2
     return bool(sd > _STRONG_SD or variance > _STRONG_VARIANCE * size / 2)

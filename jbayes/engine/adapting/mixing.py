@@ -25,14 +25,15 @@ def mixing(
     columns: np.ndarray | None,
     apart: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For the first `datasets`, whether the window shows the chains mixed, and its ESS a chain.
+    """For the first `datasets`: whether the chains mixed in this window, and the ESS per chain.
 
-    Only the watched `columns` count. With `apart`, each chain need only have mixed where it is.
+    Only the monitored `columns` count. With `apart`, each chain need only mix within its own
+    region.
     """
     chains, watched = watch.parameters.shape[-1], watch.parameters
     if columns is not None:
         watched = space.part(watched, (slice(None), slice(None), columns))
-    values, heights = space.run(_arranged, watched, watch.height, apart=apart)
+    values, log_densities = space.run(_arranged, watched, watch.height, apart=apart)
     dtype = np.dtype(space.dtype).name
     draws = Draws(
         {"watched": values}, np.arange(values.shape[-1]), device=space.device, dtype=dtype
@@ -48,14 +49,14 @@ def mixing(
     enough = (each >= least) & (
         each * chains >= min(50 + 2 * size, 200 if size <= DENSE_UP_TO else 100)
     )
-    if heights is not None:
-        steady &= verdict.stragglers(np.asarray(heights)[:datasets]) == 0
+    if log_densities is not None:
+        steady &= verdict.stragglers(np.asarray(log_densities)[:datasets]) == 0
     agree = (table["r_hat"] <= limits.WINDOW_R_HAT).all(axis=1, where=~table["constant"])
     return enough & steady & agree, each
 
 
 def steps_too_long(rates: dict[str, np.ndarray], datasets: int) -> np.ndarray:
-    """By data set, from the sampler's counts for one chain and iteration."""
+    """By data set: whether divergences or large energy errors, per transition, are too frequent."""
     found = np.zeros(datasets, bool)
     most = {"divergences": verdict.DIVERGENCE_TOLERANCE / 3, "unstable": limits.UNSTABLE_SHARE}
     for name in most.keys() & rates.keys():
@@ -64,17 +65,17 @@ def steps_too_long(rates: dict[str, np.ndarray], datasets: int) -> np.ndarray:
 
 
 def stranded(counts: dict[str, np.ndarray], iterations: int) -> np.ndarray:
-    """By data set, whether a few chains make nearly all the unstable trajectories."""
+    """By data set: whether a few chains have large energy errors most of the time, and most do not."""
     rates = counts["unstable"] / iterations
     return (rates.max(axis=1) > 0.6) & (np.median(rates, axis=1) < 0.2)
 
 
-def suggests_funnels(heights: np.ndarray, size: int) -> np.ndarray:
-    """By data set: whether the log density, (data set, record, chain), varies unlike a normal law's.
+def suggests_funnels(log_densities: np.ndarray, size: int) -> np.ndarray:
+    """By data set: whether the log density varies more than it would under a normal posterior.
 
-    While chains are still climbing, it says nothing.
+    `log_densities` is (data set, record, chain). While they are still rising, the answer is False.
     """
-    early, late = (x.reshape(len(x), -1) for x in np.array_split(heights, 2, axis=1))
+    early, late = (x.reshape(len(x), -1) for x in np.array_split(log_densities, 2, axis=1))
     low, middle, high = np.quantile(late, [0.16, 0.5, 0.84], axis=1)
     sd, ratio = (high - low) / 2, limits.FUNNEL_SIGN if size < 32 else limits.FUNNEL_SIGN_IF_LARGE
     settled = (middle - np.median(early, axis=1) < 0.5 * sd) & (sd < 5 * size + 10)
@@ -84,9 +85,9 @@ def suggests_funnels(heights: np.ndarray, size: int) -> np.ndarray:
 def unsettled(midway: np.ndarray, end: np.ndarray, space: Space) -> np.ndarray:
     """(data set, parameter): whether the chains spread out, or stood still, in late warm-up.
 
-    Short chains are judged by having forgotten their starts. In an improper posterior they forget
-    them too, by flying apart, and a few draws cannot show that they are still doing so.
-    The arguments are watched values, (data set, scalar, chain).
+    Short chains pass nested R-hat once they have forgotten their starts. In an improper posterior
+    they forget them too, by drifting apart, and a few draws cannot show that this goes on. The
+    arguments are monitored values, (data set, scalar, chain).
     """
     chains = end.shape[-1]
     both = np.nan_to_num(np.concatenate([midway, end], axis=-1, dtype=float))
@@ -103,7 +104,7 @@ def unsettled(midway: np.ndarray, end: np.ndarray, space: Space) -> np.ndarray:
 
 
 def watched_columns(shapes: Mapping[str, Any], names: Sequence[str]) -> np.ndarray:
-    """Where some quantities are among the watched values, given the shapes of all in order."""
+    """The columns of `names` among the monitored values, given the shapes of all in order."""
     counts = [_watched_count(shape) for shape in shapes.values()]
     return np.flatnonzero(np.repeat([name in names for name in shapes], counts))
 
@@ -114,11 +115,11 @@ def _watched_count(like: Any) -> int:
 
 
 def _arranged(
-    parameters: Array, heights: Array | None, *, apart: bool
+    parameters: Array, log_densities: Array | None, *, apart: bool
 ) -> tuple[Array, Array | None]:
     # A few hundred chains tell enough, and a stride coprime to 16 samples every group.
     values = parameters[..., :: parameters.shape[-1] // 256 | 1].swapaxes(1, 2)
     if apart:
         centred = values - values.mean(axis=2, keepdims=True)
         return centred / (centred.std(axis=2, keepdims=True) + 1e-30), None
-    return values, None if heights is None else heights.mean(axis=1)
+    return values, None if log_densities is None else log_densities.mean(axis=1)

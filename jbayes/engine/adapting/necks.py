@@ -1,8 +1,9 @@
-"""Making funnels right where no chain has been, by evaluating the density there.
+"""Fitting a `Funnel` in its neck, where no chain has been, by evaluating the density there.
 
-A location that is slightly off shows only where the funnel is narrower than the error, and no chain
-can get there until it is right. But far down a funnel one source is all that counts, so two
-gradients give its precision and location outright. Points are (data set, size, point).
+A small error in the effects' conditional mean shows only where their sd is smaller than the error,
+and no chain can get there until it is corrected. But deep in the neck one of the two normal factors
+(sources) dominates, so two gradients give its precision and location outright. Such points are kept
+as anchors for later fits. Points are (data set, size, point).
 """
 
 from collections.abc import Callable
@@ -16,8 +17,8 @@ from jbayes.samplers.straightening.sampler import ANCHORS, Layers, forward, refi
 
 Gradient = Callable[[np.ndarray], np.ndarray]
 
-# A source's log precision is raised this far above that of the effects, in turn. Heavy-tailed
-# effects show their location only from close by, so the way down is in steps.
+# A source's log precision is raised this far above the effects' usual one, in turn. Heavy-tailed
+# effects show their location only from close by, so the neck is entered in steps.
 _DEPTHS = 0.5, 1.5, 3.0, 5.0, 7.5, 10.0, 13.0
 _POINTS = 32
 # A source is exact if its location is within this many sds, and its log precision within this much.
@@ -26,14 +27,14 @@ _EXACT = 0.2
 _WIDEST, _NARROWEST = -8.0, 10.0
 
 
-def with_necks(
+def fitted_in_necks(
     layers: Layers, x: np.ndarray, gradient: np.ndarray, gradient_at: Gradient, rounding: float
 ) -> tuple[Layers, np.ndarray]:
     """The layers, fitted again around `x`, and their anchors as (data set, 2, size, point)."""
     funnels = [layer for layer in layers if isinstance(layer, Funnel)]
     z, _, slope = straightened(funnels, x, gradient)
     effects = tuple(entry for funnel in funnels for entry in funnel.wiring.effects)
-    # Chains are likelier to have arrived where the fit is better.
+    # Points where the fit is better are likelier to be in the typical set.
     ranked = np.argsort((entries_of(z + slope, effects) ** 2).sum(1))
     better = np.resize(np.random.default_rng(0).permutation(ranked.shape[1] // 2), _POINTS)
     z = np.take_along_axis(z, ranked[:, None, better], axis=-1)
@@ -47,7 +48,9 @@ def with_necks(
 
         points = forward(tuple(funnels[:index]), z)[0]
         for source, entry in _scales(funnels[index]).items():
-            funnels[index] = _pinned(funnels[index], source, entry, points, pulled_back, rounding)
+            funnels[index] = _fixed_if_exact(
+                funnels[index], source, entry, points, pulled_back, rounding
+            )
 
     moved = z[..., :ANCHORS].copy()
     ways = {
@@ -75,7 +78,7 @@ def _scales(funnel: Funnel) -> dict[int, int]:
     return {int(source): shared[powers[source].argmax()] for source in strong}
 
 
-def _pinned(
+def _fixed_if_exact(
     funnel: Funnel, source: int, entry: int, z: np.ndarray, gradient_at: Gradient, rounding: float
 ) -> Funnel:
     """With a source's exponents and slopes fixed for good, if they prove to be exact."""
@@ -91,7 +94,7 @@ def _pinned(
         rise = depths[0] * np.linspace(0.8, 1.2, _POINTS) - present
         deep[:, entry] += rise / new.exponents[:, source, feature, None]
         new, error = _measured(new, source, deep, gradient_at)
-        # A depth is tried twice unless it is right, for the next would magnify the error.
+        # An inexact fit is repeated once at this depth, since the next would magnify its error.
         usual_error = np.median(error)
         if not (again := not again and usual_error > _EXACT / 2):
             depths = depths[1:][-1 if usual_error < 1e-3 else 0 :]
@@ -106,44 +109,47 @@ def _pinned(
 def _measured(
     funnel: Funnel, source: int, z: np.ndarray, gradient_at: Gradient
 ) -> tuple[Funnel, np.ndarray]:
-    """The source fitted to secants on both sides of the effects' mean, and its error by data set."""
+    """A source refitted to finite differences about the effects' mean, and its error by data set."""
     entries, features = funnel.wiring.effects, funnel.features(z)
     law, step = funnel.law(features), np.sign(entries_of(z, entries)) / 4
     both = np.concatenate([with_entries(z, entries, side * step) for side in (1, -1)], axis=-1)
     above, below = np.split(funnel.effect_gradient(gradient_at(funnel.forward(both)[0])), 2, -1)
     expected, other = (law.shares[k] / law.sd**2 for k in (source, 1 - source))
     seen = (below - above) / (2 * step * law.sd) - other
-    # An effect may be free of the source, as a random walk's level is, or the source may level off.
-    felt = np.median(seen / expected, axis=-1, keepdims=True) > 0.1
+    # An effect may not depend on the source, like a random walk's level, or the source's precision
+    # may level off.
+    depends = np.median(seen / expected, axis=-1, keepdims=True) > 0.1
     # A point out in a heavy tail has a low curvature, and says little.
-    telling = seen / expected > 0.6 * np.quantile(seen / expected, 0.75, axis=-1, keepdims=True)
-    telling &= felt
-    precision = np.where(telling, seen, expected)
+    informative = seen / expected > 0.6 * np.quantile(seen / expected, 0.75, axis=-1, keepdims=True)
+    informative &= depends
+    precision = np.where(informative, seen, expected)
     pull = (above + below) / 2 + other * (law.mean - law.locations[1 - source])
-    missed = telling * (law.mean + pull / precision - law.locations[source])
+    missed = informative * (law.mean + pull / precision - law.locations[source])
     shared = np.moveaxis(features.shared[:, None], 2, 0)
     columns = np.stack(np.broadcast_arrays(*shared, *features.local, missed)[:-1], axis=-1)
     slopes, exponents = funnel.slopes.copy(), funnel.exponents.copy()
 
     free = funnel.free[0, 3 + source] > 0
-    change, missed = _least_squares(columns[..., free], missed, np.where(telling, law.sd, np.inf))
+    change, missed = _least_squares(
+        columns[..., free], missed, np.where(informative, law.sd, np.inf)
+    )
     slopes[:, source][..., free] += change
 
     free = funnel.free[0, source] > 0
     logs, own = np.log(precision / expected), columns[..., free]
-    weights = telling / np.maximum(telling.sum(-1, keepdims=True), 1)
+    weights = informative / np.maximum(informative.sum(-1, keepdims=True), 1)
     middle, level = weights[:, :, None] @ own, (weights * logs).sum(-1, keepdims=True)
-    centred = telling[..., None] * (own - middle), telling * (logs - level)
+    centred = informative[..., None] * (own - middle), informative * (logs - level)
     pooled = [x.reshape(len(x), -1, *x.shape[3:]) for x in centred]
     change, missed_log = _least_squares(pooled[0], pooled[1], np.ones_like(pooled[1]))
     exponents[:, source, free] += change
     factor = np.exp(level[..., 0] - (middle @ change[:, None, :, None])[..., 0, 0])
     precisions = funnel.precisions.copy()
-    precisions[:, source] *= np.where(felt[..., 0], factor, 0.01)
+    precisions[:, source] *= np.where(depends[..., 0], factor, 0.01)
 
     error = np.sqrt(np.maximum((missed**2).mean((1, 2)), (missed_log**2).mean(1)))
-    error = np.maximum(error, 1 - telling.mean((1, 2)) / felt.mean((1, 2)))
-    error = np.where(felt.mean((1, 2)) > 0.5, error, np.inf)
+    error = np.maximum(error, 1 - informative.mean((1, 2)) / depends.mean((1, 2)))
+    error = np.where(depends.mean((1, 2)) > 0.5, error, np.inf)
     new = funnel.replace(slopes=slopes, exponents=exponents, precisions=precisions)
     sound = np.isfinite(error + precisions.sum((1, 2)))
     return where_rows(sound, new, funnel), np.where(sound, error, np.inf)

@@ -1,4 +1,4 @@
-"""Which entries of the flat vector act on which, found by moving them and watching the gradient."""
+"""Which coordinates interact in the log density, found by finite differences of the gradient."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,9 +10,9 @@ from jbayes.model.space import Space
 from jbayes.numerics.metric import Dense, eigen
 
 PROBES = 16
-# The entries of a parameter this small are taken one at a time.
+# A parameter with at most this many coordinates is probed one coordinate at a time.
 _SMALL = 4
-_MOST_HUBS_IN_A_PARAMETER = 8
+_MOST_HYPERPARAMETERS_IN_A_BLOCK = 8
 _MOST_PARTS = 48
 
 
@@ -44,7 +44,7 @@ class Probe:
         return Probe(evaluate, x[:, chosen].T, steps, spread, slope, rounding)
 
     def parts(self, space: Space) -> list[np.ndarray]:
-        """Single entries, and blocks whose entries are alike, from the smallest to the largest."""
+        """Single coordinates, and blocks of exchangeable ones, from the smallest to the largest."""
         found: list[np.ndarray] = []
         for name, place in space.slices().items():
             entries, shape = np.arange(place.start, place.stop), space[name].shape
@@ -56,7 +56,7 @@ class Probe:
                 # No two entries of a small covariance matrix are alike.
                 blocks = list(entries[:, None]) if shape[0] == shape[1] else [entries]
             for block in blocks:
-                singles = block if len(block) <= _SMALL else self._hubs_within(block)
+                singles = block if len(block) <= _SMALL else self._hyperparameters_in(block)
                 found += [*singles[:, None], np.setdiff1d(block, singles)]
         found = sorted(filter(len, found), key=len)
         if len(found) > _MOST_PARTS:
@@ -66,9 +66,9 @@ class Probe:
     def response(
         self, part: np.ndarray, shift: np.ndarray, apart: list[slice]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The entries whose gradient a shift of `part` changes, and the change in log curvature.
+        """The coordinates whose gradient a shift of `part` changes, and the change in log curvature.
 
-        Each of the slices `apart` takes its steps by itself.
+        The curvature of each slice in `apart` is measured with the others held still.
         """
         move, steps = np.zeros(self.points.shape[1]), np.zeros((1 + len(apart), *self.steps.shape))
         for own, entries in zip(steps[1:], apart, strict=True):
@@ -80,10 +80,11 @@ class Probe:
         change = np.nan_to_num(np.log(abs(ratio)), posinf=0, neginf=0)
         return self._differ(up[0], down[0]).any(0), change
 
-    def pivots(self, part: np.ndarray, effects: np.ndarray) -> bool:
-        """Whether shifting `part` turns the gradient of `effects` about a point, as a scale does.
+    def acts_as_scale(self, part: np.ndarray, effects: np.ndarray) -> bool:
+        """Whether shifting `part` changes the gradient of `effects` in opposite ways on their two sides.
 
-        An intercept changes curvature too, but pushes the effects the same way wherever they are.
+        A scale does. An intercept changes the curvature too, but shifts the gradient the same way
+        wherever the effects are.
         """
         own, signs = self.points[:, effects], (-1) ** np.arange(len(effects))
         # On a ridge the effects' own sds are vast, and a move of that size would overflow.
@@ -92,7 +93,8 @@ class Probe:
             if len(effects) <= _SMALL
             else 4 * np.ptp(own[0]) + 0 * signs
         )
-        # In a series, only neighbours that go the same way feel one scale, and only the others another.
+        # In a series, one scale acts on smooth moves and another on alternating ones. Both are
+        # tried.
         moves = np.array([way * far for way in (1, signs) for far in (near, near + abs(own).max())])
         points = np.tile(self.points[0], (len(moves), 2, 2, 1))
         points[..., effects] += moves[:, None, None] * np.array([1, -1])[:, None, None]
@@ -132,16 +134,22 @@ class Probe:
         offsets = np.repeat([distance, -distance], PROBES // 2, axis=0)
         points = self.points.copy()
         points[:, part] = np.median(self.points[:, part], axis=0) + offsets
-        heights, gradients = self.evaluate(points)
-        powers = np.where(np.isfinite(heights)[:, None], -gradients[:, part] * offsets, np.inf)
+        log_densities, gradients = self.evaluate(points)
+        powers = np.where(
+            np.isfinite(log_densities)[:, None], -gradients[:, part] * offsets, np.inf
+        )
         return np.median(np.nan_to_num(abs(powers), nan=np.inf).reshape(2, -1, len(part)), 1).min(0)
 
-    def _hubs_within(self, block: np.ndarray) -> np.ndarray:
-        """The few entries that most others act on, as when all parameters are in one vector."""
+    def _hyperparameters_in(self, block: np.ndarray) -> np.ndarray:
+        """The few coordinates that interact with most others, as when all parameters are one vector."""
         tried = np.unique(np.linspace(0, len(block) - 1, PROBES - 1).astype(int))
         counts = self._changed_by(block, tried[:, None] == np.arange(len(block)))[:, block].sum(0)
-        hubs = block[counts >= 4]
-        return hubs if len(hubs) <= min(_MOST_HUBS_IN_A_PARAMETER, len(block) / 2) else hubs[:0]
+        found = block[counts >= 4]
+        return (
+            found
+            if len(found) <= min(_MOST_HYPERPARAMETERS_IN_A_BLOCK, len(block) / 2)
+            else found[:0]
+        )
 
     def _changed_by(self, block: np.ndarray, moved: np.ndarray) -> np.ndarray:
         """(move, entry), where each row of `moved` says which entries of the block take a step."""

@@ -1,7 +1,8 @@
 """Which parameters are the scales of which effects.
 
 A hyperparameter is a scale of some effects if moving it changes their curvature, in the same
-direction at every probe, and turns their gradient about a point.
+direction at every point that is probed, and changes their gradient in opposite ways on the two
+sides of their mean.
 """
 
 from dataclasses import dataclass
@@ -19,14 +20,14 @@ _LEAST_SHIFT = 0.5
 
 
 @dataclass(eq=False)
-class Part:
-    """A single entry of the flat vector, or a block of like ones, and what probes showed of it."""
+class ProbedPart:
+    """One coordinate, or a block of exchangeable ones, and what finite differences showed of it."""
 
     entries: np.ndarray
     # The entries whose gradient it changes, and at each probe the change in their log curvature.
     reach: np.ndarray
     change: np.ndarray
-    # Its sd over the shift that was made.
+    # Its posterior sd, divided by the shift that was made.
     share: float
     # For a block, as `Probe.sole_parents`.
     parents: np.ndarray | None
@@ -45,26 +46,28 @@ class Part:
         return self.parents is not None and bool((self.parents[entries] >= 0).all())
 
 
-class Group(NamedTuple):
+class EffectGroup(NamedTuple):
     effects: np.ndarray
     # Each scale's `scaling`, the strongest first.
-    scales: dict[Part, float]
+    scales: dict[ProbedPart, float]
     # Whether the effects depend on each other, given the rest.
     coupled: bool
 
 
-def probed(probe: Probe, entries: np.ndarray, sides: np.ndarray, apart: list[slice]) -> Part:
+def probed(probe: Probe, entries: np.ndarray, sides: np.ndarray, apart: list[slice]) -> ProbedPart:
     spread = probe.spread[entries]
     shift = np.maximum(spread, _LEAST_SHIFT * (sides[entries] == 1))
     parents = probe.sole_parents(entries) if len(entries) > 1 else None
-    return Part(entries, *probe.response(entries, shift, apart), np.mean(spread / shift), parents)
+    return ProbedPart(
+        entries, *probe.response(entries, shift, apart), np.mean(spread / shift), parents
+    )
 
 
-def effect_groups(probe: Probe, parts: list[Part], space: Space) -> list[Group]:
+def effect_groups(probe: Probe, parts: list[ProbedPart], space: Space) -> list[EffectGroup]:
     """Effects that have the same scales, from the largest group to the smallest."""
     owners, bounded = space.owners(), space.bounded_sides() > 0
-    found: list[Group] = []
-    singles: dict[frozenset[Part], list[Part]] = {}
+    found: list[EffectGroup] = []
+    singles: dict[frozenset[ProbedPart], list[ProbedPart]] = {}
     in_blocks = [entry for part in parts if part.parents is not None for entry in part.entries[:1]]
     for part in reversed(parts):
         taken = np.concatenate([np.zeros(0, int), *(group.effects for group in found)])
@@ -76,7 +79,9 @@ def effect_groups(probe: Probe, parts: list[Part], space: Space) -> list[Group]:
         if part.parents is None and bounded[part.entries[0]]:
             # In a product of two entries each scales the other, and the bounded one is the scale.
             scales = [p for p in scales if bounded[p.entries[0]]]
-        scales = [p for p in scales if probe.pivots(p.entries, part.entries[p.reach[part.entries]])]
+        scales = [
+            p for p in scales if probe.acts_as_scale(p.entries, part.entries[p.reach[part.entries]])
+        ]
         if scales and part.parents is None:
             # Entries of one parameter go together, though a scale may show in only some of them.
             owner, joined = owners[part.entries[0]], frozenset(scales)
@@ -98,8 +103,8 @@ def effect_groups(probe: Probe, parts: list[Part], space: Space) -> list[Group]:
     return [group for group in found if group.scales]
 
 
-def _group_of_singles(members: list[Part], scales: list[Part]) -> Group:
-    """One that acts on all the others is their mean, not one of them."""
+def _group_of_singles(members: list[ProbedPart], scales: list[ProbedPart]) -> EffectGroup:
+    """Scalar effects as a group. One that interacts with all the others is their mean, and is left out."""
     entries = np.array([part.entries[0] for part in members])
     acts = np.array([part.reach[entries] for part in members]) & ~np.eye(len(entries), dtype=bool)
     is_mean = acts.sum(1) == len(entries) - 1
@@ -107,6 +112,6 @@ def _group_of_singles(members: list[Part], scales: list[Part]) -> Group:
     return _group(np.sort(entries[kept]), scales, bool(acts[kept][:, kept].any()))
 
 
-def _group(effects: np.ndarray, scales: list[Part], coupled: bool) -> Group:
+def _group(effects: np.ndarray, scales: list[ProbedPart], coupled: bool) -> EffectGroup:
     changes = {scale: change for scale in scales if (change := scale.scaling(effects))}
-    return Group(effects, dict(sorted(changes.items(), key=lambda x: -abs(x[1]))), coupled)
+    return EffectGroup(effects, dict(sorted(changes.items(), key=lambda x: -abs(x[1]))), coupled)

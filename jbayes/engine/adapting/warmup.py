@@ -43,11 +43,11 @@ def end_window(
 def suspects_funnels(
     chains: Chains, recorder: Recorder, state: RunState, findings: Findings
 ) -> np.ndarray:
-    """By data set of the cohort."""
+    """By data set of the cohort: whether this window gives reason to search for funnels."""
     assert recorder.watch is not None
-    heights = chains.workspace.part(recorder.watch.height, (..., slice(128)))
-    found = mixing.suggests_funnels(np.asarray(heights)[: len(recorder.rows)], chains.size)
-    # A density with no peak is the mark of a funnel, which chains may be slow to enter.
+    log_densities = chains.workspace.part(recorder.watch.height, (..., slice(128)))
+    found = mixing.suggests_funnels(np.asarray(log_densities)[: len(recorder.rows)], chains.size)
+    # A density with no mode suggests a funnel, which chains may be slow to enter.
     found |= (findings.modes[recorder.rows] == 0) & (state.windows > 0)
     # A funnel of a few effects shows only in long trajectories.
     cost = evaluations(recorder.rates(state.stop - state.origin))
@@ -65,7 +65,7 @@ def shorten_steps(chains: Chains, rows: np.ndarray) -> None:
 
 
 def evaluations(rates: dict[str, np.ndarray]) -> float:
-    """For one chain and iteration, in the median data set."""
+    """Density evaluations per chain and iteration, in the median data set."""
     return float(np.median(rates["evaluations"])) if "evaluations" in rates else 1.0
 
 
@@ -115,7 +115,7 @@ def _mixing(
 def _watch_settling(
     chains: Chains, recorder: Recorder, state: RunState, findings: Findings
 ) -> None:
-    """Compare the middle of the last window that was learnt from with the end of warm-up."""
+    """Compare the chains halfway through the last full adaptation window and at the end of warm-up."""
     assert recorder.watch is not None
     space, watched, rows = chains.workspace, recorder.watch.parameters, recorder.rows
     if state.stage in ("learn", "last"):

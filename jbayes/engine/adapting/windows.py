@@ -1,6 +1,6 @@
-"""Learning from a window of warm-up: which chains to trust, which to restart, and the new tuning.
+"""Learning from a warm-up window: which chains to tune from, which to restart, and the new tuning.
 
-All of it runs in a `Workspace`.
+All of it runs in a `Workspace`: in NumPy on a CPU, and compiled on an accelerator.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 from jbayes.engine import thresholds as limits
 from jbayes.engine.executing.chunk import Watch
 from jbayes.engine.executing.layout import Layout
-from jbayes.engine.starting.peaks import hopeless_gap
+from jbayes.engine.starting.peaks import negligible_gap
 from jbayes.numerics.arrays import namespace, with_rows
 from jbayes.numerics.records import Array, Tree
 from jbayes.samplers.protocol import Adaptation, Window
@@ -25,9 +25,12 @@ RESTART_REASONS = (
 class Health(NamedTuple):
     """Boolean arrays (data set, chain)."""
 
+    # Fit to tune from: not broken, and not far below the median log density.
     usable: Array
+    # Not finite, or unable to move.
     broken: Array
-    hopeless: Array
+    # Settled where the posterior has negligible mass.
+    negligible: Array
 
 
 def learn(
@@ -42,8 +45,10 @@ def learn(
     layout: Layout,
     size: int,
 ) -> tuple[list[Tree], Tree, Array, Array]:
-    """Each tile's state and the tuning, changed in `rows`; the restarts for each reason; and the
-    chains that still lag, as (row, chain).
+    """Adapt the data sets in `rows`, and restart their lost chains.
+
+    Returns each tile's state, the tuning, the restarts as (row, reason), and the chains that still
+    lag as (row, chain).
     """
     found = health(watch, size, window)
     state = jax.tree.map(lambda *tiles: layout.join(*tiles)[rows], *states)
@@ -51,7 +56,7 @@ def learn(
     state, own = adaptation.update(state, jax.tree.map(lambda x: x[rows], tuning), window)
     xp = namespace(found.usable)
     restarts = xp.zeros((len(rows), len(RESTART_REASONS)), int)
-    if window.stage == "learn" and (xp is not np or (found.broken | found.hopeless).any()):
+    if window.stage == "learn" and (xp is not np or (found.broken | found.negligible).any()):
         source = donors(found, groups)
         state = jax.tree.map(lambda x: _of_chains(x, source), state)
         moved = source != xp.arange(len(groups))
@@ -61,7 +66,7 @@ def learn(
         for tile, old in enumerate(states)
     ]
     tuning = jax.tree.map(lambda old, new: with_rows(old, rows, new), tuning, own)
-    return states, tuning, restarts, ~(found.usable | found.broken | found.hopeless)
+    return states, tuning, restarts, ~(found.usable | found.broken | found.negligible)
 
 
 def shorten_steps(adaptation: Adaptation, tuning: Tree, chosen: Array) -> Tree:
@@ -86,31 +91,33 @@ def health(watch: Watch, size: int, window: Window) -> Health:
     ranked, last = xp.sort(late, axis=1), late.shape[1] - 1
     median, upper = (ranked[:, -(-last * quarters // 4), None] for quarters in (2, 3))
     usable = ~broken & ~(late < median - 8 * (upper - median) - 5 - size**0.5)
-    # A chain that is still climbing may be on its way to another mode, so it is left alone.
+    # A chain whose log density is still rising may be on its way to another mode, so it stays.
     rise, gap = late - watch.height[:, : max(half, 1)].mean(axis=1), median - late
-    most = hopeless_gap(size)
+    most = negligible_gap(size)
     if xp is not np or window.index >= limits.WINDOWS_BEFORE_WIDTHS_COUNT:
         measured = _gap_given_widths(values, size)
         most = xp.where(window.index >= limits.WINDOWS_BEFORE_WIDTHS_COUNT, measured, most)
-    hopeless = ~broken & (gap > most) & (rise < 0.02 * gap)
-    return Health(usable, broken, hopeless & (window.index >= limits.WINDOWS_BEFORE_RESTART))
+    negligible = ~broken & (gap > most) & (rise < 0.02 * gap)
+    return Health(usable, broken, negligible & (window.index >= limits.WINDOWS_BEFORE_RESTART))
 
 
 def _gap_given_widths(values: Array, size: int) -> Array:
-    """(data set, chain): how low its region must be to hold no mass, were it four times as wide in
-    every entry as the chain has found it. `values` is (data set, record, watched entry, chain).
+    """(data set, chain): how far below the median log density a chain's region has no mass.
+
+    The region is taken to be four times as wide in every coordinate as the chain has found it.
+    `values` is (data set, record, monitored coordinate, chain).
     """
     xp, width = namespace(values), values.std(axis=1)
     usual = xp.sort(width, axis=-1)[..., width.shape[-1] // 2, None]
     wider = xp.log(4 * xp.fmax(width / usual, 1)).sum(axis=1)
-    unwatched = hopeless_gap(max(size - width.shape[1], 0)) - hopeless_gap(0)
-    return xp.fmin(limits.NEGLIGIBLE_GAP + wider + unwatched, hopeless_gap(size))
+    unwatched = negligible_gap(max(size - width.shape[1], 0)) - negligible_gap(0)
+    return xp.fmin(limits.NEGLIGIBLE_GAP + wider + unwatched, negligible_gap(size))
 
 
 def donors(health: Health, groups: Array) -> Array:
-    """The chain whose state each is to have: for a lost one, a sound one of its group if any is."""
+    """The chain whose state each one takes: itself, or if it is lost a sound one, of its group if any."""
     xp, (datasets, chains) = namespace(health.usable), health.usable.shape
-    lost, own = health.broken | health.hopeless, xp.arange(chains)
+    lost, own = health.broken | health.negligible, xp.arange(chains)
     sound = health.usable & ~lost
     labels = xp.where(sound, groups, chains)
     order = xp.argsort(labels, axis=1, stable=True)

@@ -1,25 +1,27 @@
-"""A funnel for a group of effects: what it reads, which coefficients are free, and where they start."""
+"""Setting up a `Funnel` for a group of effects: its hyperparameters, free coefficients and first values."""
 
 import jax
 import numpy as np
 
 from jbayes.engine.adapting.probing import Probe
-from jbayes.engine.adapting.scales import Group, Part
+from jbayes.engine.adapting.scales import EffectGroup, ProbedPart
 from jbayes.samplers.straightening.funnel import Funnel, Wiring
 
-# Beyond these, a fit costs more than it gains. The scales are read first, then the smallest parts.
+# The most shared and group-level hyperparameters that a funnel conditions on; more would cost more
+# than they gain. Scales come first, then the smallest parts.
 _MOST_SHARED, _MOST_LOCAL = 24, 2
 # A dense basis costs the square of this in each gradient. Larger blocks are taken to be series.
 LARGEST_ROTATION = 512
 
 
 def first_guesses(
-    probe: Probe, group: Group, known: list[Part], sides: np.ndarray, x: np.ndarray
+    probe: Probe, group: EffectGroup, known: list[ProbedPart], sides: np.ndarray, x: np.ndarray
 ) -> list[Funnel]:
-    """A centred funnel, and a non-centred one for each scale that might make it so.
+    """A funnel for centred effects, and one for each scale by which they might be non-centred.
 
-    The first source is the term of the density that holds the strongest scale, and the second is
-    all the rest. `known` are the parts that the effects depend on, and `sides` is `bounded_sides`.
+    The first source is the factor of the density that holds the strongest scale, and the second is
+    all the rest. `known` are the parts that the effects depend on, and `sides` is
+    `Space.bounded_sides`.
     """
     wiring, sources = _wired(group, known, sides)
     main, kinds = next(iter(group.scales)), np.array(wiring.kinds[1:])
@@ -50,7 +52,9 @@ def first_guesses(
     return found
 
 
-def _wired(group: Group, known: list[Part], sides: np.ndarray) -> tuple[Wiring, list[Part]]:
+def _wired(
+    group: EffectGroup, known: list[ProbedPart], sides: np.ndarray
+) -> tuple[Wiring, list[ProbedPart]]:
     """Also returns the part that each feature but the constant is made from."""
     effects, known = group.effects, sorted(known, key=lambda part: part not in group.scales)
     local = [part for part in known if part.is_local_to(effects)]

@@ -1,10 +1,10 @@
-"""Bringing dispersed points near the posterior, where there is no mode to start from.
+"""Moving dispersed points towards the typical set, where there is no mode to start from.
 
-A box around 0 knows nothing of the data's units, so its points may lie thousands of orders of
-magnitude too low. They are drawn in from such cliffs, and then climb by L-BFGS for as long as the
-mass around them grows: the density times the volume that its curvature implies, much as in
-Pathfinder (Zhang et al. 2022). The density alone would lead them down a funnel.
-Points are NumPy arrays (data set, search, size).
+A box around 0 ignores the data's units, so the density at its points may be thousands of orders of
+magnitude too low. Such points are first shrunk towards 0. All then follow L-BFGS for as long as the
+approximate mass around them grows: the density times the volume that its curvature implies, much as
+in Pathfinder (Zhang et al. 2022). Maximising the density alone would lead them into the neck of a
+funnel. Points are NumPy arrays (data set, search, size).
 """
 
 import collections
@@ -14,12 +14,12 @@ import numpy as np
 from jbayes.engine.starting.density import Density
 from jbayes.numerics.ascent import Evaluate
 
-# A climb ends when so many steps have not added this much to the log mass.
+# An optimisation ends when so many steps have not added this much to the log mass.
 _PATIENCE, _GAIN = 5, 2.0
 _LAST_FEW = 0.25
 _MOST_STEPS, _MEMORY = 120, 8
-# A point is on a cliff if its log density is this many times the origin's.
-_CLIFF = 20.0
+# A point is shrunk if its log density is this many times as far below 0 as the origin's.
+_EXTREME = 20.0
 _SMALL_PARAMETER = 16
 
 
@@ -27,39 +27,44 @@ def approach(
     density: Density, points: np.ndarray, slices: list[slice], wanted: np.ndarray
 ) -> np.ndarray:
     """For the `wanted` data sets. `slices` are the parameters' places in the flat vector."""
-    climbers, size = _Climbers(density, _off_cliffs(density, points, slices)), points.shape[2]
-    kept, height = climbers.points, climbers.value
-    best, waited = np.full(height.shape, -np.inf), np.zeros(height.shape)
+    searches, size = _LBFGS(density, _shrunk_if_extreme(density, points, slices)), points.shape[2]
+    kept, kept_value = searches.points, searches.value
+    best, waited = np.full(kept_value.shape, -np.inf), np.zeros(kept_value.shape)
     for _ in range(_MOST_STEPS):
-        going = wanted[:, None] & ~climbers.ended & (waited < _PATIENCE)
-        # The last few climb on only while they are among the lowest.
+        going = wanted[:, None] & ~searches.ended & (waited < _PATIENCE)
+        # The last few searches go on only while their log density is in the lowest quarter.
         few = going.mean(1, keepdims=True) <= _LAST_FEW
-        going &= ~(few & (height >= np.sort(height, axis=1)[:, height.shape[1] // 4, None]))
+        going &= ~(
+            few & (kept_value >= np.sort(kept_value, axis=1)[:, kept_value.shape[1] // 4, None])
+        )
         if not going.any():
             break
-        gain = climbers.step(going)
-        mass = climbers.value + np.log(climbers.diagonal).sum(-1) / 2
+        gain = searches.step(going)
+        mass = searches.value + np.log(searches.diagonal).sum(-1) / 2
         better = (gain > size) | ((gain > 0) & (mass > best + _GAIN))
-        kept = np.where(better[..., None], climbers.points, kept)
-        height, best = np.where(better, climbers.value, height), np.where(better, mass, best)
+        kept = np.where(better[..., None], searches.points, kept)
+        kept_value, best = (
+            np.where(better, searches.value, kept_value),
+            np.where(better, mass, best),
+        )
         waited = np.where(better, 0, waited + (gain > 0))
     return kept
 
 
 def climbed_to(evaluate: Evaluate, points: np.ndarray, level: np.ndarray) -> np.ndarray:
     """Each point climbs until its log density reaches `level`, or it can climb no more."""
-    climbers = _Climbers(evaluate, points)
+    searches = _LBFGS(evaluate, points)
     for _ in range(_MOST_STEPS):
-        if not (going := ~climbers.ended & (climbers.value < level)).any():
+        if not (going := ~searches.ended & (searches.value < level)).any():
             break
-        climbers.step(going)
-    return climbers.points
+        searches.step(going)
+    return searches.points
 
 
-def _off_cliffs(density: Density, points: np.ndarray, slices: list[slice]) -> np.ndarray:
-    """Only the entries that make a cliff are shrunk, such as the slope of an unscaled predictor."""
+def _shrunk_if_extreme(density: Density, points: np.ndarray, slices: list[slice]) -> np.ndarray:
+    """Only the coordinates at fault are shrunk, such as the slope of an unscaled predictor."""
     origin = density(np.zeros_like(points[:, :1]))[0]
-    floor = np.nan_to_num(origin - _CLIFF * (abs(origin) + points.shape[2]), nan=-np.inf)
+    floor = np.nan_to_num(origin - _EXTREME * (abs(origin) + points.shape[2]), nan=-np.inf)
     if (density(points)[0] >= floor).all():
         return points
     parts: list[slice] = []
@@ -77,7 +82,7 @@ def _off_cliffs(density: Density, points: np.ndarray, slices: list[slice]) -> np
     return np.where(density.usable(points, needs_gradient=True)[..., None], points, given)
 
 
-class _Climbers:
+class _LBFGS:
     """L-BFGS from many points at once, one evaluation a step."""
 
     def __init__(self, evaluate: Evaluate, points: np.ndarray) -> None:
@@ -85,7 +90,8 @@ class _Climbers:
         self.value, self._gradient = evaluate(points)
         self.ended, self.length = ~np.isfinite(self.value), np.ones_like(self.value)
         self._pairs: collections.deque[np.ndarray] = collections.deque(maxlen=_MEMORY)
-        # The diagonal of the inverse curvature is √(Σ move² / Σ change²), which has no units.
+        # The diagonal of the inverse Hessian is taken as √(Σ move² / Σ change²), which is right in
+        # any units. `change` is that of the gradient.
         self._squares, slope = np.zeros((2, *points.shape)), abs(self._gradient)
         self.diagonal = 0.1 / np.maximum(slope, 1e-3 * slope.mean(-1, keepdims=True) + 1e-300)
 
@@ -117,7 +123,7 @@ class _Climbers:
         return np.where(better, gain, 0)
 
     def _direction(self) -> np.ndarray:
-        """Nocedal's two loops, for pairs that are scaled so that move · change is 1, or are 0."""
+        """L-BFGS's two-loop recursion. Each pair is scaled so that move · change is 1, or is 0."""
         direction, weights = self._gradient, []
         for move, change in reversed(self._pairs):
             weights.append(np.vecdot(move, direction)[..., None])

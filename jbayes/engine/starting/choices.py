@@ -32,7 +32,7 @@ def first_programs(job: Job, chains: int | None) -> Programs:
 
 
 def choose(job: Job, chains: int | None, keys: np.ndarray, resident: Resident) -> Programs:
-    """The programs that run the job. Their job is another if the default sampler had to change."""
+    """The programs that run the job. If the default sampler had to change, they hold a new job."""
     if job.on_host:
         chains, count = chains or chain_count(job), len(job.models)
         return HostPrograms(job, Layout(chains, chains, count, count, count), False)
@@ -64,7 +64,7 @@ def choose(job: Job, chains: int | None, keys: np.ndarray, resident: Resident) -
 
 
 def starts_alone(job: Job, target: Target, init: Any, keys: np.ndarray) -> Starts:
-    """A start from each search, for a job that is not going to be sampled.
+    """A starting point from each search, for optimisers, which need no chains.
 
     `target` is the job's own, or differs in its Jacobian or in reading a subsample of the rows.
     """

@@ -1,4 +1,4 @@
-"""The log density and its gradient at a handful of points, called from the host, and climbs."""
+"""The log density and its gradient at a few points, and BFGS from them, called from NumPy."""
 
 import functools
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ from jbayes.samplers.protocol import Sampler
 if TYPE_CHECKING:
     from jbayes.engine.executing.chains import Chains
 
+# The optimisations that run at once, and the most parameters for which BFGS seeks modes.
 SEARCHES = 16
 LARGEST_CLIMB = 128
 # A density with an array this large is worth two cores.
@@ -31,12 +32,12 @@ class Density:
         datasets, dtype = chains.layout.batch, chains.programs.job.dtype
         # The sampler is left out, so that all samplers share these programs.
         kernel = Kernel(Sampler(), target, None, (), ())
-        # Beyond a few dimensions there is no climbing, and so no room for its matrices.
+        # In more dimensions BFGS is not run, so its matrices are left empty.
         size = target.size if target.size <= LARGEST_CLIMB else 0
         alone, self._heavy = not chains.programs.job.many and target.in_lanes, target.work >= _HEAVY
         self._parts = 2 if alone and (self._heavy or size**2 >= _HEAVY) else 1
         width = SEARCHES // self._parts
-        # With no iterations, a climb only evaluates its points.
+        # With no iterations, the BFGS program only evaluates its points.
         stay = np.zeros((datasets, size, size, width), dtype), np.zeros(datasets, np.int32)
         self._width, self._dtype = width, dtype
         self._stay = functools.cache(lambda: chains.on_device(stay))
@@ -76,7 +77,7 @@ class Density:
         return values[:, :count], gradients.mT[:, :count]
 
     def climb(self, points: np.ndarray, covariance: np.ndarray, iterations: np.ndarray) -> Climb:
-        """`iterations` is by data set."""
+        """BFGS from each point, given a first inverse Hessian and each data set's most iterations."""
         ends = self._call(points.mT, np.moveaxis(covariance, 1, -1), iterations.astype(np.int32))
         return Climb(*cast([np.moveaxis(array, -1, 1) for array in ends], np.float64))
 
@@ -90,8 +91,8 @@ class Density:
         where = "at init" if given else "at the starting points tried"
         if np.isfinite(value):
             return (
-                f"The gradient of the log density is not finite {where}. A jnp.where whose unused "
-                "branch is NaN does this. Mend that, or use jb.AdaptiveMetropolis()."
+                f"The gradient of the log density is not finite {where}. A `where` or `switch` whose "
+                "unused branch is NaN does this. Mend that, or use jb.AdaptiveMetropolis()."
             )
         if value == np.inf:
             return f"The log density is +inf {where}. Look for a wrong sign or a division by zero."
@@ -102,9 +103,9 @@ class Density:
         )
 
     def gradient_misleads(self, points: np.ndarray, axis: int | None = None) -> bool:
-        """Whether the gradient fails to add up to the change in density, as on a staircase.
+        """Whether the integral of the gradient misses the change in log density, as at a jump.
 
-        It is followed from each point to the next, or only along one axis.
+        It is integrated from each point towards the next, or only along one axis.
         """
         verdicts: list[np.ndarray] = []
         for index in range(3):
@@ -119,7 +120,7 @@ class Density:
             step = along / 4 / (SEARCHES - 1)
             values, gradients = self(start + step * np.arange(SEARCHES)[:, None])
             slopes = np.vecdot(gradients, step)
-            # On a smooth stretch, each rise lies between the slopes at its two ends.
+            # Where the density is smooth, each rise lies between the slopes at its two ends.
             rises, ends = np.diff(values), np.sort([slopes[:, 1:], slopes[:, :-1]], axis=0)
             unexplained = np.abs(rises - rises.clip(*ends))
             error, size = (

@@ -14,7 +14,7 @@ from jbayes.engine.starting.approach import approach
 from jbayes.engine.starting.density import LARGEST_CLIMB, SEARCHES, Density
 from jbayes.engine.starting.given import Init
 from jbayes.engine.starting.peaks import MOST_PEAKS, take
-from jbayes.engine.starting.searching import Effort, search
+from jbayes.engine.starting.searching import SearchBudget, search
 from jbayes.errors import InputError, listing
 from jbayes.model.space import Space
 from jbayes.model.supports import Integer
@@ -27,8 +27,9 @@ from jbayes.samplers.protocol import Guess
 # Half-widths of the boxes in which a finite density is sought, in turn.
 _RADII = (2.0, 2.0, 0.5, 8.0, 0.1, 30.0, 2.0, 1e3, 1e-2, 1e6)
 _ATTEMPTS = 100
+# Up to this many parameters, one that makes the density jump rules out HMC as the default.
 _MOST_FOR_METROPOLIS = 24
-# In units of the density's work: the points that are always screened, and the most rounds of climbs.
+# Budgets for screening and for rounds of searches. Each is divided by the density's cost.
 _SCREENING, _MOST_SEARCHING = 2**15, 2**20
 
 
@@ -38,16 +39,17 @@ class Starts:
     theta: np.ndarray
     groups: np.ndarray
     guess: Guess
-    # By data set: the first searches that ended where the posterior has negligible mass; the modes
-    # that hold mass (0 if the search found no peak), and whether they differ only by labels;
-    # whether the search for them ended before its budget; and why it could not start.
+    # The rest is by data set. How many of the first searches ended where the mass is negligible.
     recalled: np.ndarray
+    # How many modes hold mass, which is 0 if none was found; and whether they differ only by labels.
     modes: np.ndarray
     relabelled: np.ndarray
+    # Whether the search for modes ended before its budget did.
     searched_out: np.ndarray
+    # Why a data set could not start.
     failed: dict[int, str]
-    # By data set: whether searches ended at more than one peak, however low.
-    rugged: np.ndarray
+    # Whether searches ended at more than one local mode, with or without mass.
+    several_peaks: np.ndarray
     # (data set, size): the highest peak that was found, which may hold no mass.
     summit: np.ndarray | None = None
 
@@ -93,18 +95,18 @@ def _near_the_posterior(starts: Starts, density: Density, chains: Chains, target
     job, space, keys = chains.programs.job, target.space, bits.derive(chains.keys, 0)
     points, guess, placed = starts.theta.mT, starts.guess, np.zeros(len(keys), bool)
     if space.size <= LARGEST_CLIMB:
-        nudge = 1e-3 if job.dtype == np.float64 else 0.05
+        delta = 1e-3 if job.dtype == np.float64 else 0.05
         further = functools.partial(_further_points, space, bits.derive(keys, _ATTEMPTS + 1))
-        found = search(density, points, guess.scale, further, _effort(job), nudge)
+        found = search(density, points, guess.scale, further, _search_budget(job), delta)
         noise = ndtri(_uniforms(bits.derive(keys, _ATTEMPTS), points.shape[1:]))
         points, guess, placed, recalled = modes.starts_around(density, found, points, guess, noise)
-        peaks, count = found.peaks, found.peaks.weighty.sum(axis=1)
+        peaks, count = found.peaks, found.peaks.has_mass.sum(axis=1)
         complete = found.complete & (count < MOST_PEAKS)
-        starts = replace(starts, recalled=recalled, modes=count, rugged=found.rugged)
+        starts = replace(starts, recalled=recalled, modes=count, several_peaks=found.several_peaks)
         starts = replace(starts, searched_out=complete | ((count == 1) & (peaks.found[:, 0] > 2)))
         if count.min() > 0:
             starts = replace(
-                starts, summit=take(peaks.centre, peaks.height.argmax(1)[:, None])[:, 0]
+                starts, summit=take(peaks.centre, peaks.log_density.argmax(1)[:, None])[:, 0]
             )
         if count.max() > 1:
             starts = replace(starts, relabelled=peaks.differ_by_labels())
@@ -118,29 +120,32 @@ def _near_the_posterior(starts: Starts, density: Density, chains: Chains, target
     return replace(starts, theta=points.mT, guess=guess)
 
 
-def _effort(job: Job) -> Effort:
+def _search_budget(job: Job) -> SearchBudget:
     work = job.kernel.target.work * max(job.kernel.target.size / 16, 1)
     screened = 0 if job.many else min(int(_SCREENING // work) // SEARCHES, 24) * SEARCHES
-    return Effort(int(np.clip(_MOST_SEARCHING // work, 8, 256)), screened)
+    return SearchBudget(int(np.clip(_MOST_SEARCHING // work, 8, 256)), screened)
 
 
 def _further_points(
     space: Space, keys: np.ndarray, number: int, best: np.ndarray, count: int
 ) -> np.ndarray:
-    """Logistic, so uniform over an interval. Later, a quarter keep half of the best mode's entries."""
+    """Starts for a later round of searches. They are logistic, so uniform for a bounded parameter.
+
+    From the fifth round on, a quarter of them take half of their coordinates from the best mode.
+    """
     uniforms, choices = _uniforms(bits.derive(keys, number), (2, count, space.size)).swapaxes(0, 1)
-    # Each round covers the range of each entry evenly.
+    # A Latin hypercube: each round covers the range of each coordinate evenly.
     points = logit((np.argsort(choices, axis=1) + uniforms) / count)
     # In many dimensions, a narrow mode's basin lies nearer the origin than most such points.
     points[:, 16 * SEARCHES :] /= 2
     keeps = (np.arange(count)[:, None] < count // 4 * (number >= 4)) & (uniforms * 64 % 1 < 0.5)
     keeps &= ~keeps.all(axis=2, keepdims=True)
-    # An entry in other units cannot be found afresh by one climb.
+    # One search could not get back to a coordinate that is far from 0, so it is kept.
     return np.where(keeps | (abs(best) > 100), best, points)
 
 
 def gradient_misleads(density: Density, target: Target, keys: np.ndarray) -> bool:
-    """Steep smooth parts hide the jumps of one parameter, so in few dimensions each is tried alone."""
+    """Whether the density jumps. Steep smooth terms can hide that, so each of a few axes is tried."""
     points = _dispersed(target.space, bits.derive(keys, 0), 4, _RADII[0])
     few = target.size <= _MOST_FOR_METROPOLIS and has_jumps(target.density)
     return any(
