@@ -21,6 +21,7 @@ from jbayes.inputs.relatives import Animal, Sire
 from jbayes.inputs.tables import read_table
 from jbayes.model.circular import circular
 from jbayes.model.from_numpyro import from_numpyro
+from jbayes.model.from_pymc import from_pymc
 from jbayes.model.model import Model
 from jbayes.model.supports import (
     covariance,
@@ -91,6 +92,7 @@ __all__ = [
     "evidence",
     "exact",
     "from_numpyro",
+    "from_pymc",
     "genomic_relationship",
     "importance_sample",
     "integer",

@@ -25,6 +25,7 @@ from benchmarks import (
     interfaces,
     many,
     national,
+    pymc_models,
     regression,
     studies,
 )
@@ -35,6 +36,7 @@ from jbayes.numerics.devices import describe_devices, find_devices
 SUITES = {
     "engine": lambda options: engine.run(options.repeats),
     "warm": lambda options: default.warm(options.repeats, options.only),
+    "pymc": lambda options: pymc_models.run(options.repeats, options.only),
     "tails": lambda options: hard.tails(options.only),
     "funnels": lambda options: hard.speed(options.repeats, options.only),
     "modes": lambda options: hard.modes(options.only),

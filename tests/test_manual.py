@@ -28,6 +28,8 @@ def run(folder, *arguments):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if code_in(p)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
+    if page.name == "pymc.md":
+        pytest.importorskip("bambi")
     (tmp_path / "example.py").write_text(code_in(page), "utf-8")
     run(tmp_path, "example.py")
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -79,7 +80,11 @@ class Export:
         if model.sample_prior is None:
             return groups
         count = min(_PRIOR_DRAWS, max(MOST_NUMBERS // (size + model.size), 1))
-        prior = {n: x[None, ..., None] for n, x in prior_draws(model, count, key).items()}
+        try:
+            prior = {n: x[None, ..., None] for n, x in prior_draws(model, count, key).items()}
+        except InputError as error:
+            warnings.warn(f"The prior's groups are left out. {error}", stacklevel=5)
+            return groups
         simulated = {names.get(name, name): prior.pop(name) for name in drawn if name in prior}
         arrays = {name: for_users(array)[0] for name, array in prior.items()}
         groups["prior"] = netcdf.dataset(arrays, model.dims, model.coords)

@@ -140,7 +140,13 @@ class DrawMap:
             for whole, part in zip(*map(jax.tree.leaves, (results, parts)), strict=True):
                 whole[..., first : first + width] = np.asarray(part)[..., : count - first]
 
-        in_parallel(job, range(len(keys)))
+        try:
+            in_parallel(job, range(len(keys)))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            # JAX passes on an error in a callback as text.
+            if not (said := str(error).partition("InputError: ")[2]):
+                raise
+            raise InputError(said.partition("\n")[0]) from error
         return results
 
 

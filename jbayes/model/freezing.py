@@ -12,7 +12,7 @@ import numpy as np
 from jbayes.errors import InputError
 from jbayes.model import checks, probes
 from jbayes.model.data import cast
-from jbayes.model.kept import Kept, guarded, is_built_in
+from jbayes.model.kept import Kept, guarded, is_built_in, needs_keeping
 from jbayes.model.model import FUNCTIONS, Model
 from jbayes.model.space import Dependent
 from jbayes.numerics import reach
@@ -66,7 +66,7 @@ def _frozen(model: Model) -> Model:
             return probes.read(result.traced_space(), [traced], stacked, np.float64)
 
     def keep(name: str, retrace: Callable[[], Any], traced: Traced | None = None) -> None:
-        if not is_built_in(function := getattr(live, name)):
+        if needs_keeping(function := getattr(live, name)):
             setattr(result, name, Kept(name, function, traced or retrace(), retrace, read))
 
     supports = list(live.space.supports)
@@ -82,7 +82,7 @@ def _frozen(model: Model) -> Model:
     posterior = copy.copy(result)
 
     def guard(name: str) -> None:
-        if not is_built_in(function := getattr(live, name)):
+        if needs_keeping(function := getattr(live, name)):
             setattr(result, name, functools.partial(guarded, posterior.require_unchanged, function))
 
     derived = posterior.traced_derived()

@@ -102,6 +102,14 @@ class Kept:
         return *keys, values, data
 
 
+class SelfContained(functools.partial):
+    """A function that reads nothing that could change, so a fit holds it as it is."""
+
+
+def needs_keeping(function: Any) -> bool:
+    return not (is_built_in(function) or isinstance(function, SelfContained))
+
+
 def guarded(check: Callable[[], None], function: Callable[..., Tree], *args: Tree) -> Tree:
     """A function that has no trace of its own, and runs only while the others are unchanged."""
     check()

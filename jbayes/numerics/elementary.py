@@ -50,7 +50,7 @@ def computed_once(x: Array) -> Array:
 def sine(angle: Array) -> Array:
     """For angles within a quarter turn of 0."""
     terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(11)]
-    return angle * _polynomial(terms, angle * angle)
+    return angle * polynomial(terms, angle * angle)
 
 
 def _log(x: Array, above_one: Array | None) -> Array:
@@ -61,12 +61,12 @@ def _log(x: Array, above_one: Array | None) -> Array:
     if above_one is not None:
         excess = jnp.where(exponent == 0, above_one, excess)
     ratio = excess / (2 + excess)
-    series = ratio * _polynomial([2 / (2 * k + 1) for k in range(10)], ratio * ratio)
+    series = ratio * polynomial([2 / (2 * k + 1) for k in range(10)], ratio * ratio)
     edge = jnp.where(x == 0, -jnp.inf, jnp.where(x < 0, jnp.nan, x))
     return jnp.where((x > 0) & (x < jnp.inf), exponent * math.log(2) + series, edge)
 
 
-def _polynomial(coefficients: list[float], x: Array) -> Array:
+def polynomial(coefficients: list[float], x: Array) -> Array:
     total: Array = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient

@@ -122,7 +122,7 @@ def calibrate(
     truths, simulated = joint_draws(model, count, key)
     if not isinstance(model.data, dict):
         raise InputError("calibrate needs a dict as the model's data, to put simulated entries in.")
-    known_names("simulate", simulated, model.data)
+    known_names("simulate", simulated, model.data | model.observed())
     if transformed := set(simulated) - set(model.observed()):
         raise InputError(f"The model transforms {min(transformed)}; pass it as it is observed.")
     truths, generator = model.space.in_order(truths), np.random.default_rng(key)
