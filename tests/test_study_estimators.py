@@ -253,7 +253,7 @@ def test_shards_restarts_and_time_limits_change_nothing(tmp_path, monkeypatch):
     stored_study(tmp_path, methods={"z": z_test}, replicates=17)
     partial = stored_study(tmp_path, shard=(0, 2))
     assert partial.differences("z")["replicates"][0] == 7
-    assert stored_study(tmp_path, max_time=1e-9).missing == partial.missing - 10
+    assert stored_study(tmp_path, max_time=1e-9).missing == partial.missing - 3
     for study in stored_study(tmp_path, level=None), jb.load_study(tmp_path):
         order = ["method", "replicate"]
         tables = (
