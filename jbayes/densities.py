@@ -6,19 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
 
-from jbayes.numerics.records import Array
+from jbayes.numerics.records import Array, Numeric
 
 __all__ = ["binomial", "binomial_logit", "gamma", "inverse_gamma", "log1mexp"]
 
 
-def log1mexp(x: Array) -> Array:
+def log1mexp(x: Numeric) -> Array:
     """log(1 − eˣ) for x ≤ 0, accurate at both ends (Mächler 2012)."""
     near_zero = x > -math.log(2)
     far = jnp.where(near_zero, -1.0, x)  # Keeps the unused branch's gradient finite.
     return jnp.where(near_zero, jnp.log(-jnp.expm1(x)), jnp.log1p(-jnp.exp(far)))
 
 
-def binomial(successes: Array, trials: Array, log_p: Array, log_not_p: Array) -> Array:
+def binomial(successes: Numeric, trials: Numeric, log_p: Numeric, log_not_p: Numeric) -> Array:
     """Binomial, from log p and log(1 − p), so that p may be as near 0 or 1 as it likes."""
     failures = trials - successes
     log_choose = gammaln(trials + 1.0) - gammaln(successes + 1.0) - gammaln(failures + 1.0)
@@ -29,19 +29,19 @@ def binomial(successes: Array, trials: Array, log_p: Array, log_not_p: Array) ->
     )
 
 
-def binomial_logit(successes: Array, trials: Array, logit: Array) -> Array:
+def binomial_logit(successes: Numeric, trials: Numeric, logit: Numeric) -> Array:
     """Binomial with p = 1 / (1 + exp(−logit))."""
     log_p = jax.nn.log_sigmoid(logit)
     return binomial(successes, trials, log_p, log_p - logit)
 
 
-def gamma(x: Array, concentration: Array, rate: Array) -> Array:
+def gamma(x: Numeric, concentration: Numeric, rate: Numeric) -> Array:
     """Gamma with mean concentration / rate."""
     constant = concentration * jnp.log(rate) - gammaln(concentration)
     return constant + (concentration - 1) * jnp.log(x) - rate * x
 
 
-def inverse_gamma(x: Array, concentration: Array, scale: Array) -> Array:
+def inverse_gamma(x: Numeric, concentration: Numeric, scale: Numeric) -> Array:
     """The law of 1 / Gamma(concentration, rate=scale)."""
     constant = concentration * jnp.log(scale) - gammaln(concentration)
     return constant - (concentration + 1) * jnp.log(x) - scale / x

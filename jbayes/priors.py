@@ -11,7 +11,9 @@ A `mean`, `sd` or `scale` is one number for all coefficients, a vector, or a dic
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TypeAlias
+
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError, number_between
 from jbayes.model.scale_priors import Gamma, HalfT, InverseGamma
@@ -38,12 +40,16 @@ __all__ = [
 ]
 
 
+# One number for all coefficients, a vector, or a dict by label or term.
+ByCoefficient: TypeAlias = ArrayLike | Mapping[str, float]
+
+
 @dataclass(frozen=True)
 class Normal:
     """Independent normal laws."""
 
-    mean: Any
-    sd: Any
+    mean: ByCoefficient
+    sd: ByCoefficient
 
 
 @dataclass(frozen=True)
@@ -51,8 +57,8 @@ class StudentT:
     """Independent Student t laws. One degree of freedom is the Cauchy."""
 
     df: float
-    mean: Any
-    scale: Any
+    mean: ByCoefficient
+    scale: ByCoefficient
 
     def __post_init__(self) -> None:
         number_between("df", self.df)
@@ -86,7 +92,7 @@ class Flat(Reference):
 class Informative:
     """A normal prior on some or all coefficients."""
 
-    mean: Any = 0.0
+    mean: ByCoefficient = 0.0
     precision: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
@@ -100,8 +106,8 @@ class ConjugateNormal(Informative):
     A coefficient whose scale is infinite, or is left out of a dict, has a flat prior.
     """
 
-    scale: Any = None
-    cov: Any = None
+    scale: ByCoefficient | None = None
+    cov: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -116,8 +122,8 @@ class IndependentNormal(Informative):
     A coefficient whose sd is infinite, or is left out of a dict, has a flat prior.
     """
 
-    sd: Any = None
-    cov: Any = None
+    sd: ByCoefficient | None = None
+    cov: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -161,7 +167,7 @@ class PartitionedG(Zellner):
     An infinite g makes a block flat. `mean` is on the scale of the columns as given.
     """
 
-    blocks: Mapping[Any, float]
+    blocks: Mapping[str | tuple[str, ...], float]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -205,7 +211,7 @@ class HyperGOverN(HyperG):
 Prior = Reference | Informative
 
 
-def _check_pair(name: str, pair: Any, meaning: str, lowest_first: float) -> None:
+def _check_pair(name: str, pair: object, meaning: str, lowest_first: float) -> None:
     if pair is None:
         return
     if not isinstance(pair, tuple | list) or len(pair) != 2:

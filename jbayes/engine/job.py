@@ -9,10 +9,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jbayes.engine.datasets import split_data
 from jbayes.engine.executing.chunk import Kernel, OwnData
-from jbayes.engine.starting.given import Init
+from jbayes.engine.starting.given import GivenInit, Init
 from jbayes.errors import InputError, known_names
 from jbayes.model.centring import Affine
 from jbayes.model.checks import trace_checked
@@ -22,7 +23,7 @@ from jbayes.model.kept import is_built_in
 from jbayes.model.labels import check_labels
 from jbayes.model.model import FUNCTIONS, Model, require_model
 from jbayes.model.target import Target
-from jbayes.numerics.devices import able_to, default_dtype, host_device, worker_count
+from jbayes.numerics.devices import Device, able_to, default_dtype, host_device, worker_count
 from jbayes.numerics.programs import precision
 from jbayes.numerics.records import Tree
 from jbayes.numerics.tracing import fingerprint, key_shape, traced_in
@@ -54,8 +55,8 @@ class Job:
     own_data: list[np.ndarray]
     # One chain's stored quantities.
     shapes: dict[str, Any]
-    devices: list[Any]
-    dtype: Any
+    devices: list[Device]
+    dtype: np.dtype
     # A key of `REASONS`.
     choice: str
     # How many threads run at once. It shapes the layout, and so the draws.
@@ -76,10 +77,10 @@ class Job:
     @staticmethod
     def prepare(
         models: Sequence[Model],
-        sampler: Any,
-        keep: Any,
-        devices: list[Any],
-        dtype: Any,
+        sampler: Sampler | None,
+        keep: Sequence[str] | None,
+        devices: list[Device],
+        dtype: DTypeLike | None,
         many: bool = False,
         may_centre: bool = True,
         judge: Sequence[str] | None = None,
@@ -130,7 +131,7 @@ class Job:
     def in_float64(self) -> "Job":
         return self._again(self.models, [host_device()], np.float64)
 
-    def _again(self, models: Sequence[Model], devices: list[Any], dtype: Any) -> "Job":
+    def _again(self, models: Sequence[Model], devices: list[Device], dtype: DTypeLike) -> "Job":
         job = Job.prepare(
             models,
             self.sampler,
@@ -187,13 +188,13 @@ class Job:
         kernel = self.kernel.replace(sampler=sampler.prepare(self.kernel.target))
         return dataclasses.replace(self, kernel=kernel, choice=choice, sampler=sampler)
 
-    def parse_init(self, init: Any, chains: int) -> Init | None:
+    def parse_init(self, init: GivenInit, chains: int) -> Init | None:
         if self.on_host:
             return None
         with precision(self.dtype):
             return Init.parse(init, self.model.init, self.kernel.target, chains)
 
-    def init_fingerprint(self, init: Any, chains: int) -> str:
+    def init_fingerprint(self, init: GivenInit, chains: int) -> str:
         given = self.parse_init(init, chains)
         return fingerprint(given and (given.values, given.one_a_chain, init and given.function))
 
@@ -248,7 +249,7 @@ def _has_foreign_class(sampler: Sampler) -> bool:
     return not all(type(part).__module__.startswith("jbayes.") for part in _samplers_in(sampler))
 
 
-def _prepared(sampler: Sampler, target: Target, dtype: Any) -> Sampler:
+def _prepared(sampler: Sampler, target: Target, dtype: DTypeLike) -> Sampler:
     def as_array(leaf: Any) -> Any:
         if callable(leaf) or isinstance(leaf, str):
             raise InputError(
@@ -259,7 +260,7 @@ def _prepared(sampler: Sampler, target: Target, dtype: Any) -> Sampler:
     return cast(jax.tree.map(as_array, sampler.prepare(target)), dtype)
 
 
-def _digest_of_foreign_code(sampler: Sampler, target: Target, dtype: Any) -> str:
+def _digest_of_foreign_code(sampler: Sampler, target: Target, dtype: DTypeLike) -> str:
     """A user's sampler may read globals, so its class alone must not find an old program."""
     if not _has_foreign_class(sampler):
         return ""

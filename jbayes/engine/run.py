@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jbayes.engine import batch as batches
 from jbayes.engine import schedule
@@ -18,7 +19,7 @@ from jbayes.engine.executing.progress import Progress
 from jbayes.engine.job import Job
 from jbayes.engine.settings import Settings
 from jbayes.engine.starting import choices
-from jbayes.engine.starting.given import chains_in
+from jbayes.engine.starting.given import GivenInit, chains_in
 from jbayes.engine.storing import memory
 from jbayes.engine.thresholds import FEWEST_DRAWS
 from jbayes.errors import InputError
@@ -41,7 +42,11 @@ class Group(NamedTuple):
 
 class Run:
     def __init__(
-        self, groups: Sequence[Group], programs: Sequence[Programs], settings: Settings, init: Any
+        self,
+        groups: Sequence[Group],
+        programs: Sequence[Programs],
+        settings: Settings,
+        init: GivenInit,
     ) -> None:
         self.groups = [g._replace(job=p.job) for g, p in zip(groups, programs, strict=True)]
         self.settings, self.job = settings, programs[0].job
@@ -61,7 +66,7 @@ class Run:
                 self.places.append(group.places[rows])
 
     @staticmethod
-    def planned(groups: Sequence[Group], settings: Settings, init: Any) -> "Run":
+    def planned(groups: Sequence[Group], settings: Settings, init: GivenInit) -> "Run":
         """A run before its first iteration, with all that `settings` leaves open chosen."""
         job, resident = groups[0].job, Resident(groups[0].job.dtype)
         chains = settings.chains or chains_in(init, job.kernel.target)
@@ -164,7 +169,7 @@ class Run:
 
 
 @contextlib.contextmanager
-def host_arithmetic(dtype: Any) -> Iterator[None]:
+def host_arithmetic(dtype: DTypeLike) -> Iterator[None]:
     """Starts and tuning meet NaNs and infinities as a matter of course, and deal with them."""
     with np.errstate(all="ignore"), single_threaded_blas(), precision(dtype):
         yield

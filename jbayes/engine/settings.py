@@ -2,12 +2,13 @@
 
 import math
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jbayes.engine import thresholds as limits
 from jbayes.errors import InputError, number_between, whole_number
@@ -17,7 +18,7 @@ from jbayes.results.verdict import MINIMUM_ESS
 MAX_CHAINS = 2**22
 MAX_ITERATIONS = 2**30
 # A whole number, a JAX key or its two words. None draws one.
-Seed = int | jax.Array | list[int] | None
+Seed: TypeAlias = int | jax.Array | list[int] | None
 
 
 @dataclass(frozen=True)
@@ -40,16 +41,16 @@ class Settings:
 
     @staticmethod
     def checked(
-        seed: Any,
-        chains: Any,
-        warmup: Any,
-        draws: Any,
-        thin: Any,
+        seed: Seed,
+        chains: int | None,
+        warmup: int | None,
+        draws: int | None,
+        thin: int | None,
         keep_warmup: bool,
-        target_ess: Any,
-        max_time: Any,
-        dtype: Any,
-        judge: Any = None,
+        target_ess: float | None,
+        max_time: float | None,
+        dtype: DTypeLike | None,
+        judge: Sequence[str] | None = None,
     ) -> "Settings":
         settings = Settings(
             seed=checked_seed(seed),
@@ -136,7 +137,7 @@ def _checked_names(judge: Any) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _checked_dtype(dtype: Any) -> str:
+def _checked_dtype(dtype: DTypeLike) -> str:
     try:
         name = np.dtype(dtype).name
     except TypeError:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jbayes.engine.settings import checked_seed, key_data
+from jbayes.engine.settings import Seed, checked_seed, key_data
 from jbayes.errors import InputError
 from jbayes.inference import prediction
 from jbayes.inference.joint import prior_draws
@@ -63,7 +63,7 @@ class Export:
             named = dict(zip(self._observed, named.values(), strict=True))
         return self._of_draws("log_likelihood", named, step) if thinning or step == 1 else {}
 
-    def predictive(self, seed: Any) -> Groups:
+    def predictive(self, seed: Seed) -> Groups:
         """The prior's groups are left out if it is improper."""
         draws, model, key = self._draws, self._model, key_data(checked_seed(seed))
         size = sum(np.size(own.values) for own in self._observed.values())
@@ -125,7 +125,7 @@ def exported(
     stored: Groups,
     log_likelihood: bool | None,
     predictive: bool,
-    seed: Any,
+    seed: Seed,
 ) -> Groups:
     """`stored` are the groups of the file that the fit was loaded from."""
     kept = {n: x for n, x in stored.items() if n != "log_likelihood" or log_likelihood is not False}

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jbayes.engine.settings import checked_seed
+from jbayes.engine.settings import Seed, checked_seed
 from jbayes.errors import InputError, known_names, listing, warn_unconverged, whole_number
 from jbayes.inference import mapping, prediction, printing, storage
 from jbayes.inference import outcome as outcomes
@@ -17,11 +18,12 @@ from jbayes.inference.mapping import Estimate
 from jbayes.inference.means import WithMeans
 from jbayes.inference.outcome import Outcome
 from jbayes.inference.posterior import Posterior
-from jbayes.inference.prediction import DIC, Names
+from jbayes.inference.prediction import DIC, Names, NewData, OfDraw
 from jbayes.model.freezing import frozen
 from jbayes.model.labels import check_labels, labels_of
 from jbayes.model.model import Model
 from jbayes.model.space import check_name
+from jbayes.numerics.shapes import ChainDraws
 from jbayes.results import tables, verdict
 from jbayes.results.advice import SENTENCES
 from jbayes.results.draws import Draws, for_users, from_users
@@ -41,11 +43,11 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
     @classmethod
     def from_draws(
         cls,
-        draws: Mapping[str, Any],
+        draws: Mapping[str, ArrayLike],
         *,
-        groups: Sequence[Any] | None = None,
+        groups: ArrayLike | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
-        coords: Mapping[str, Any] | None = None,
+        coords: Mapping[str, ArrayLike] | None = None,
         model: Model | None = None,
     ) -> "Fit":
         """A fit for draws made any other way.
@@ -116,7 +118,7 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
         return self._outcome.verdicts[0]
 
     @property
-    def draws(self) -> dict[str, np.ndarray]:
+    def draws(self) -> dict[str, ChainDraws]:
         """Read-only arrays (chain, draw, *shape) on the natural scale."""
         return _Named(self._draws.values, self._draws.running)
 
@@ -147,7 +149,7 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
         """The shortest interval that holds `prob` of each scalar's draws."""
         return self._table(lambda draws: tables.hpd(draws, prob), names)
 
-    def derive(self, function: Callable[..., Any], name: str = "value") -> "Fit":
+    def derive(self, function: OfDraw, name: str = "value") -> "Fit":
         """A fit of functions of the draws, with their own summary and diagnostics.
 
         `function(p)` or `function(p, data)` is pure JAX for one draw. It returns a dict of
@@ -157,11 +159,11 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
         values = mapping.over_draws("function", mapped, self._draws, self._data)[0]
         return self._offspring(values, "functions of the draws", judged=True)
 
-    def probability(self, event: Callable[..., Any]) -> Estimate:
+    def probability(self, event: OfDraw) -> Estimate:
         """The posterior probability that `event(p)` or `event(p, data)` is true."""
         return prediction.average(self.warned()._draws, self._data, event, event=True)
 
-    def average(self, function: Callable[..., Any]) -> Estimate:
+    def average(self, function: OfDraw) -> Estimate:
         """The posterior mean of `function(p)` or `function(p, data)`.
 
         Given a conditional probability, density or mean, this is its Rao–Blackwell estimate.
@@ -175,7 +177,7 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
 
         return evidence(self)
 
-    def sample(self, n: int | None = None, seed: Any = None) -> "Fit":
+    def sample(self, n: int | None = None, seed: Seed = None) -> "Fit":
         """`n` of the stored draws, none twice: by default, and at most, the effective number."""
         values, most = mapping.flattened(self._draws), self._draws.chains * self._draws.length
         most = max(int(np.fmin(self.raw_verdict.ess, most)), 1)
@@ -190,12 +192,12 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
 
     def predict(
         self,
-        new: Any = None,
+        new: "NewData | None" = None,
         *,
         of: str = "record",
-        groups: Any = "given",
+        groups: str | Sequence[str] = "given",
         redraw: Names = None,
-        seed: Any = 0,
+        seed: Seed = 0,
     ) -> "Fit":
         """Posterior predictive draws, for the model's data or for `new`, as a fit.
 
@@ -217,7 +219,7 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
         return self._offspring(values, source, False, *labels)
 
     def predictive_density(
-        self, new: Any, *, redraw: Names = None, var_name: Names = None
+        self, new: NewData, *, redraw: Names = None, var_name: Names = None
     ) -> Estimate:
         """The posterior predictive density of each observation in `new`.
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,10 @@ from jbayes.inference.prediction import Names
 from jbayes.results import netcdf
 from jbayes.results.draws import Draws, for_users
 
+if TYPE_CHECKING:
+    from arviz import ELPDData, InferenceData
+    from xarray import DataTree
+
 
 class WithArviz:
     """A part of `Fit`."""
@@ -22,7 +26,7 @@ class WithArviz:
     _outcome: Outcome
     _draws: Draws
 
-    def loo(self, *, var_name: Names = None, **options: Any) -> Any:
+    def loo(self, *, var_name: Names = None, **options: object) -> "ELPDData":
         """Leave-one-out cross-validation by `arviz.loo`, which takes the options.
 
         `var_name` names the sites of a NumPyro model whose rows are left out, where it has several.
@@ -48,7 +52,7 @@ class WithArviz:
 
     def to_arviz(
         self, *, log_likelihood: bool | None = None, predictive: bool = False, seed: Seed = 0
-    ) -> Any:
+    ) -> "InferenceData | DataTree":
         """An `InferenceData` under ArviZ 0.x and a `DataTree` under 1.x.
 
         It has the draws, the sampler's statistics, and the observed and constant data.

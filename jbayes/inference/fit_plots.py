@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from jbayes.engine.settings import Seed
 from jbayes.errors import InputError, listing, whole_number
 from jbayes.inference import prediction
 from jbayes.inference.prediction import Names
@@ -43,7 +44,7 @@ class WithPlots:
         draws = self._draws.slopes() if names is None else self._only(names)
         return self._titled(figures.intervals(draws, prob))
 
-    def plot_predictive(self, *, seed: Any = 0) -> "Figure":
+    def plot_predictive(self, *, seed: Seed = 0) -> "Figure":
         """The observations beside posterior predictive draws; for censored times, Kaplan–Meier."""
         if getattr(self.model, "is_incomplete", False):
             return self._titled(self._formula().check_of_incomplete(self))

@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from jbayes.engine.settings import Seed
 from jbayes.inference.outcome import Outcome
+from jbayes.numerics.shapes import ChainDraws
 from jbayes.results.draws import Draws, for_users
 
 
@@ -15,12 +17,12 @@ class WithRun:
     _draws: Draws
 
     @property
-    def warmup_draws(self) -> dict[str, np.ndarray]:
+    def warmup_draws(self) -> dict[str, ChainDraws]:
         """Every warm-up iteration, if the run had `keep_warmup=True`."""
         return {name: for_users(array)[0] for name, array in self._draws.warmup.items()}
 
     @property
-    def stats(self) -> dict[str, np.ndarray]:
+    def stats(self) -> dict[str, ChainDraws]:
         """What the sampler knows of each draw: `lp` (unconstrained scale), `diverging`, `energy`."""
         return {name: for_users(array)[0] for name, array in self._draws.stats.items()}
 
@@ -50,7 +52,7 @@ class WithRun:
         return int(np.sum(self._draws.counts.get("evaluations", 0)))
 
     @property
-    def tuning(self) -> dict[str, Any]:
+    def tuning(self) -> dict[str, np.ndarray]:
         """What warm-up learnt, such as `covariance` and `step_size`, on the unconstrained scale."""
         return {name: value[0] for name, value in self._outcome.tuning.items()}
 
@@ -60,6 +62,6 @@ class WithRun:
         return {"chains": self._draws.chains, "draws": self._draws.length, **self._outcome.about}
 
     @property
-    def seed(self) -> Any:
+    def seed(self) -> Seed:
         """Pass it to `sample` to repeat the run."""
         return self._outcome.about.get("seed")

@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from jbayes.engine.settings import Seed
 from jbayes.errors import InputError, listing, warn_unconverged
 from jbayes.inference import outcome as outcomes
 from jbayes.inference.fit import Fit
@@ -63,7 +64,7 @@ class Fits:
         return [list(verdict.failures.values()) for verdict in self.raw_verdicts]
 
     @property
-    def seed(self) -> Any:
+    def seed(self) -> Seed:
         return self._outcome(0).about["seed"]
 
     def summary(self) -> "pd.DataFrame":

@@ -4,7 +4,7 @@ Those can differ on another processor, and the code's differs under another vers
 density that was stored with each draw then decides.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -19,13 +19,16 @@ from jbayes.numerics.records import Array, Tree, Values
 from jbayes.numerics.tracing import fingerprint, traced_in
 from jbayes.results.draws import Draws
 
+if TYPE_CHECKING:
+    from jbayes.inference.identity import Subject
+
 _POINTS = 32
 # Relative; a draw has been through its transform and back.
 _TOLERANCE = {8: 1e-9, 4: 1e-4}
 
 
 def compare(
-    subject: Any, stored: dict[str, str], made_under: str, draws: Draws | None
+    subject: "Subject", stored: dict[str, str], made_under: str, draws: Draws | None
 ) -> tuple[str, str]:
     """For an `identity.Subject`: a part that differs, and one that cannot be compared."""
     target, sampler = subject.target, subject.sampler
@@ -49,7 +52,7 @@ def compare(
     return "", "" if same else settings
 
 
-def is_edited(subject: Any, stored: dict[str, str], made_under: str) -> bool:
+def is_edited(subject: "Subject", stored: dict[str, str], made_under: str) -> bool:
     """Whether the hash of the model's code differs, and only an edit can be the cause."""
     target, model = subject.target, subject.model
     if stored["model's code"] == fingerprint((target.density, subject.derived)):
@@ -71,7 +74,7 @@ def is_edited(subject: Any, stored: dict[str, str], made_under: str) -> bool:
     return same_hash and made_under.endswith(f"JAX {jax.__version__}")
 
 
-def _gives_stored_densities(subject: Any, draws: Draws | None) -> bool | None:
+def _gives_stored_densities(subject: "Subject", draws: Draws | None) -> bool | None:
     """None if the file has none to compare."""
     target, names = subject.target, subject.target.space.names
     if draws is None or "lp" not in draws.stats or not set(names) <= set(draws.values):

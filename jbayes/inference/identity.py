@@ -13,7 +13,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
+from jbayes.engine.job import Job
 from jbayes.errors import InputError
 from jbayes.inference import format_1
 from jbayes.model import probes
@@ -39,12 +41,12 @@ _NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]?\d+)?")
 _CODE, _SAMPLERS_CODE = "model's code", "sampler's code or settings"
 
 
-def identity(job: Any, draws: Draws | None) -> dict[str, Any]:
+def identity(job: Job, draws: Draws | None) -> dict[str, Any]:
     """JSON to store beside a run's `draws`, of which there may be none yet. It holds no code."""
     return Subject.of_job(job).identity(draws)
 
 
-def require_same(stored: dict[str, Any], job: Any, what: str, draws: Draws | None = None) -> None:
+def require_same(stored: dict[str, Any], job: Job, what: str, draws: Draws | None = None) -> None:
     """Refuse a job whose `identity` is not among the entries of `stored`.
 
     `draws` are the stored ones, by which a format 1 file is judged.
@@ -85,19 +87,19 @@ class Subject:
     digest: str = ""
 
     @staticmethod
-    def of_job(job: Any) -> "Subject":
+    def of_job(job: Job) -> "Subject":
         """In float64, since an edit can matter though it is below the digits of float32."""
         return Subject.as_run(job if job.dtype == np.float64 else job.uncentred.in_float64)
 
     @staticmethod
-    def as_run(job: Any) -> "Subject":
+    def as_run(job: Job) -> "Subject":
         """In the run's own precision, as format 1 hashed it."""
         job = job.uncentred
         k = job.kernel
         return Subject(job.model, k.target, k.derived, job.data, job.dtype, k.sampler, k.digest)
 
     @staticmethod
-    def of_model(model: Model, dtype: Any) -> "Subject":
+    def of_model(model: Model, dtype: DTypeLike) -> "Subject":
         with precision(dtype):
             target, derived = model.target(), model.traced_derived()
         data = jax.tree.map(lambda leaf: np.asarray(leaf)[None], target.data)

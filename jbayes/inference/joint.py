@@ -9,7 +9,7 @@ from jbayes.inference.prediction import part_of, simulation
 from jbayes.model import checks
 from jbayes.model.model import Model
 from jbayes.numerics import bits
-from jbayes.numerics.records import Array, Tree, Values
+from jbayes.numerics.records import Key, Tree, Values
 
 
 def prior_draws(model: Model, count: int, seed: np.ndarray) -> Values:
@@ -34,7 +34,7 @@ def joint_draws(model: Model, count: int, seed: np.ndarray) -> tuple[Values, Val
     sample_prior = part_of(model, "sample_prior")
     simulate = simulation(model) if model.simulate else lambda *_: {}
 
-    def draw(key: Array, _: Values, data: Tree) -> tuple[Values, Values]:
+    def draw(key: Key, _: Values, data: Tree) -> tuple[Values, Values]:
         first, second = bits.split(key)
         values = checks.new_values("sample_prior", sample_prior(first, data), model.space)
         return values, simulate(second, values, data)

@@ -13,6 +13,7 @@ from jbayes.engine import schedule
 from jbayes.engine.job import Job
 from jbayes.engine.run import Group, Run, host_arithmetic
 from jbayes.engine.settings import Settings, dataset_keys
+from jbayes.engine.starting.given import GivenInit
 from jbayes.engine.storing import format1, snapshot
 from jbayes.engine.storing.checkpoint import Checkpoint, Saved
 from jbayes.errors import InputError
@@ -29,7 +30,7 @@ _INHERITED = ("seed", "chains")
 class Options(NamedTuple):
     """The arguments of `sample` that are not part of the settings."""
 
-    init: Any
+    init: GivenInit
     keep: Any
     device: Any
     progress: bool | None
@@ -71,7 +72,7 @@ def _asked(job: Job, settings: Settings) -> dict[str, Any]:
 class _Header:
     """What a checkpoint says of its run. It hashes the data, so it is made anew only for first draws."""
 
-    def __init__(self, run: Run, init: Any) -> None:
+    def __init__(self, run: Run, init: GivenInit) -> None:
         self._run, self._init, self._made = run, init, dict[bool, dict[str, Any]]()
 
     def __call__(self) -> dict[str, Any]:

@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jbayes.engine.datasets import grouped, shape_of
 from jbayes.engine.job import Job
 from jbayes.engine.run import Group
-from jbayes.engine.settings import Settings, dataset_keys
+from jbayes.engine.settings import Seed, Settings, dataset_keys
+from jbayes.engine.starting.given import GivenInit
 from jbayes.errors import InputError
 from jbayes.inference.fits import Fits
 from jbayes.inference.keywords import explaining_keywords
@@ -19,7 +21,7 @@ from jbayes.inference.launch import Options, run_to_the_end
 from jbayes.model.data import as_arrays
 from jbayes.model.freezing import SharingCode
 from jbayes.model.model import Model, require_model
-from jbayes.numerics.devices import find_devices
+from jbayes.numerics.devices import DeviceChoice, find_devices
 from jbayes.numerics.records import Tree
 from jbayes.numerics.tracing import fingerprint
 from jbayes.samplers.protocol import Sampler
@@ -35,20 +37,20 @@ def sample_many(
     sampler: Sampler | None = None,
     *,
     stacked: Tree = None,
-    seed: Any = None,
+    seed: Seed = None,
     chains: int | None = None,
     warmup: int | None = None,
     draws: int | None = None,
     thin: int | None = None,
-    init: Any = None,
+    init: GivenInit = None,
     keep: Sequence[str] | None = None,
     judge: Sequence[str] | None = None,
     keep_warmup: bool = False,
     target_ess: float | None = None,
     max_time: float | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    device: Any = None,
-    dtype: Any = None,
+    device: DeviceChoice = None,
+    dtype: DTypeLike | None = None,
     progress: bool | None = None,
 ) -> Fits:
     """Fit one model to many data sets, vectorised over chains and over data sets of one shape.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jbayes.engine.storing import memory
 from jbayes.errors import InputError, listing
@@ -18,7 +19,7 @@ from jbayes.model.target import each_chain
 from jbayes.numerics import bits, resolution
 from jbayes.numerics.devices import able_to, on_cpu
 from jbayes.numerics.programs import compiled, precision
-from jbayes.numerics.records import Array, Tree, Values
+from jbayes.numerics.records import Array, Key, Tree, Values
 from jbayes.numerics.threads import in_parallel
 from jbayes.numerics.tracing import Traced, key_shape
 from jbayes.numerics.work import largest_array
@@ -80,7 +81,7 @@ class DrawMap:
             self._run(self.traced, np.float64, values, seed, data) if results is None else results
         )
 
-    def _trace(self, dtype: Any) -> Traced:
+    def _trace(self, dtype: DTypeLike) -> Traced:
         like = {name: array[..., :0] for name, array in self._like.items()}
         shapes = {
             n: jax.ShapeDtypeStruct(a.shape[:-1], a.dtype) for n, a in cast(like, dtype).items()
@@ -109,7 +110,7 @@ class DrawMap:
         )
 
     def _run(
-        self, traced: Traced, dtype: Any, values: Values, seed: np.ndarray | None, data: Tree
+        self, traced: Traced, dtype: DTypeLike, values: Values, seed: np.ndarray | None, data: Tree
     ) -> Tree:
         device = able_to(dtype, self._device)
         count = next(iter(values.values())).shape[-1]
@@ -192,7 +193,7 @@ def of_draw(label: str, function: Any, default_name: str = "value") -> Callable[
     parameters = inspect.signature(function).parameters.values()
     needed = sum(p.default is p.empty and p.kind != p.VAR_KEYWORD for p in parameters)
 
-    def named(key: Array, values: Values, data: Tree) -> Values:
+    def named(key: Key, values: Values, data: Tree) -> Values:
         result = function(values, data) if needed > 1 else function(values)
         results = result if isinstance(result, Mapping) else {default_name: result}
         return {name: jax.numpy.asarray(value) for name, value in results.items()}

@@ -1,13 +1,19 @@
 """The methods of a fit that need a formula: marginal means, contrasts and their plot."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError
 from jbayes.inference.prediction import Names, listed
 from jbayes.results import figures
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from jbayes.inference.fit import Fit
 
 
 class WithMeans:
@@ -19,8 +25,8 @@ class WithMeans:
     _titled: Any
 
     def marginal_means(
-        self, names: Names, *, at: Mapping[str, Any] | None = None, scale: str = "link"
-    ) -> Any:
+        self, names: Names, *, at: Mapping[str, ArrayLike] | None = None, scale: str = "link"
+    ) -> "Fit":
         """The mean for each level of a factor, or each combination of several, as a `Fit`.
 
         Other factors are averaged with equal weights, covariates are at their means, and random
@@ -38,12 +44,12 @@ class WithMeans:
     def contrasts(
         self,
         names: Names,
-        weights: Any = None,
+        weights: Hashable | Mapping[str, Mapping[Hashable, float]] = None,
         *,
         by: Names = None,
-        at: Mapping[str, Any] | None = None,
+        at: Mapping[str, ArrayLike] | None = None,
         scale: str = "link",
-    ) -> Any:
+    ) -> "Fit":
         """Differences between marginal means, as a `Fit`.
 
         Args:
@@ -61,10 +67,10 @@ class WithMeans:
         name: str,
         by: Names = None,
         *,
-        at: Mapping[str, Any] | None = None,
+        at: Mapping[str, ArrayLike] | None = None,
         scale: str = "response",
         prob: float = 0.95,
-    ) -> Any:
+    ) -> "Figure":
         """Marginal means against one predictor, with a curve for each level of `by`."""
         grid = self._formula().covariate_range(name)
         at = {**({} if grid is None else {name: grid}), **(at or {})}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jbayes.engine.batch import Batch
 from jbayes.engine.executing import signals
@@ -162,7 +163,7 @@ def _no_draws(batch: Batch, count: int) -> Draws:
     job, settings, chains = batch.job, batch.settings, batch.layout.chains
     length = settings.draws or settings.common_length or 1
 
-    def blank(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def blank(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         filler = np.array(np.nan if np.dtype(dtype).kind == "f" else 0, dtype)
         return np.broadcast_to(filler, (count, *shape))
 

@@ -1,26 +1,35 @@
 """Averages over the draws, predictive draws and densities, and DIC."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.engine.settings import checked_seed, key_data
+from jbayes.engine.settings import Seed, checked_seed, key_data
 from jbayes.errors import InputError, known_names
 from jbayes.inference.mapping import DrawMap, Estimate, of_draw, over_draws
 from jbayes.model.data import as_arrays, cast
 from jbayes.model.indices import out_of_bounds
 from jbayes.model.model import Model, require_model
 from jbayes.model.sited import Mapped, Sited
-from jbayes.numerics.records import Array, Tree, Values
+from jbayes.numerics.records import Array, Key, Numeric, Tree, Values
 from jbayes.results.draws import Draws
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # Results with a number for each observation are computed on evenly thinned draws beyond this size.
 MOST_NUMBERS = 2**25
 
 Names = str | Sequence[str] | None
+# Rows to predict for: a table, or what `Model.data` holds.
+NewData: TypeAlias = "pd.DataFrame | Mapping[str, object] | Sequence[object] | Array"
+# `function(p)` or `function(p, data)`, for one draw.
+OfDraw: TypeAlias = (
+    Callable[[Values], Numeric | Values] | Callable[[Values, Tree], Numeric | Values]
+)
 
 
 class DIC(NamedTuple):
@@ -64,7 +73,7 @@ def simulation(model: Any, new_rows: bool = False) -> Callable[[Array, Values, T
     """The model's `simulate`, returning a dict."""
     simulate = part_of(model, "simulate")
 
-    def named(key: Array, values: Values, data: Tree) -> Values:
+    def named(key: Key, values: Values, data: Tree) -> Values:
         result = (model.predictive if new_rows else simulate)(key, values, data)
         entries = result if isinstance(result, Mapping) else {"y": result}
         return {name: jnp.asarray(value) for name, value in entries.items()}
@@ -73,7 +82,7 @@ def simulation(model: Any, new_rows: bool = False) -> Callable[[Array, Values, T
 
 
 def predict(
-    draws: Draws, model: Model | None, new: Any, seed: Any, redraw: Names = None
+    draws: Draws, model: Model | None, new: Any, seed: Seed, redraw: Names = None
 ) -> dict[str, np.ndarray]:
     key, redraw = key_data(checked_seed(seed)), _to_redraw(model, redraw)
     if isinstance(model, Sited):
@@ -85,7 +94,7 @@ def predict(
 
 
 def predict_as(
-    draws: Draws, model: Any, new: Any, seed: Any, redraw: Names, of: str, groups: Any
+    draws: Draws, model: Any, new: Any, seed: Seed, redraw: Names, of: str, groups: Any
 ) -> tuple[dict[str, np.ndarray], dict, dict]:
     """`predict` with all its choices. Also returns the dims and coords of the result."""
     known_names("of", [of], ("record", "mean", "link"))
@@ -100,7 +109,7 @@ def log_likelihood(draws: Draws, model: Model | None, new: Any = None) -> tuple[
     """Pointwise values in the layout of `Draws`, and the thinning that they were computed at."""
     function = part_of(model, "log_likelihood")
 
-    def pointwise(key: Array, values: Values, data: Tree) -> Array:
+    def pointwise(key: Key, values: Values, data: Tree) -> Array:
         terms = jnp.asarray(function(values, data))
         if terms.ndim == 0:
             raise InputError("log_likelihood must return one term an observation, not their sum.")

@@ -1,15 +1,18 @@
 """`sample`: draws from one posterior."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from jbayes.engine.settings import Settings
+from numpy.typing import DTypeLike
+
+from jbayes.engine.settings import Seed, Settings
+from jbayes.engine.starting.given import GivenInit
 from jbayes.inference.fit import Fit
 from jbayes.inference.keywords import explaining_keywords
 from jbayes.inference.launch import Options, run_one
 from jbayes.model.freezing import frozen
 from jbayes.model.model import Model, require_model
+from jbayes.numerics.devices import DeviceChoice
 from jbayes.samplers.protocol import Sampler
 
 
@@ -18,20 +21,20 @@ def sample(
     model: Model,
     sampler: Sampler | None = None,
     *,
-    seed: Any = None,
+    seed: Seed = None,
     chains: int | None = None,
     warmup: int | None = None,
     draws: int | None = None,
     thin: int | None = None,
-    init: Mapping[str, Any] | Callable[..., Any] | None = None,
+    init: GivenInit = None,
     keep: Sequence[str] | None = None,
     judge: Sequence[str] | None = None,
     keep_warmup: bool = False,
     target_ess: float | None = None,
     max_time: float | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    device: Any = None,
-    dtype: Any = None,
+    device: DeviceChoice = None,
+    dtype: DTypeLike | None = None,
     progress: bool | None = None,
 ) -> Fit:
     """Draw from a model's posterior. Whatever is left out is chosen from the model and the device.

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jbayes.errors import InputError, listing
 from jbayes.numerics import compat
@@ -33,7 +34,7 @@ def as_arrays(data: Tree, argument: str = "data") -> Tree:
     return jax.tree.map_with_path(convert, data, is_leaf=is_list_of_numbers)
 
 
-def cast(tree: Tree, dtype: Any) -> Tree:
+def cast(tree: Tree, dtype: DTypeLike) -> Tree:
     """Floats in `dtype`. With float32, integers are 32 bits wide too, as JAX will have them."""
 
     def convert(leaf: Any) -> Any:

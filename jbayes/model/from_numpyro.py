@@ -1,7 +1,8 @@
 """A NumPyro model as a `Model`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError
 from jbayes.model.labels import Labels
@@ -9,12 +10,12 @@ from jbayes.model.model import Model
 
 
 def from_numpyro(
-    fn: Callable[..., Any],
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
+    fn: Callable[..., object],
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
     *,
     dims: Mapping[str, Sequence[str]] | None = None,
-    coords: Mapping[str, Sequence[Any]] | None = None,
+    coords: Mapping[str, ArrayLike] | None = None,
     normalized: bool = False,
 ) -> Model:
     """Make a `Model` of a NumPyro model and the arguments to call it with.

@@ -11,8 +11,9 @@ from jax.experimental import checkify
 
 from jbayes.model.lookups import Guard, Origin, Report, has_lookup
 from jbayes.numerics import compat
+from jbayes.numerics.compat import Jaxpr
 from jbayes.numerics.programs import compiled, to_host
-from jbayes.numerics.records import Array, Tree
+from jbayes.numerics.records import Array, Key, Tree
 from jbayes.numerics.tracing import Program, Traced
 
 _BLOCK_ENTRIES = 2**20
@@ -109,7 +110,7 @@ def _is_masked(function: Traced, rows: Array, block: list[Array], captured: Flag
     """Whether the results stay as they are when each faulty index picks another entry."""
     jaxprs = function.program.jaxpr, _guarded(function.program, captured, Report.NONE)
 
-    def same(data: list[Array], key: Array) -> Array:
+    def same(data: list[Array], key: Key) -> Array:
         pairs = zip(*(_evaluate(jaxpr, function, key, data) for jaxpr in jaxprs), strict=True)
         close = [(jnp.isfinite(a) & jnp.isclose(a, b, 1e-12, 0)).all() for a, b in pairs]
         return jnp.array(close).all()
@@ -121,7 +122,7 @@ def _is_masked(function: Traced, rows: Array, block: list[Array], captured: Flag
     return jax.lax.map(one, (rows, block))
 
 
-def _evaluate(jaxpr: Any, function: Traced, key: Array, data: list[Array]) -> list[Array]:
+def _evaluate(jaxpr: Jaxpr, function: Traced, key: Key | None, data: list[Array]) -> list[Array]:
     """The results at random parameters, or without a key at zeros."""
     values = []
     for number, variable in enumerate(jaxpr.invars[: len(jaxpr.invars) - len(data)]):

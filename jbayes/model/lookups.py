@@ -15,6 +15,7 @@ import numpy as np
 from jax.experimental import checkify
 
 from jbayes.numerics import compat
+from jbayes.numerics.compat import Equation, Jaxpr
 from jbayes.numerics.records import Array
 
 _FAULT = "entry {} of an axis of length {}"
@@ -68,7 +69,9 @@ class Guard:
     def __init__(self, report: Report) -> None:
         self.report, self.count = report, 0
 
-    def rewrite(self, jaxpr: Any, given: Sequence[Origin], name: str = "") -> tuple[Any, list[Any]]:
+    def rewrite(
+        self, jaxpr: Jaxpr, given: Sequence[Origin], name: str = ""
+    ) -> tuple[Any, list[Any]]:
         """The new jaxpr, and the origins of its results. `given` has those of its last inputs."""
         origins = dict(zip([*jaxpr.constvars, *jaxpr.invars][::-1], given[::-1], strict=False))
         makers = {v: equation for equation in jaxpr.eqns for v in equation.outvars}
@@ -110,7 +113,7 @@ class Guard:
             equations.append(_equation(functools.partial(self._check, rule), *indices))
         return jaxpr.replace(eqns=equations), [origin(v) for v in jaxpr.outvars]
 
-    def _inside(self, equation: Any, inputs: list[Origin]) -> tuple[Any, list[Origin]]:
+    def _inside(self, equation: Equation, inputs: list[Origin]) -> tuple[Any, list[Origin]]:
         kind, params = equation.primitive.name, equation.params
         code, new, outputs = params[_BODIES[kind]], [], [Origin.CODE] * len(equation.outvars)
         for body in code if kind == "cond" else [code]:
@@ -150,7 +153,7 @@ class Guard:
         checkify.check(~outside.any(), _FAULT, *(x.astype(int) for x in found))
 
 
-def has_lookup(jaxpr: Any) -> bool:
+def has_lookup(jaxpr: Jaxpr) -> bool:
     """Whether there is anything to guard. It traces nothing."""
     for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
         code = equation.params.get(_BODIES.get(equation.primitive.name, ""), ())
@@ -161,7 +164,7 @@ def has_lookup(jaxpr: Any) -> bool:
     return False
 
 
-def _rules(equation: Any) -> dict[int, Rule]:
+def _rules(equation: Equation) -> dict[int, Rule]:
     """One for each operand that holds indices which may be faulty."""
     name, params, operands = equation.primitive.name, equation.params, equation.invars
     if name in ("dynamic_slice", "dynamic_update_slice"):
@@ -191,7 +194,7 @@ def _rules(equation: Any) -> dict[int, Rule]:
     return {1: Rule(tuple(lengths.tolist()), lowest, tuple((lengths - sizes).tolist()))}
 
 
-def _wrap(equation: Any, makers: dict[Any, Any], inside: str) -> tuple[Any, int] | None:
+def _wrap(equation: Equation, makers: dict[Any, Any], inside: str) -> tuple[Any, int] | None:
     """The index and the length, if this is JAX's `where(index < 0, index + length, index)`."""
     in_take = equation.params.get("name") == "_where" and "take" in inside
     if not (equation.primitive.name == "select_n" or in_take):
@@ -228,6 +231,6 @@ def _equation(function: Callable[..., Any], *operands: Any) -> Any:
     return jax.make_jaxpr(jax.jit(function))(*shapes).eqns[0].replace(invars=list(operands))
 
 
-def _zeros(equation: Any) -> Any:
+def _zeros(equation: Equation) -> Any:
     blank = _equation(lambda: [jnp.zeros(v.aval.shape, v.aval.dtype) for v in equation.outvars])
     return blank.replace(outvars=equation.outvars)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError, known_names, listing
 from jbayes.model import checks
@@ -18,7 +19,8 @@ from jbayes.model.space import Dependent, Space, check_name
 from jbayes.model.supports import Support
 from jbayes.model.target import Target
 from jbayes.numerics.programs import precision
-from jbayes.numerics.records import Array, Tree, Values
+from jbayes.numerics.records import Array, Key, Numeric, Record, Tree, Values
+from jbayes.numerics.shapes import FlatVector
 from jbayes.numerics.tracing import Traced, key_shape
 
 FUNCTIONS = ("log_density", "log_likelihood", "derived", "sample_prior", "simulate", "init")
@@ -64,21 +66,21 @@ class Model:
 
     def __init__(
         self,
-        log_density: Callable[[Values, Any], Array] | None,
+        log_density: Callable[[Values, Tree], Numeric] | None,
         params: Mapping[str, Support],
         data: Tree = None,
         *,
-        log_likelihood: Callable[[Values, Any], Array] | None = None,
-        sample_prior: Callable[[Array, Any], Values] | None = None,
-        simulate: Callable[[Array, Values, Any], Tree] | None = None,
-        derived: Callable[[Values, Any], Values] | None = None,
+        log_likelihood: Callable[[Values, Tree], Array] | None = None,
+        sample_prior: Callable[[Key, Tree], Values] | None = None,
+        simulate: Callable[[Key, Values, Tree], Tree] | None = None,
+        derived: Callable[[Values, Tree], Values] | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
-        coords: Mapping[str, Any] | None = None,
-        init: Callable[[Array, Any], Values] | None = None,
-        sampler: Any = None,
+        coords: Mapping[str, ArrayLike] | None = None,
+        init: Callable[[Key, Tree], Values] | None = None,
+        sampler: Record | None = None,
         keep: Sequence[str] | None = None,
         normalized: bool | str = False,
-        tail_index: Mapping[str, Any] | None = None,
+        tail_index: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         self.log_density, self.log_likelihood, self.derived = log_density, log_likelihood, derived
         self.sample_prior, self.simulate, self.init = sample_prior, simulate, init
@@ -89,7 +91,9 @@ class Model:
         self.space = Space.of(params)
         self.data = as_arrays(data)
         self.dims, self.coords = labels_of(dims, coords)
-        self.sampler, self.keep, self.normalized = sampler, keep, normalized
+        # A `Sampler`, which this layer cannot import.
+        self.sampler: Any = sampler
+        self.keep, self.normalized = keep, normalized
         # Sentences for the printed fit, such as a count of missing responses.
         self.remarks: list[str] = []
         self.tail_index = dict(tail_index or {})
@@ -120,7 +124,7 @@ class Model:
         model.data = as_arrays(data)
         return model
 
-    def data_for(self, new: Any) -> Tree:
+    def data_for(self, new: Tree) -> Tree:
         """The data to predict for: `new`, with any entries that it lacks taken from the model's."""
         new = as_arrays(new, "new")
         if isinstance(self.data, dict) and isinstance(new, dict):
@@ -150,7 +154,7 @@ class Model:
         """Where `log_likelihood` sums latent states out, the `simulate` that LOO-PIT needs with it."""
         return None
 
-    def joint_prior(self, key: Array, data: Tree) -> Values | None:
+    def joint_prior(self, key: Key, data: Tree) -> Values | None:
         """One draw of everything from the prior, where `derived` would look at the observations."""
         return None
 
@@ -160,7 +164,7 @@ class Model:
         observed = self.observed()
         return {n: x for n, x in entries.items() if n not in observed and hasattr(x, "shape")}
 
-    def predictive(self, key: Array, p: Values, data: Tree) -> Tree:
+    def predictive(self, key: Key, p: Values, data: Tree) -> Tree:
         """What `Fit.predict` draws for new rows."""
         assert self.simulate is not None
         return self.simulate(key, p, data)
@@ -204,17 +208,17 @@ class Model:
             if not np.array_equal(mine[name], theirs[name], equal_nan=True):
                 raise InputError(f"The two models were fitted to different observations of {name}.")
 
-    def log_posterior(self, theta: Array, data: Tree = None) -> Array:
+    def log_posterior(self, theta: FlatVector, data: Tree = None) -> Array:
         """The log density of the flat unconstrained vector, Jacobians included. It is pure."""
         data = self._given(data)
         values, log_jacobian = self.space.constrain(self._flat(theta), data)
         return self._checked_density(values, data) + log_jacobian
 
-    def constrain(self, theta: Array, data: Tree = None) -> dict[str, Array]:
+    def constrain(self, theta: FlatVector, data: Tree = None) -> dict[str, Array]:
         """The parameters, on their natural scale, for a flat unconstrained vector."""
         return self.space.constrain(self._flat(theta), self._given(data))[0]
 
-    def unconstrain(self, values: Values, data: Tree = None) -> Array:
+    def unconstrain(self, values: Values, data: Tree = None) -> FlatVector:
         """The flat unconstrained vector for a dict of parameters."""
         if missing := [name for name in self.space.names if name not in values]:
             raise InputError(f"values lacks {listing(missing)}; give every parameter.")

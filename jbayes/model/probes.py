@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jbayes.model.space import Space
 from jbayes.numerics import bits
@@ -51,7 +52,7 @@ def read(
     space: Space,
     functions: Sequence[Traced],
     data: Tree,
-    dtype: Any,
+    dtype: DTypeLike,
     given: Mapping[str, Any] | None = None,
 ) -> Readings:
     """Evaluate functions of keys, values and, last, one of the data sets that `data` stacks.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jbayes import densities, random
 from jbayes.errors import InputError, number_between
 from jbayes.numerics import student
-from jbayes.numerics.records import Array, Record
+from jbayes.numerics.records import Array, Key, Record
 
 
 class ScalePrior(Record):
@@ -22,15 +22,15 @@ class ScalePrior(Record):
         """The prior of sd / unit."""
         raise NotImplementedError
 
-    def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Key, shape: tuple[int, ...] = ()) -> Array:
         raise NotImplementedError
 
 
 class HalfT(ScalePrior):
     """The sd is `scale` times the size of a Student t (Gelman 2006). One df is the half-Cauchy."""
 
-    scale: Array
-    df: Array = 3.0
+    scale: float
+    df: float = 3.0
 
     def __post_init__(self) -> None:
         df, scale = number_between("df", self.df), number_between("scale", self.scale)
@@ -45,7 +45,7 @@ class HalfT(ScalePrior):
     def in_units_of(self, unit: float) -> ScalePrior:
         return self.replace(scale=self.scale / unit)
 
-    def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Key, shape: tuple[int, ...] = ()) -> Array:
         first, second = random.split(key)
         weight = random.gamma(first, self.df / 2, self.df / 2, shape)
         return self.scale * jnp.abs(random.normal(second, shape)) / jnp.sqrt(weight)
@@ -57,8 +57,8 @@ class HalfT(ScalePrior):
 class InverseGamma(ScalePrior):
     """The variance is inverse-gamma: the precision is Gamma(`shape`, rate `scale`), as in BUGS."""
 
-    shape: Array
-    scale: Array
+    shape: float
+    scale: float
 
     def __post_init__(self) -> None:
         shape, scale = number_between("shape", self.shape), number_between("scale", self.scale)
@@ -73,7 +73,7 @@ class InverseGamma(ScalePrior):
     def in_units_of(self, unit: float) -> ScalePrior:
         return self.replace(scale=self.scale / unit**2)
 
-    def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Key, shape: tuple[int, ...] = ()) -> Array:
         return random.gamma(key, self.shape, self.scale, shape) ** -0.5
 
     def __str__(self) -> str:
@@ -83,8 +83,8 @@ class InverseGamma(ScalePrior):
 class Gamma(ScalePrior):
     """The variance is Gamma(`shape`, `rate`)."""
 
-    shape: Array
-    rate: Array
+    shape: float
+    rate: float
 
     def __post_init__(self) -> None:
         shape, rate = number_between("shape", self.shape), number_between("rate", self.rate)
@@ -99,7 +99,7 @@ class Gamma(ScalePrior):
     def in_units_of(self, unit: float) -> ScalePrior:
         return self.replace(rate=self.rate * unit**2)
 
-    def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Key, shape: tuple[int, ...] = ()) -> Array:
         return random.gamma(key, self.shape, self.rate, shape) ** 0.5
 
     def __str__(self) -> str:

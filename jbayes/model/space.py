@@ -11,7 +11,7 @@ from jbayes.errors import InputError
 from jbayes.model.circular import Circular
 from jbayes.model.supports import Integer, Support
 from jbayes.numerics.arrays import namespace
-from jbayes.numerics.records import Array, Record, Tree, Values, static
+from jbayes.numerics.records import Array, Numeric, Record, Tree, Values, static
 
 _RESERVED = ("chain", "draw", "dataset")
 
@@ -126,7 +126,7 @@ class Space(Record):
     ) -> tuple[dict[str, Array], Array]:
         """One chain's natural values and the log Jacobian. `given` holds any other parameters."""
         values: dict[str, Array] = {}
-        log_jacobian = 0.0
+        log_jacobian: Numeric = 0.0
         for name, entries in self.slices().items():
             support = self._resolved(name, {**(given or {}), **values}, data)
             value, term = support.constrain(theta[entries])

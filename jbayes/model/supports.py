@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError, whole_number
 from jbayes.numerics.records import Array, Record, static
@@ -187,7 +188,7 @@ def positive(*shape: int) -> Support:
     return Positive(checked_shape(shape))
 
 
-def interval(low: Any, high: Any, *shape: int) -> Support:
+def interval(low: ArrayLike, high: ArrayLike, *shape: int) -> Support:
     """Numbers between `low` and `high`, sampled on the logit scale.
 
     The bounds may be arrays that broadcast to the shape. Either may be infinite.

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jbayes.model.space import Space
 from jbayes.numerics.lanes import map_lanes
 from jbayes.numerics.records import Array, Record, Tree, Values, static
+from jbayes.numerics.shapes import FlatVector, PerChain, Positions
 from jbayes.numerics.tracing import Traced
 from jbayes.numerics.work import largest_array
 
@@ -47,7 +48,7 @@ class Target(Record):
         """The entries of the largest array that one chain's density makes."""
         return max(self.size, largest_array(self.density))
 
-    def one_log_density(self, theta: Array, given: Values) -> Array:
+    def one_log_density(self, theta: FlatVector, given: Values) -> Array:
         """The log density of one chain, Jacobian included."""
         values, log_jacobian = self.space.constrain(theta, self.data, given)
         return self.natural_log_density({**given, **values}) + (
@@ -59,10 +60,10 @@ class Target(Record):
         assert self.density is not None
         return self.density.on_subset(values, self.data)
 
-    def log_density(self, theta: Array) -> Array:
+    def log_density(self, theta: Positions) -> PerChain:
         return _evaluate(self, theta, False)
 
-    def value_and_grad(self, theta: Array) -> tuple[Array, Array]:
+    def value_and_grad(self, theta: Positions) -> tuple[PerChain, Positions]:
         return _evaluate(self, theta, True)
 
     def over_chains(self, one: Callable[[Array, Values], Tree], theta: Array) -> Tree:
@@ -73,10 +74,10 @@ class Target(Record):
                 return map_lanes(one, theta, self.given)
         return each_chain(one, theta, self.given)
 
-    def constrain(self, theta: Array) -> dict[str, Array]:
+    def constrain(self, theta: Positions) -> dict[str, Array]:
         return each_chain(lambda t, g: self.space.constrain(t, self.data, g)[0], theta, self.given)
 
-    def unconstrain(self, values: Values) -> Array:
+    def unconstrain(self, values: Values) -> Positions:
         return each_chain(lambda v: self.space.unconstrain(v, self.data), {**self.given, **values})
 
     def conditional(self, names: Iterable[str], values: Values) -> "Target":

@@ -12,7 +12,7 @@ from jbayes import random
 from jbayes.errors import InputError, as_floats, listing, number_between
 from jbayes.model.labels import has_default_labels
 from jbayes.model.scale_priors import InverseGamma
-from jbayes.numerics.records import Array, Record
+from jbayes.numerics.records import Array, Key, Record
 
 
 def covariance_matrix(name: str, given: Any, labels: Sequence[str]) -> np.ndarray:
@@ -50,7 +50,7 @@ class InverseWishart(Record):
         scale: A k × k matrix, or a number that multiplies the identity.
     """
 
-    df: Array
+    df: float
     scale: Array
 
     def __post_init__(self) -> None:
@@ -84,7 +84,7 @@ class InverseWishart(Record):
         kernel = (self.df + width + 1) * log_determinant - (precision * self.scale).sum()
         return constant - multigammaln(self.df / 2, width) + kernel / 2
 
-    def sample(self, key: Array) -> Array:
+    def sample(self, key: Key) -> Array:
         """By Bartlett's decomposition."""
         width, (first, second) = len(self.scale), random.split(key)
         diagonal = jnp.sqrt(random.gamma(first, (self.df - np.arange(width)) / 2, 0.5))

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
-from jbayes.numerics.devices import on_cpu
+from jbayes.numerics.devices import Device, on_cpu
 from jbayes.numerics.programs import compiled, precision
 from jbayes.numerics.records import Array, Tree
 
@@ -47,11 +48,11 @@ def where_rows(chosen: np.ndarray, new: Tree, old: Tree) -> Tree:
 class Workspace:
     """Where such code runs and its arrays live: on `device`, or in NumPy if that is None."""
 
-    device: Any = None
-    dtype: Any = np.float64
+    device: Device | None = None
+    dtype: DTypeLike = np.float64
 
     @staticmethod
-    def beside(device: Any, dtype: Any) -> "Workspace":
+    def beside(device: Device, dtype: DTypeLike) -> "Workspace":
         return Workspace(None if on_cpu(device) else device, dtype)
 
     def run(self, function: Callable[..., Tree], *args: Tree, **constants: Any) -> Tree:
@@ -71,7 +72,7 @@ class Workspace:
         """Like `take`, but nothing else can change the arrays or be changed through them."""
         return jax.tree.map(np.array, tree) if self.device is None else self.take(tree)
 
-    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         if self.device is None:
             return np.zeros(shape, dtype)
         with precision(self.dtype):

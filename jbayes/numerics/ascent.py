@@ -91,7 +91,7 @@ def curvature_at(
     gradients = evaluate(probes.reshape(len(probes), -1, probes.shape[-1]))[1].reshape(probes.shape)
     hessian = rough.whiten_gradient((peak.gradient[..., None, :] - gradients).mT) / nudge
     hessian = (hessian + hessian.mT) / 2
-    finite = np.isfinite(hessian).all((-2, -1))
+    finite = np.asarray(np.isfinite(hessian).all((-2, -1)))
     # The climb's covariance may be wrong by many orders of magnitude along one axis.
     balance = abs(hessian.diagonal(axis1=-2, axis2=-1)) ** -0.5
     balance = np.where((balance > 0) & (balance < 1e100), balance, 1.0)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbayes.numerics.records import Array
+from jbayes.numerics.records import Array, Key
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
@@ -33,20 +33,20 @@ def threefry(key: tuple[Array, Array], high: Array, low: Array) -> tuple[Array, 
 _threefry = jax.jit(threefry)
 
 
-def words(key: Array, shape: tuple[int, ...], stream: Array = 0) -> tuple[Array, Array]:
+def words(key: Key, shape: tuple[int, ...], stream: Array | int = 0) -> tuple[Array, Array]:
     """Two uint32 arrays. Streams of one key are independent of each other and of its splits."""
     counter = jax.lax.iota(np.uint32, math.prod(shape)).reshape(shape)
     return _threefry(_halves(key), jnp.asarray(stream + 1, np.uint32), counter)
 
 
-def fold_in(key: Array, number: Array) -> Array:
+def fold_in(key: Key, number: Array | int) -> Array:
     """`jax.random.fold_in`, for an array of numbers too."""
     halves = _threefry(_halves(key), np.uint32(0), jnp.asarray(number, np.uint32))
     # Without the barrier XLA derives a key again in each use, which slows a Gibbs draw tenfold.
     return as_key(jax.lax.optimization_barrier(jnp.stack(halves, axis=-1)))
 
 
-def split(key: Array, count: int = 2) -> Array:
+def split(key: Key, count: int = 2) -> Array:
     """`jax.random.split`."""
     return fold_in(key, jax.lax.iota(np.uint32, count))
 
@@ -55,14 +55,14 @@ def as_key(data: Array) -> Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
-def derive(key_data: np.ndarray, number: Array) -> np.ndarray:
+def derive(key_data: np.ndarray, number: Array | int) -> np.ndarray:
     """`fold_in` on the host, for key data of shape (..., 2)."""
     halves = (key_data[..., :1], key_data[..., 1:])
     low = np.asarray(number, np.uint32)[..., None]
     return np.concatenate(threefry(halves, np.zeros(1, np.uint32), low), axis=-1)
 
 
-def _halves(key: Array) -> tuple[Array, Array]:
+def _halves(key: Key) -> tuple[Array, Array]:
     data = jax.random.key_data(key)
     if data.ndim != 1:
         raise TypeError(f"Expected one random key, not an array of {data.shape[:-1]}; use vmap.")

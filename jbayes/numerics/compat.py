@@ -6,12 +6,14 @@ Where an internal has gone, the caller takes a slower path that needs none.
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.extend import core
 
+Equation: TypeAlias = core.JaxprEqn
+Jaxpr: TypeAlias = core.Jaxpr | core.ClosedJaxpr
 JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
 # XLA's default command buffers leave out loops, so the host reads every condition from the card.
 GPU_LOOP_OPTIONS: dict[str, Any] = {
@@ -30,7 +32,7 @@ def enable_x64(enabled: bool) -> Any:
     return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(enabled)  # JAX 0.7
 
 
-def sharding_on(device: Any) -> Any:
+def sharding_on(device: jax.Device) -> jax.sharding.Sharding:
     newer = getattr(jax.sharding, "make_single_device_sharding", None)  # JAX 0.12
     return (newer or jax.sharding.SingleDeviceSharding)(device)
 
@@ -43,7 +45,7 @@ def backends_have_started() -> bool:
     return bool(backends_are_initialized())
 
 
-def compile_tuned(lowered: Any, device: Any) -> Any:
+def compile_tuned(lowered: jax.stages.Lowered, device: jax.Device) -> jax.stages.Compiled:
     """Compile with the options that suit the device, or without if XLA no longer knows them."""
     options: dict[str, Any] = CPU_OPTIONS if device.platform == "cpu" else {}
     if device.platform == "gpu" and keeps_loops_on_device(device):
@@ -57,7 +59,7 @@ def compile_tuned(lowered: Any, device: Any) -> Any:
 
 
 @functools.cache
-def keeps_loops_on_device(device: Any) -> bool:
+def keeps_loops_on_device(device: jax.Device) -> bool:
     """Whether this card and driver run a loop inside a command buffer, and get the right answer."""
 
     def powers(matrix: Any, count: Any) -> Any:
@@ -85,7 +87,7 @@ def triton_options() -> dict[str, Any]:
     return {"compiler_params": triton.CompilerParams(num_warps=1)}
 
 
-def jaxpr_of(equation: Any, variables: Sequence[Any] | None = None) -> Any:
+def jaxpr_of(equation: Equation, variables: Sequence[Any] | None = None) -> Any:
     """One equation alone. It takes `variables`, or else a value for each of its inputs."""
     if variables is None:
         variables = [core.Var(v.aval) for v in equation.invars]
@@ -97,13 +99,13 @@ def jaxpr_of(equation: Any, variables: Sequence[Any] | None = None) -> Any:
     return core.Jaxpr([], variables, outputs, alone, equation.effects, source)
 
 
-def inputs_needed(jaxpr: Any, wanted: Sequence[bool]) -> list[bool]:
+def inputs_needed(jaxpr: Jaxpr, wanted: Sequence[bool]) -> list[bool]:
     from jax.interpreters.partial_eval import dce_jaxpr
 
     return dce_jaxpr(jaxpr, wanted)[1]
 
 
-def evaluate_jaxpr(jaxpr: Any, constants: Sequence[Any], *values: Any) -> list[Any]:
+def evaluate_jaxpr(jaxpr: Jaxpr, constants: Sequence[Any], *values: Any) -> list[Any]:
     return jax.core.eval_jaxpr(jaxpr, constants, *values)
 
 
@@ -120,20 +122,20 @@ def is_literal(atom: Any) -> bool:
     return hasattr(atom, "val")
 
 
-def called_jaxpr(equation: Any) -> Any:
+def called_jaxpr(equation: Equation) -> Any:
     """The body of a call to a jitted function or one with a derivative rule; otherwise None."""
     field = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
     name = equation.primitive.name
     return equation.params[field[name]] if name in field else None
 
 
-def inner_jaxprs(equation: Any) -> list[Any]:
+def inner_jaxprs(equation: Equation) -> list[Any]:
     """The bodies of a call, a loop or a branch."""
     values = [x for p in equation.params.values() for x in (p if type(p) is tuple else (p,))]
     return [getattr(x, "jaxpr", x) for x in values if hasattr(x, "eqns")]
 
 
-def with_inner_jaxprs(equation: Any, change: Callable[[Any], Any]) -> Any:
+def with_inner_jaxprs(equation: Equation, change: Callable[[Any], Any]) -> Any:
     """The equation with `change` applied to each body; itself, if that changes none."""
 
     def changed(value: Any) -> Any:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jbayes.numerics import bits, variates
-from jbayes.numerics.records import Array
+from jbayes.numerics.records import Array, Key
 
 # JAX's sampler works in float32, whose rounding is harmless up to this mean.
 _SMALL = 200.0
@@ -12,7 +12,7 @@ _SMALL = 200.0
 _MARGIN = 9.0
 
 
-def poisson(key: Array, mean: Array) -> Array:
+def poisson(key: Key, mean: Array) -> Array:
     """Counts as floats. The time of a Poisson process's kth arrival is gamma, so k are skipped."""
 
     def large(left: Array) -> Array:

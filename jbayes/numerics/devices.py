@@ -1,28 +1,34 @@
 """Which devices a run uses, in what precision, and how much memory they have free."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jbayes.errors import InputError, listing
 from jbayes.numerics.threads import cores, most_threads
+
+Device: TypeAlias = jax.Device
+# What `device=` takes: "cpu", "gpu", "tpu", "gpu:1", or one or several of JAX's devices.
+DeviceChoice: TypeAlias = str | Device | Sequence[Device] | None
 
 CPU_PLATFORMS = ("cpu",)
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def default_device() -> Any:
+def default_device() -> Device:
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
-def host_device() -> Any:
+def host_device() -> Device:
     return jax.local_devices(backend="cpu")[0]
 
 
-def find_devices(device: Any) -> list[Any]:
+def find_devices(device: DeviceChoice) -> list[Device]:
     """Every accelerator, or the CPU; or what the user asked for."""
     if device is None:
         chosen = default_device()
@@ -47,22 +53,22 @@ def find_devices(device: Any) -> list[Any]:
     return devices
 
 
-def on_cpu(device: Any) -> bool:
+def on_cpu(device: Device) -> bool:
     """Every choice that suits a CPU but not an accelerator asks here."""
     return device.platform in CPU_PLATFORMS
 
 
-def default_dtype(device: Any) -> str:
+def default_dtype(device: Device) -> str:
     return "float32" if device.platform == "tpu" else "float64"
 
 
-def able_to(dtype: Any, device: Any = None) -> Any:
+def able_to(dtype: DTypeLike, device: Device | None = None) -> Device:
     """`device`, or the default one; but the CPU where that has no arithmetic in `dtype`."""
     device = device or default_device()
     return device if np.dtype(dtype) <= np.dtype(default_dtype(device)) else host_device()
 
 
-def worker_count(devices: list[Any], many: bool) -> int:
+def worker_count(devices: list[Device], many: bool) -> int:
     """Threads share one CPU device, which needs one compilation and no flags."""
     return (
         max(most_threads() if many else cores(), len(devices))
@@ -71,13 +77,13 @@ def worker_count(devices: list[Any], many: bool) -> int:
     )
 
 
-def describe_devices(devices: list[Any]) -> str:
+def describe_devices(devices: list[Device]) -> str:
     if on_cpu(devices[0]):
         return f"CPU, {cores()} core{'s' * (cores() > 1)}"
     return f"{len(devices)} × {devices[0].device_kind}"
 
 
-def free_memory(device: Any) -> int:
+def free_memory(device: Device) -> int:
     """The bytes that XLA may still allocate on the device."""
     stats = device.memory_stats()
     return stats["bytes_limit"] - stats["bytes_in_use"] if stats else free_host_memory()

@@ -176,11 +176,11 @@ def in_chunks(rounds: Sequence[np.ndarray], padding: Sequence[Any]) -> Array:
     return np.concatenate(pieces, axis=1).reshape(len(spare), -1, width).swapaxes(0, 1).copy()
 
 
-def rows_of(array: Array, index: Array) -> Array:
+def rows_of(array: jax.Array, index: Array) -> Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def add_to_rows(array: Array, index: Array, values: Array) -> Array:
+def add_to_rows(array: jax.Array, index: Array, values: Array) -> Array:
     return array.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
 

@@ -47,7 +47,7 @@ def added_at(array: Array, entries: Entries, values: Array) -> Array:
     if len(set(entries)) == len(entries):
         return with_entries(array, entries, entries_of(array, entries) + values)
     place: Any = ..., np.array(entries), slice(None)
-    if namespace(array) is not np:
+    if not isinstance(array, np.ndarray):
         return array.at[place].add(values)
     array = array.copy()
     np.add.at(array, place, values)

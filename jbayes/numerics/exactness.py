@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jbayes.numerics import compat
+from jbayes.numerics.compat import Equation, Jaxpr
 
 # Real functions that are continuous wherever they are finite. All others may jump.
 _CONTINUOUS = frozenset(
@@ -19,7 +20,7 @@ _CONTINUOUS = frozenset(
 )
 
 
-def before_jumps(jaxpr: Any, used: Sequence[bool], exact: Sequence[bool]) -> tuple[set, set]:
+def before_jumps(jaxpr: Jaxpr, used: Sequence[bool], exact: Sequence[bool]) -> tuple[set, set]:
     """The variables that the `used` outputs depend on, and those of them that must be exact.
 
     A variable must be exact if it reaches rounding, a comparison or an `exact` output.
@@ -45,7 +46,7 @@ def before_jumps(jaxpr: Any, used: Sequence[bool], exact: Sequence[bool]) -> tup
     return needed, strict
 
 
-def with_exact_division(jaxpr: Any, exact: Sequence[bool]) -> Any:
+def with_exact_division(jaxpr: Jaxpr, exact: Sequence[bool]) -> Any:
     """Some versions of XLA divide an array by a number by multiplying, so that 49 / 49 is below 1.
 
     The result keeps every division that reaches a discontinuity. It is `jaxpr` if there is none.
@@ -78,7 +79,7 @@ def _divide(above: Any, below: Any) -> Any:
     return jax.lax.div(above, jnp.where(jnp.isnan(both), both, below))
 
 
-def _may_jump(equation: Any) -> bool:
+def _may_jump(equation: Equation) -> bool:
     name = equation.primitive.name
     if not any(jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in equation.invars):
         return False
@@ -89,6 +90,6 @@ def _may_jump(equation: Any) -> bool:
     return name not in _CONTINUOUS
 
 
-def _tests_for_nan(equation: Any) -> bool:
+def _tests_for_nan(equation: Equation) -> bool:
     name, inputs = equation.primitive.name, equation.invars
     return name == "is_finite" or (name == "ne" and inputs[0] is inputs[1])

@@ -9,9 +9,10 @@ All arrays are (data set, size, point), and centred.
 from jbayes.numerics.arrays import namespace
 from jbayes.numerics.metric import Dense, LowRank, Metric, eigen, outer_mean, root_mean_square
 from jbayes.numerics.records import Array
+from jbayes.numerics.shapes import Points
 
 
-def refit(metric: Metric, offsets: Array, gradients: Array, reach: Array) -> Metric:
+def refit(metric: Metric, offsets: Points, gradients: Points, reach: Array) -> Metric:
     """A better metric of the same kind. No scale exceeds `reach` times the points' own spread."""
     if isinstance(metric, Dense):
         return _refit_dense(metric, offsets, gradients, reach)
@@ -32,7 +33,7 @@ def leading_directions(points: Array, count: int) -> Array:
     return basis
 
 
-def _refit_dense(metric: Dense, offsets: Array, gradients: Array, reach: Array) -> Dense:
+def _refit_dense(metric: Dense, offsets: Points, gradients: Points, reach: Array) -> Dense:
     # Working in the old whitened space lets each window refine the last, past what one could resolve.
     xp, x, g = namespace(offsets), metric.whiten(offsets), metric.whiten_gradient(gradients)
     scale = diagonal(x, g, reach, 1.0)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbayes.numerics import compat
+from jbayes.numerics.compat import Equation, Jaxpr
 from jbayes.numerics.staleness import JAX, is_fixed, source_of
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
@@ -32,7 +33,7 @@ class Hash:
     def add_text(self, text: str) -> None:
         self.sha.update(_ADDRESS.sub("", text).encode())
 
-    def add_jaxpr(self, jaxpr: Any) -> None:
+    def add_jaxpr(self, jaxpr: Jaxpr) -> None:
         numbers: dict[Any, int] = {}
 
         def add(variables: Any) -> None:
@@ -73,7 +74,7 @@ class Hash:
         elif not callable(value):  # A function would print its file and line.
             self.add_text(repr(value))
 
-    def _add_inner(self, jaxpr: Any, order: int) -> None:
+    def _add_inner(self, jaxpr: Jaxpr, order: int) -> None:
         """JAX reuses the jaxprs of jitted functions, so each is hashed once."""
         if jaxpr is None:
             return
@@ -94,7 +95,7 @@ def _describe(aval: Any) -> str:
     return str(aval.str_short())
 
 
-def _has_users_rule(equation: Any) -> bool:
+def _has_users_rule(equation: Equation) -> bool:
     if (name := _RULES.get(equation.primitive.name)) is None:
         return False
     rule, function = equation.params[name], equation.params["call_jaxpr"]
@@ -106,7 +107,7 @@ def _has_users_rule(equation: Any) -> bool:
     )
 
 
-def _derivative(equation: Any) -> Any:
+def _derivative(equation: Equation) -> Any:
     """The jaxpr of an equation's custom derivative; None if the rule cannot be traced."""
     alone = compat.jaxpr_of(equation)
     inputs = alone.invars

@@ -22,6 +22,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jbayes.numerics import compat, elementary, small_matrices
+from jbayes.numerics.compat import Equation
 from jbayes.numerics.exactness import before_jumps
 from jbayes.numerics.products import column_sums, product, transposed_product
 from jbayes.numerics.records import Array, Tree
@@ -87,7 +88,7 @@ def _evaluate(
     return [read(v) for v in jaxpr.outvars]
 
 
-def _apply(equation: Any, inputs: list[Lanes], exact: bool) -> list[Lanes]:
+def _apply(equation: Equation, inputs: list[Lanes], exact: bool) -> list[Lanes]:
     name, arrays = equation.primitive.name, [x.array for x in inputs]
     if name in _OWN_VERSIONS and not exact:
         return [Lanes(_OWN_VERSIONS[name](arrays[0]))]
@@ -119,7 +120,7 @@ def _as_operation(name: str, inputs: list[Lanes]) -> tuple[Any, ...]:
     return name, inner, inputs[1].array.reshape(-1)
 
 
-def _regrouped_sum(equation: Any, x: Lanes) -> Array:
+def _regrouped_sum(equation: Equation, x: Lanes) -> Array:
     if not x.operation:
         return _reduce_sum(equation, x.array)
     total = _regrouped_sum(equation, x.inner)
@@ -133,12 +134,12 @@ def _shared(value: Array) -> Array:
     return lax.expand_dims(value, [-1])
 
 
-def _spread(equation: Any, index: int, x: Array) -> Array:
+def _spread(equation: Equation, index: int, x: Array) -> Array:
     """An input at its variable's full shape."""
     return jnp.broadcast_to(x, (*equation.invars[index].aval.shape, x.shape[-1]))
 
 
-def _through_vmap(equation: Any, inputs: Sequence[Array]) -> list[Array]:
+def _through_vmap(equation: Equation, inputs: Sequence[Array]) -> list[Array]:
     if equation.primitive.name == "scan" and len(equation.params["jaxpr"].jaxpr.eqns) <= 12:
         unroll = max(min(_SCAN_UNROLL, equation.params["length"]), equation.params["unroll"])
         equation = equation.replace(params=equation.params | {"unroll": unroll})
@@ -154,27 +155,27 @@ def _through_vmap(equation: Any, inputs: Sequence[Array]) -> list[Array]:
     return jax.vmap(run, axes, -1)(*args) if any(axes) else [_shared(x) for x in run(*args)]
 
 
-def _elementwise(equation: Any, *inputs: Array) -> Array | None:
+def _elementwise(equation: Equation, *inputs: Array) -> Array | None:
     shape = jnp.broadcast_shapes(*(x.shape for x in inputs))
     if not all(isinstance(x.dtype, jnp.dtype) for x in inputs) or equation.params.get("sharding"):
         return None
     return equation.primitive.bind(*(jnp.broadcast_to(x, shape) for x in inputs), **equation.params)
 
 
-def _broadcast_in_dim(equation: Any, x: Array) -> Array:
+def _broadcast_in_dim(equation: Equation, x: Array) -> Array:
     lengths = dict(zip(equation.params["broadcast_dimensions"], x.shape, strict=False))
     return x.reshape(
         *(lengths.get(i, 1) for i in range(len(equation.params["shape"]))), x.shape[-1]
     )
 
 
-def _reshape(equation: Any, x: Array) -> Array | None:
+def _reshape(equation: Equation, x: Array) -> Array | None:
     if equation.primitive.name == "reshape" and equation.params["dimensions"] is not None:
         return None
     return _spread(equation, 0, x).reshape(*equation.outvars[0].aval.shape, x.shape[-1])
 
 
-def _reduce_sum(equation: Any, x: Array) -> Array:
+def _reduce_sum(equation: Equation, x: Array) -> Array:
     axes, shape = tuple(equation.params["axes"]), equation.invars[0].aval.shape
     if 0 in shape:
         return _spread(equation, 0, x).sum(axes, x.dtype)
@@ -195,7 +196,7 @@ def sum_over(x: Array, axes: Sequence[int] = (0,)) -> Array:
     return x
 
 
-def _dot_general(equation: Any, left: Array, right: Array) -> Array | None:
+def _dot_general(equation: Equation, left: Array, right: Array) -> Array | None:
     """A shared matrix times a vector, and small products of matrices that both vary by chain."""
     (left_sum, right_sum), batch = equation.params["dimension_numbers"]
     shapes, dtype = [v.aval.shape for v in equation.invars], equation.outvars[0].aval.dtype
@@ -221,7 +222,7 @@ def _dot_general(equation: Any, left: Array, right: Array) -> Array | None:
     return sum_over(left * lax.expand_dims(right, range(len(summed), own)), summed)
 
 
-def _is_small_matrix(equation: Any, x: Array) -> bool:
+def _is_small_matrix(equation: Equation, x: Array) -> bool:
     shape = equation.invars[0].aval.shape
     return (
         len(shape) == 2
@@ -231,13 +232,13 @@ def _is_small_matrix(equation: Any, x: Array) -> bool:
     )
 
 
-def _cholesky(equation: Any, x: Array) -> Array | None:
+def _cholesky(equation: Equation, x: Array) -> Array | None:
     return (
         small_matrices.cholesky(_spread(equation, 0, x)) if _is_small_matrix(equation, x) else None
     )
 
 
-def _triangular_solve(equation: Any, a: Array, b: Array) -> Array | None:
+def _triangular_solve(equation: Equation, a: Array, b: Array) -> Array | None:
     if not _is_small_matrix(equation, a) or len(equation.invars[1].aval.shape) != 2:
         return None
     a, b, options = _spread(equation, 0, a), _spread(equation, 1, b), equation.params
@@ -248,7 +249,7 @@ def _triangular_solve(equation: Any, a: Array, b: Array) -> Array | None:
     return x if options["left_side"] else x.swapaxes(0, 1)
 
 
-def _gather(equation: Any, x: Array, indices: Array) -> Array | None:
+def _gather(equation: Equation, x: Array, indices: Array) -> Array | None:
     """With indices that all chains share, each gathered element becomes a row of chains."""
     if indices.shape[-1] > 1:
         return None
@@ -262,7 +263,7 @@ def _gather(equation: Any, x: Array, indices: Array) -> Array | None:
     return equation.primitive.bind(*arrays, **(options | wider))
 
 
-def _scatter_add(equation: Any, x: Array, indices: Array, updates: Array) -> Array | None:
+def _scatter_add(equation: Equation, x: Array, indices: Array, updates: Array) -> Array | None:
     if indices.shape[-1] > 1:
         return None
     numbers, chains = equation.params["dimension_numbers"], max(x.shape[-1], updates.shape[-1])

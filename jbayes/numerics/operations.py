@@ -2,9 +2,9 @@
 
 import functools
 import math
-from typing import Any
 
 from jbayes.numerics import compat
+from jbayes.numerics.compat import Equation, Jaxpr
 
 _FREE = ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "optimization_barrier")
 _SLOW = dict.fromkeys(("exp", "log", "log1p", "expm1", "logistic", "tanh", "pow", "gather"), 8)
@@ -15,13 +15,13 @@ _OVERHEAD, _TURNS = 20, 10
 
 
 @functools.lru_cache(maxsize=64)
-def operations(jaxpr: Any, loops: int) -> float:
+def operations(jaxpr: Jaxpr, loops: int) -> float:
     """In one turn of the outermost `loops` open loops, whose lengths the caller knows."""
     bodies = [e for e in jaxpr.eqns if e.primitive.name == "while"]
     return sum(_of_equation(equation, loops) for equation in bodies or jaxpr.eqns)
 
 
-def _of_equation(equation: Any, loops: int) -> float:
+def _of_equation(equation: Equation, loops: int) -> float:
     name, sizes = equation.primitive.name, [math.prod(v.aval.shape) for v in equation.invars]
     if not name.startswith("scatter") and (inner := compat.inner_jaxprs(equation)):
         left = loops - (name == "while")

@@ -11,9 +11,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jbayes.numerics import compat
-from jbayes.numerics.devices import able_to
+from jbayes.numerics.compat import Jaxpr
+from jbayes.numerics.devices import Device, able_to
 from jbayes.numerics.records import Tree
 from jbayes.numerics.threads import lapack_turns, refuse_if_forked
 
@@ -26,14 +28,14 @@ compiling_for: contextvars.ContextVar[Any] = contextvars.ContextVar("device", de
 
 
 @contextlib.contextmanager
-def precision(dtype: Any) -> Iterator[None]:
+def precision(dtype: DTypeLike) -> Iterator[None]:
     """Trace in `dtype` throughout. Matrix products keep every bit of it, on a GPU too."""
     with compat.enable_x64(np.dtype(dtype) == np.float64), jax.default_matmul_precision("highest"):
         yield
 
 
 class Compiled:
-    def __init__(self, lowered: Any, jaxpr: Any, device: Any, dtype: Any) -> None:
+    def __init__(self, lowered: Any, jaxpr: Jaxpr, device: Device, dtype: DTypeLike) -> None:
         self.jaxpr = jaxpr
         self.executable, self._dtype = compat.compile_tuned(lowered, device), dtype
         turns = lapack_turns()
@@ -59,8 +61,8 @@ def compiled(
     function: Callable[..., Tree],
     args: tuple[Tree, ...],
     *,
-    device: Any = None,
-    dtype: Any = np.float64,
+    device: Device | None = None,
+    dtype: DTypeLike = np.float64,
     donates_last: bool = False,
     **constants: Hashable,
 ) -> Compiled:
@@ -113,8 +115,8 @@ def _lower(
     function: Callable[..., Tree],
     structure: Any,
     shapes: Any,
-    device: Any,
-    dtype: Any,
+    device: Device,
+    dtype: DTypeLike,
     donates_last: bool,
 ) -> Any:
     args = [jax.ShapeDtypeStruct(*shape, sharding=compat.sharding_on(device)) for shape in shapes]

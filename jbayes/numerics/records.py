@@ -5,11 +5,20 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias, dataclass_transform
 
 import jax
+import numpy as np
 
-# Much of the package runs on NumPy arrays on the host and on tracers inside a program.
-Array: TypeAlias = Any
+# Much of the package runs both on NumPy arrays on the host and on JAX's inside a compiled program.
+Array: TypeAlias = jax.Array | np.ndarray
+# An array or a plain number.
+Numeric: TypeAlias = Array | float
+# A random key, from `jax.random.key`.
+Key: TypeAlias = jax.Array
+# Any nesting of containers and records with arrays as leaves (a pytree). No static type says that.
 Tree: TypeAlias = Any
+# Named quantities, such as the parameters.
 Values: TypeAlias = Mapping[str, Array]
+# A built-in model's data, whose entries may be records.
+Data: TypeAlias = Mapping[str, Tree]
 
 
 def static(**options: Any) -> Any:

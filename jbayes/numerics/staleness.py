@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 from jbayes.numerics import compat, reach
+from jbayes.numerics.compat import Equation, Jaxpr
 
 # Their code reads no setting of a user's.
 JAX = f"{Path(jax.__file__).parent.as_posix()}/_src/"
@@ -35,7 +36,7 @@ _MOST_ENTRIES = 100
 _verdicts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
-def inner_jaxprs(equation: Any) -> Iterator[Any]:
+def inner_jaxprs(equation: Equation) -> Iterator[Any]:
     for value in equation.params.values():
         for inner in value if type(value) is tuple else (value,):
             if isinstance(inner, compat.JAXPRS):
@@ -56,7 +57,7 @@ def is_fixed(traced: Any) -> bool:
     return source.startswith(_JBAYES) or _NUMPYRO in source
 
 
-def nests_users_code(jaxpr: Any) -> bool:
+def nests_users_code(jaxpr: Jaxpr) -> bool:
     """Whether some call, loop or branch in a jaxpr is a trace of a user's function."""
     return any(_is_or_nests(inner) for e in jaxpr.eqns for inner in inner_jaxprs(e))
 

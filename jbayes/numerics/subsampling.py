@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jbayes.numerics import compat
+from jbayes.numerics.compat import Equation, Jaxpr
 from jbayes.numerics.lanes import ELEMENTWISE
 from jbayes.numerics.records import Array, Tree
 from jbayes.numerics.tracing import Program, Traced
@@ -54,7 +55,7 @@ class Subsampled(Traced):
                 array = jax.numpy.take(array, self.rows[length], axis, mode="clip")
         return array
 
-    def _evaluate(self, jaxpr: Any, inputs: Sequence[Array]) -> list[Array]:
+    def _evaluate(self, jaxpr: Jaxpr, inputs: Sequence[Array]) -> list[Array]:
         """A value is None if it cannot be had from the subsample, which matters only if it is used."""
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
@@ -68,7 +69,7 @@ class Subsampled(Traced):
             )
         return [read(v) for v in jaxpr.outvars]
 
-    def _apply(self, equation: Any, inputs: list[Array]) -> list[Array] | None:
+    def _apply(self, equation: Equation, inputs: list[Array]) -> list[Array] | None:
         before, after = (
             {length for v in side for length in v.aval.shape if length in self.rows}
             for side in (equation.invars, equation.outvars)
@@ -124,7 +125,7 @@ def _plan(program: Program, count: int) -> Subsampled | None:
     return plan if next(shapes) == next(shapes) else None
 
 
-def _mixes_rows(equation: Any, long: set[int]) -> bool:
+def _mixes_rows(equation: Equation, long: set[int]) -> bool:
     """Whether a row of the result depends on its position, or on another row."""
     name, options = equation.primitive.name, equation.params
     shape = (equation.invars or equation.outvars)[0].aval.shape

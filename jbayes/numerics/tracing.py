@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from jbayes.numerics import compat, staleness
+from jbayes.numerics.compat import Jaxpr
 from jbayes.numerics.exactness import with_exact_division
 from jbayes.numerics.hashing import Hash
 from jbayes.numerics.records import Record, Tree, Values, static
@@ -41,7 +42,7 @@ _outsides: weakref.WeakKeyDictionary[Any, Outside] = weakref.WeakKeyDictionary()
 class Program:
     """A jaxpr with the trees of its arguments and results."""
 
-    def __init__(self, jaxpr: Any, arguments: Tree, results: Tree) -> None:
+    def __init__(self, jaxpr: Jaxpr, arguments: Tree, results: Tree) -> None:
         self.jaxpr = jaxpr
         self.arguments = jax.tree.structure(arguments)
         self.results = results
@@ -158,7 +159,7 @@ def _copied(closed: Any, args: Tree, results: Tree) -> Traced:
     return Traced(captured, Program(closed.jaxpr, args, results))
 
 
-def _outside(jaxpr: Any) -> Outside:
+def _outside(jaxpr: Jaxpr) -> Outside:
     if jaxpr not in _outsides:
         calls = [e for e in jaxpr.eqns if "callback" in e.params]
         callbacks = [e.params["callback"] for e in calls]

@@ -3,15 +3,15 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.scipy import linalg, special
+from numpy.typing import DTypeLike
 
 from jbayes.numerics import bits
 from jbayes.numerics.elementary import computed_once, log, log1p, sine
-from jbayes.numerics.records import Array
+from jbayes.numerics.records import Array, Key, Numeric
 
 Shape = int | tuple[int, ...] | None
 
@@ -19,7 +19,7 @@ Shape = int | tuple[int, ...] | None
 _NORMAL_TAIL = 4.0
 
 
-def uniform(key: Array, shape: Shape = (), dtype: Any = float, *, stream: Array = 0) -> Array:
+def uniform(key: Key, shape: Shape = (), dtype: DTypeLike = float, *, stream: Numeric = 0) -> Array:
     """Uniform on (0, 1), never 0 or 1. Different streams of one key are independent."""
     high, low = bits.words(key, _shape(shape), stream)
     dtype = jnp.result_type(dtype)
@@ -28,7 +28,7 @@ def uniform(key: Array, shape: Shape = (), dtype: Any = float, *, stream: Array 
     return ((high >> 9).astype(dtype) + 0.5) * 2.0**-23
 
 
-def normal(key: Array, shape: Shape = (), dtype: Any = float, *, stream: Array = 0) -> Array:
+def normal(key: Key, shape: Shape = (), dtype: DTypeLike = float, *, stream: Numeric = 0) -> Array:
     """Standard normal. Different streams of one key are independent."""
     if jnp.result_type(dtype) != jnp.float64:
         return math.sqrt(2) * jax.lax.erf_inv(2 * uniform(key, shape, dtype, stream=stream) - 1)
@@ -43,13 +43,13 @@ def _box_muller(high: Array, low: Array) -> Array:
     return computed_once(jnp.sqrt(-2 * log(level)) * sine(angle))
 
 
-def log_gamma(key: Array, concentration: Array, rate: Array = 1.0, shape: Shape = None) -> Array:
+def log_gamma(key: Key, concentration: Numeric, rate: Numeric = 1.0, shape: Shape = None) -> Array:
     """The log of a gamma draw. It stays exact where the draw itself would underflow to 0."""
     boosted, log_boost = _gamma_parts(key, concentration, _shape(shape, concentration, rate))
     return log(boosted) + log_boost - jnp.log(rate)
 
 
-def gamma(key: Array, concentration: Array, rate: Array = 1.0, shape: Shape = None) -> Array:
+def gamma(key: Key, concentration: Numeric, rate: Numeric = 1.0, shape: Shape = None) -> Array:
     """Gamma with mean concentration / rate. Invalid parameters give NaN.
 
     A draw too small for floating point, as half of them are at concentration 0.001, is returned as
@@ -60,12 +60,14 @@ def gamma(key: Array, concentration: Array, rate: Array = 1.0, shape: Shape = No
     return jnp.where(rate > 0, draw, jnp.nan)
 
 
-def scaled_inverse_chi2(key: Array, df: Array, sum_of_squares: Array, shape: Shape = None) -> Array:
+def scaled_inverse_chi2(
+    key: Key, df: Numeric, sum_of_squares: Numeric, shape: Shape = None
+) -> Array:
     """sum_of_squares / χ²(df): a variance given its residuals. With scale s², pass df × s²."""
     return 1 / gamma(key, df / 2, sum_of_squares / 2, shape)
 
 
-def beta(key: Array, a: Array, b: Array, shape: Shape = None) -> Array:
+def beta(key: Key, a: Numeric, b: Numeric, shape: Shape = None) -> Array:
     """Beta with mean a / (a + b), strictly inside (0, 1)."""
     size = _shape(shape, a, b)
     both = jnp.stack([jnp.broadcast_to(a, size), jnp.broadcast_to(b, size)])
@@ -75,11 +77,11 @@ def beta(key: Array, a: Array, b: Array, shape: Shape = None) -> Array:
 
 
 def truncated_normal(
-    key: Array,
-    mean: Array = 0.0,
-    sd: Array = 1.0,
-    low: Array = -math.inf,
-    high: Array = math.inf,
+    key: Key,
+    mean: Numeric = 0.0,
+    sd: Numeric = 1.0,
+    low: Numeric = -math.inf,
+    high: Numeric = math.inf,
     shape: Shape = None,
 ) -> Array:
     """N(mean, sd²) restricted to (low, high), however far into a tail that lies.
@@ -105,7 +107,7 @@ def truncated_normal(
     return jnp.where((sd > 0) & (low < high), draw, jnp.nan)
 
 
-def normal_from_precision(key: Array, precision: Array, information: Array) -> Array:
+def normal_from_precision(key: Key, precision: Array, information: Array) -> Array:
     """N(P⁻¹b, P⁻¹) for precision P and information b: in a regression, X'X/σ² and X'y/σ²."""
     factor = jnp.linalg.cholesky(precision)
     whitened = linalg.solve_triangular(factor, information, lower=True)
@@ -113,7 +115,7 @@ def normal_from_precision(key: Array, precision: Array, information: Array) -> A
     return linalg.solve_triangular(factor, whitened + noise, lower=True, trans="T")
 
 
-def _gamma_parts(key: Array, concentration: Array, size: tuple[int, ...]) -> tuple[Array, Array]:
+def _gamma_parts(key: Key, concentration: Numeric, size: tuple[int, ...]) -> tuple[Array, Numeric]:
     """Marsaglia and Tsang (2000). Below 1, Gamma(a) is Gamma(a + 1) × U^(1/a)."""
     never_small = isinstance(concentration, int | float) and concentration >= 1
     return _marsaglia_tsang(key, jnp.asarray(concentration, float), size, never_small)
@@ -121,7 +123,9 @@ def _gamma_parts(key: Array, concentration: Array, size: tuple[int, ...]) -> tup
 
 # Users' functions are traced at every call; under `jit` this long one is traced once a shape.
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _marsaglia_tsang(key: Array, a: Array, size: tuple[int, ...], never_small: bool) -> Array:
+def _marsaglia_tsang(
+    key: Key, a: Array, size: tuple[int, ...], never_small: bool
+) -> tuple[Array, Numeric]:
     d = jnp.where(a < 1, a + 1, a) - 1 / 3
     spread = jax.lax.rsqrt(9 * d)
 
@@ -151,6 +155,6 @@ def _until_accepted(
     return jax.lax.while_loop(lambda c: c[2].any(), attempt, (jnp.uint32(0), draw, pending))[1]
 
 
-def _shape(shape: Shape, *parameters: Array) -> tuple[int, ...]:
+def _shape(shape: Shape, *parameters: Numeric) -> tuple[int, ...]:
     asked = () if shape is None else (shape,) if isinstance(shape, int) else tuple(shape)
     return jnp.broadcast_shapes(asked, *(jnp.shape(p) for p in parameters))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jbayes.numerics import compat
+from jbayes.numerics.compat import Jaxpr
 from jbayes.numerics.exactness import before_jumps
 from jbayes.numerics.records import Tree
 from jbayes.numerics.tracing import Program, traced_in
@@ -41,7 +42,7 @@ def _of_program(program: Program) -> int:
     return _largest(program.jaxpr, _parameters(program))
 
 
-def _largest(jaxpr: Any, inputs: Sequence[Any]) -> int:
+def _largest(jaxpr: Jaxpr, inputs: Sequence[Any]) -> int:
     varying, largest = set(inputs), 1
     for equation in jaxpr.eqns:
         varies = [not compat.is_literal(v) and v in varying for v in equation.invars]

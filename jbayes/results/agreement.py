@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jbayes.numerics.arrays import namespace
+from jbayes.numerics.shapes import PerScalar, ScalarDraws
 from jbayes.results.ess import chain_means
 
 
@@ -16,20 +17,20 @@ class Halves(NamedTuple):
     length: int
 
     @staticmethod
-    def of(split: np.ndarray) -> "Halves":
+    def of(split: ScalarDraws) -> "Halves":
         """From standardised draws, in which a one-pass variance loses nothing."""
         length, means = split.shape[1], chain_means(split)
         squares = length * (chain_means(split * split) - means**2)
         return Halves(means, squares.clip(0) / max(length - 1, 1), length)
 
 
-def split_in_halves(draws: np.ndarray) -> np.ndarray:
+def split_in_halves(draws: ScalarDraws) -> np.ndarray:
     """(quantity, draw, chain) to (quantity, draw / 2, 2 × chain). An odd middle draw is dropped."""
     half = max(draws.shape[1] // 2, 1)
     return namespace(draws).concatenate([draws[:, :half], draws[:, -half:]], axis=2, dtype=float)
 
 
-def split_r_hat(halves: Halves) -> np.ndarray:
+def split_r_hat(halves: Halves) -> PerScalar:
     if halves.length < 2:
         return halves.means[:, 0] * np.nan
     ratio = halves.means.var(axis=1, ddof=1) / halves.variances.mean(axis=1)
@@ -43,7 +44,7 @@ def half_chain_groups(groups: np.ndarray) -> np.ndarray:
     return np.tile(groups, 2)
 
 
-def nested_r_hat(halves: Halves, groups: np.ndarray) -> np.ndarray:
+def nested_r_hat(halves: Halves, groups: np.ndarray) -> PerScalar:
     """Margossian et al. (2024), for groups of any sizes. `groups` labels the half-chains."""
     order, sizes = np.argsort(groups, kind="stable"), np.bincount(groups)
 
@@ -58,7 +59,7 @@ def nested_r_hat(halves: Halves, groups: np.ndarray) -> np.ndarray:
     return (1 + centres.var(axis=1, ddof=1) / within) ** 0.5
 
 
-def drift(halves: Halves) -> np.ndarray:
+def drift(halves: Halves) -> PerScalar:
     """The chains' mean change from first half to second, over the sd of those changes."""
     first, second = namespace(halves.means).split(halves.means, 2, axis=1)
     if first.shape[1] < 2:
@@ -67,7 +68,7 @@ def drift(halves: Halves) -> np.ndarray:
     return abs(change.mean(axis=1)) / change.std(axis=1, ddof=1)
 
 
-def separation(split: np.ndarray, halves: Halves) -> np.ndarray:
+def separation(split: ScalarDraws, halves: Halves) -> PerScalar:
     """The share of variance that lies between chains which each look well mixed, beyond chance.
 
     Chains that sit in different modes show it even when every group has its share of each mode.

@@ -9,6 +9,7 @@ import numpy as np
 from jbayes.numerics.arrays import Workspace, namespace
 from jbayes.numerics.programs import to_host
 from jbayes.numerics.records import Array
+from jbayes.numerics.shapes import ScalarDraws
 from jbayes.numerics.threads import cores, in_parallel, single_threaded_blas
 from jbayes.results import agreement, tails
 from jbayes.results.agreement import Halves
@@ -54,7 +55,7 @@ def _joined(results: list[Columns]) -> Columns:
     return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
 
-def diagnose(draws: Array, groups: np.ndarray, rough: bool = False) -> Columns:
+def diagnose(draws: ScalarDraws, groups: np.ndarray, rough: bool = False) -> Columns:
     """ESS, R-hats and the other evidence for a verdict. `groups` says which chains share a start.
 
     `rough` puts a smooth squashing function in the place of ranks, at a fifth of the cost, and
@@ -119,7 +120,7 @@ def _squashed(flat: Array) -> tuple[list[Array], Array]:
     return [abs(location), location, *tails], xp.zeros(len(flat), bool)
 
 
-def estimate(draws: np.ndarray, with_tails: bool = True) -> Columns:
+def estimate(draws: ScalarDraws, with_tails: bool = True) -> Columns:
     """Moments, quantiles, the Monte Carlo error of the mean and the apparent tail index."""
     ordered = _sorted(draws)
     count = ordered.shape[1]
@@ -136,7 +137,7 @@ def estimate(draws: np.ndarray, with_tails: bool = True) -> Columns:
     return columns | {"mcse": sd / np.sqrt(ess), "tail_index": index}
 
 
-def shortest_interval(draws: np.ndarray, probability: float) -> Columns:
+def shortest_interval(draws: ScalarDraws, probability: float) -> Columns:
     ordered = _sorted(draws)
     count = ordered.shape[1]
     inside, rows = int(probability * count), np.arange(len(ordered))
@@ -144,7 +145,7 @@ def shortest_interval(draws: np.ndarray, probability: float) -> Columns:
     return {"lower": ordered[rows, start], "upper": ordered[rows, start + inside]}
 
 
-def _sorted(draws: np.ndarray) -> np.ndarray:
+def _sorted(draws: ScalarDraws) -> np.ndarray:
     ordered = np.array(draws, float, order="C").reshape(len(draws), -1)
     ordered.sort(axis=1)
     return ordered

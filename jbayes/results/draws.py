@@ -8,9 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError
 from jbayes.numerics.arrays import Workspace
+from jbayes.numerics.devices import Device
+from jbayes.numerics.shapes import HeldDraws
 from jbayes.numerics.threads import in_parallel, single_threaded_blas
 from jbayes.results import diagnostics
 from jbayes.results.diagnostics import Columns
@@ -32,7 +35,7 @@ _FIRST = ("beta", "cutpoints", "sd_", "corr_", "sigma", "h2")
 class Draws:
     """Arrays are (data set, *shape, draw, chain): the order in which they are made and analysed."""
 
-    values: dict[str, np.ndarray]
+    values: dict[str, HeldDraws]
     # Chains with the same number shared a starting point.
     groups: np.ndarray
     # The continuous parameters, which must move. Anything else may rightly be constant.
@@ -50,7 +53,7 @@ class Draws:
     # For each circular quantity, the two ends of its range.
     circular: dict[str, Any] = field(default_factory=dict)
     # Where and in what precision they were made, which whatever is computed from them follows.
-    device: Any = None
+    device: Device | None = None
     dtype: str = "float64"
 
     @property
@@ -288,14 +291,14 @@ def row_labels(
     return [f"{name}[{', '.join(map(str, index))}]" for index in itertools.product(*axes)]
 
 
-def for_users(array: np.ndarray) -> np.ndarray:
+def for_users(array: HeldDraws) -> np.ndarray:
     """A read-only view as (data set, chain, draw, *shape)."""
     view = np.moveaxis(array, (-1, -2), (1, 2))
     view.flags.writeable = False
     return view
 
 
-def from_users(name: str, array: Any) -> np.ndarray:
+def from_users(name: str, array: ArrayLike) -> HeldDraws:
     """A copy of one data set's (chain, draw, *shape) in the order that `Draws` holds."""
     array = np.asarray(array)
     if array.ndim < 2 or array.dtype.kind not in "biuf" or 0 in array.shape[:2]:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jbayes.numerics.arrays import namespace
+from jbayes.numerics.shapes import PerScalar, ScalarDraws
 
 # Below this length Geyer's sum has no terms, and ArviZ returns more than the number of draws.
 _SHORTEST = 5
@@ -16,7 +17,7 @@ _LONGEST_GRAM = 1024
 _SINGLE_PRECISION_SUM = 2048
 
 
-def effective_size(series: np.ndarray) -> np.ndarray:
+def effective_size(series: ScalarDraws) -> PerScalar:
     """ESS of the mean of each quantity, from standardised draws split in halves.
 
     Single precision keeps five digits of it, at twice the speed.
@@ -58,7 +59,7 @@ def effective_size(series: np.ndarray) -> np.ndarray:
     return total / time.clip(1 / math.log10(total))
 
 
-def chain_means(series: np.ndarray) -> np.ndarray:
+def chain_means(series: ScalarDraws) -> np.ndarray:
     """Means over axis 1, in double precision."""
     length = series.shape[1]
     if length > _SINGLE_PRECISION_SUM:
@@ -66,7 +67,7 @@ def chain_means(series: np.ndarray) -> np.ndarray:
     return (np.ones(length, series.dtype) @ series).astype(float) / length
 
 
-def _less(series: np.ndarray, means: np.ndarray) -> np.ndarray:
+def _less(series: ScalarDraws, means: np.ndarray) -> np.ndarray:
     """NumPy is slow to broadcast along a very short last axis."""
     if namespace(series) is not np or series.shape[2] > 4:
         return series - means
@@ -76,7 +77,7 @@ def _less(series: np.ndarray, means: np.ndarray) -> np.ndarray:
     return centred
 
 
-def _lagged(centred: np.ndarray, first: int, stop: int) -> np.ndarray:
+def _lagged(centred: ScalarDraws, first: int, stop: int) -> np.ndarray:
     rows, length, chains = centred.shape
     flat, products = centred.reshape(rows, -1), np.empty((rows, stop - first))
     for lag in range(first, stop):
@@ -86,7 +87,7 @@ def _lagged(centred: np.ndarray, first: int, stop: int) -> np.ndarray:
     return products / (length * chains)
 
 
-def autocovariances(centred: np.ndarray) -> np.ndarray:
+def autocovariances(centred: ScalarDraws) -> np.ndarray:
     """Autocovariances averaged over chains."""
     xp, (rows, length, chains) = namespace(centred), centred.shape
     if xp is np and length <= min(_LONGEST_GRAM, 8 * chains):

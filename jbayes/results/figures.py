@@ -1,12 +1,18 @@
 """Plots for a paper: estimates with their intervals, and curves with their bands."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError, number_between
 from jbayes.results.draws import Draws
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 MOST_CURVES, _MOST_ESTIMATES = 10, 60
 
@@ -17,14 +23,14 @@ def quantiles(values: np.ndarray, prob: float) -> np.ndarray:
     return np.quantile(values, [tail, 0.5, 1 - tail], axis=(-2, -1))
 
 
-def band(axes: Any, x: Any, limits: np.ndarray, label: str) -> Any:
+def band(axes: "Axes", x: ArrayLike, limits: np.ndarray, label: str) -> "Line2D":
     """Returns the line of the medians."""
     (line,) = axes.plot(x, limits[1], label=_plain(label))
     axes.fill_between(x, limits[0], limits[2], color=line.get_color(), alpha=0.2, linewidth=0)
     return line
 
 
-def intervals(draws: Draws, prob: float) -> Any:
+def intervals(draws: Draws, prob: float) -> "Figure":
     """A row for each scalar. Of very many, those with the lowest and the highest medians."""
     from matplotlib import pyplot
 
@@ -52,7 +58,7 @@ def intervals(draws: Draws, prob: float) -> Any:
 
 def marginal(
     x: Sequence[Any], limits: np.ndarray, curves: Sequence[str], names: tuple[str, str]
-) -> Any:
+) -> "Figure":
     """`limits` is (3, curve, x). Numbers give bands, and the labels of levels give bars."""
     from matplotlib import pyplot
 

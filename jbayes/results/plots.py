@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,13 +10,18 @@ from jbayes.errors import InputError
 from jbayes.results.draws import Draws
 from jbayes.results.ess import autocovariances
 
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 MOST_PANELS = 12
 _LINES = 4
 _MOST_POINTS = 1500
 _BAND: dict[str, Any] = {"color": "0.8", "linewidth": 0}
 
 
-def trace(draws: Draws) -> Any:
+def trace(draws: Draws) -> "Figure":
     warm = dict(_scalars(draws, draws.warmup))
     figure, panels = _panels(draws, columns=1, size=(8, 1.7))
     for axes, label, series in panels:
@@ -36,7 +41,7 @@ def trace(draws: Draws) -> Any:
     return _with_legend(figure, axes)
 
 
-def autocorrelation(draws: Draws, lags: int) -> Any:
+def autocorrelation(draws: Draws, lags: int) -> "Figure":
     figure, panels = _panels(draws)
     for axes, label, series in panels:
         centred = series[:, :1024] - series.mean()
@@ -51,7 +56,7 @@ def autocorrelation(draws: Draws, lags: int) -> Any:
     return figure
 
 
-def density(draws: Draws) -> Any:
+def density(draws: Draws) -> "Figure":
     """Groups of chains that started apart are drawn apart, so that a disagreement shows."""
     figure, panels = _panels(draws)
     for axes, label, series in panels:
@@ -66,7 +71,7 @@ def density(draws: Draws) -> Any:
     return figure
 
 
-def pairs(draws: Draws) -> Any:
+def pairs(draws: Draws) -> "Figure":
     from matplotlib import pyplot
 
     scalars = list(_scalars(draws, draws.values))[:6]
@@ -106,7 +111,7 @@ def pairs(draws: Draws) -> Any:
     return figure
 
 
-def predictive_check(observed: dict[str, np.ndarray], predicted: dict[str, np.ndarray]) -> Any:
+def predictive_check(observed: dict[str, np.ndarray], predicted: dict[str, np.ndarray]) -> "Figure":
     """Observations against their predictive intervals, and the two as sorted samples."""
     from matplotlib import pyplot
 
@@ -133,7 +138,7 @@ def predictive_check(observed: dict[str, np.ndarray], predicted: dict[str, np.nd
     return _with_legend(figure, right)
 
 
-def trend(table: Any, label: str) -> Any:
+def trend(table: "pd.DataFrame", label: str) -> "Figure":
     """Each cohort's mean and its 95% interval, from a table by cohort or by (cohort, trait)."""
     from matplotlib import pyplot, ticker
 
@@ -160,7 +165,7 @@ def trend(table: Any, label: str) -> Any:
     return _with_legend(figure, axes)
 
 
-def titled(figure: Any, converged: bool) -> Any:
+def titled(figure: "Figure", converged: bool) -> "Figure":
     if not converged:
         figure.suptitle("NOT CONVERGED", color="tab:red", x=0.02, horizontalalignment="left")
     return figure
@@ -198,7 +203,7 @@ def _panels(
     ]
 
 
-def _with_legend(figure: Any, axes: Any) -> Any:
+def _with_legend(figure: "Figure", axes: "Axes") -> "Figure":
     handles, labels = axes.get_legend_handles_labels()
     if handles:
         figure.legend(handles, labels, loc="outside upper right", ncols=3, frameon=False)

@@ -1,7 +1,7 @@
 """The tables that users read."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from jbayes.errors import listing, number_between
 from jbayes.results import diagnostics, verdict
 from jbayes.results.diagnostics import QUANTILES, Columns
 from jbayes.results.draws import Draws
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 ESTIMATES = ("mean", "sd", *QUANTILES)
 
@@ -63,7 +66,7 @@ def missing_moments(draws: Draws) -> list[str]:
     ]
 
 
-def frame(draws: Draws, columns: Columns) -> Any:
+def frame(draws: Draws, columns: Columns) -> "pd.DataFrame":
     import pandas as pd
 
     return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, draws.labels)

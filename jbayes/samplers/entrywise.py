@@ -8,7 +8,8 @@ import numpy as np
 
 from jbayes.model.target import Target
 from jbayes.numerics import bits, variates
-from jbayes.numerics.records import Array, Tree
+from jbayes.numerics.records import Array, Key, Tree
+from jbayes.numerics.shapes import Positions
 from jbayes.samplers.metropolis import Point, accept
 from jbayes.samplers.protocol import Clock, Info, Sampler
 
@@ -18,11 +19,11 @@ class Entrywise(Sampler):
 
     handles_integers: ClassVar[bool] = True
 
-    def init(self, key: Array, theta: Array, target: Target) -> Point:
+    def init(self, key: Key, theta: Positions, target: Target) -> Point:
         return Point(theta, target.log_density(theta))
 
     def step(
-        self, key: Array, state: Point, target: Target, tuning: Tree, clock: Clock
+        self, key: Key, state: Point, target: Target, tuning: Tree, clock: Clock
     ) -> tuple[Point, Info]:
         ranges = [[(s.low, s.high)] * s.size for s in target.space.supports]  # type: ignore[attr-defined]
         low, high = jnp.asarray(np.concatenate(ranges).T)

@@ -1,7 +1,7 @@
 """Gibbs sampling: a sweep over blocks, each an exact draw or another sampler."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,8 @@ from jbayes.model.space import Space
 from jbayes.model.supports import Support
 from jbayes.model.target import Target, each_chain
 from jbayes.numerics import bits, variates
-from jbayes.numerics.records import Array, Record, Tree, Values, static
+from jbayes.numerics.records import Array, Key, Record, Tree, Values, static
+from jbayes.numerics.shapes import PerDataset, Positions
 from jbayes.numerics.tracing import Traced, key_shape
 from jbayes.numerics.work import largest_array
 from jbayes.samplers.protocol import (
@@ -27,6 +28,10 @@ from jbayes.samplers.protocol import (
     Window,
     chains_a_core,
 )
+
+# A sampler, or `draw(key, p, data)` from the full conditional.
+Update: TypeAlias = Sampler | Callable[[Key, Values, Tree], Values | Array]
+Blocks: TypeAlias = Mapping[Any, Update] | Sequence[tuple[str | Sequence[str], Update]]
 
 
 class Block(Record):
@@ -65,7 +70,7 @@ class Blockwise(Adaptation):
         adapted = [p.update(s, t, window.replace(observed=seen)) for p, s, t, seen in pieces]
         return state._replace(inner=tuple(a[0] for a in adapted)), tuple(a[1] for a in adapted)
 
-    def scale_step_size(self, tuning: Tree, factor: Array) -> Tree:
+    def scale_step_size(self, tuning: Tree, factor: PerDataset) -> Tree:
         pairs = zip(self.parts, tuning, strict=True)
         return tuple(part.scale_step_size(own, factor) for part, own in pairs)
 
@@ -88,7 +93,11 @@ class Gibbs(Combinator):
     blocks: tuple[Block, ...]
     latent: Space
 
-    def __init__(self, blocks: Any, latent: Mapping[str, Support] | None = None) -> None:
+    def __init__(
+        self,
+        blocks: Blocks,
+        latent: Mapping[str, Support] | None = None,
+    ) -> None:
         space = Space.of(latent, "latent") if latent else Space((), ())
         parsed: list[Block] = []
         for block in _parse(blocks):
@@ -117,7 +126,7 @@ class Gibbs(Combinator):
         prepared._check_latents_are_fresh()
         return prepared
 
-    def init(self, key: Array, theta: Array, target: Target) -> GibbsState:
+    def init(self, key: Key, theta: Positions, target: Target) -> GibbsState:
         values = target.constrain(theta)
         inner = []
         for index, block in enumerate(self._sampled()):
@@ -129,7 +138,7 @@ class Gibbs(Combinator):
         return GibbsState({**values, **latent}, tuple(inner))
 
     def step(
-        self, key: Array, state: GibbsState, target: Target, tuning: Tree, clock: Clock
+        self, key: Key, state: GibbsState, target: Target, tuning: Tree, clock: Clock
     ) -> tuple[GibbsState, Info]:
         values, whole = dict(state.values), self._whole(target)
         inner: list[Tree] = []
@@ -153,10 +162,10 @@ class Gibbs(Combinator):
                 info[name] = info.get(name, 0.0) + count
         return GibbsState(values, tuple(inner)), info
 
-    def refresh(self, key: Array, state: GibbsState, theta: Array, target: Target) -> GibbsState:
+    def refresh(self, key: Key, state: GibbsState, theta: Positions, target: Target) -> GibbsState:
         return state._replace(values=state.values | target.constrain(theta))
 
-    def emit(self, key: Array, state: GibbsState, target: Target) -> Values:
+    def emit(self, key: Key, state: GibbsState, target: Target) -> Values:
         return state.values
 
     def auxiliary(self, target: Target) -> dict[str, Any]:
@@ -250,17 +259,17 @@ def _traced_draw(block: Block, whole: Target) -> Traced:
     label, space = f"The draw of {block.label}", whole.space
     update: Callable[..., Any] = block.update
 
-    def draw(key: Array, values: Values, data: Tree) -> Values:
+    def draw(key: Key, values: Values, data: Tree) -> Values:
         result = update(key, space.in_order(values), data)
         return checks.new_values(label, result, space.subset(block.names))
 
     return checks.trace_checked(label, draw, key_shape(), space.shapes(), whole.data)
 
 
-def _draw(key: Array, block: Block, values: Values, whole: Target) -> tuple[Values, Info]:
+def _draw(key: Key, block: Block, values: Values, whole: Target) -> tuple[Values, Info]:
     draw = _traced_draw(block, whole)
 
-    def one(key: Array, values: Values) -> tuple[Values, Info]:
+    def one(key: Key, values: Values) -> tuple[Values, Info]:
         new = draw(key, values, whole.data)
         outside = {f"outside {name}": ~whole.space[name].admits(new[name]) for name in new}
         return {name: new[name].astype(whole.space[name].dtype) for name in new}, outside
@@ -269,7 +278,7 @@ def _draw(key: Array, block: Block, values: Values, whole: Target) -> tuple[Valu
 
 
 def _move(
-    key: Array,
+    key: Key,
     block: Block,
     state: Tree,
     values: Values,

@@ -9,6 +9,7 @@ from jbayes.numerics import fisher
 from jbayes.numerics.arrays import namespace
 from jbayes.numerics.metric import LowRank, Metric, root_mean_square
 from jbayes.numerics.records import Array, static
+from jbayes.numerics.shapes import PerDataset, Points
 from jbayes.samplers import step_size
 from jbayes.samplers.protocol import Adaptation, Guess, Window
 
@@ -80,7 +81,7 @@ class GeometryAdaptation(Adaptation):
             new = Geometry(metric, xp.minimum(step, 3.0), most)
         return state._replace(own_step=own_step), new
 
-    def scale_step_size(self, tuning: Geometry, factor: Array) -> Geometry:
+    def scale_step_size(self, tuning: Geometry, factor: PerDataset) -> Geometry:
         return tuning._replace(step_size=factor * tuning.step_size)
 
     def describe(self, tuning: Geometry) -> dict[str, Any]:
@@ -93,6 +94,6 @@ def check_settings(target_accept: Any, dense: Any) -> None:
         raise InputError(f"dense must be True, False or None (choose by size), not {dense!r}.")
 
 
-def _stiffness(metric: Metric, gradients: Array) -> Array:
+def _stiffness(metric: Metric, gradients: Points) -> Array:
     """The largest stable step size is inversely proportional to this."""
     return (root_mean_square(metric.whiten_gradient(gradients)) ** 4).mean(-1) ** 0.25

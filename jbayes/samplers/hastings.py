@@ -10,16 +10,17 @@ from jbayes.errors import InputError
 from jbayes.model import checks
 from jbayes.model.target import Target, each_chain
 from jbayes.numerics import bits
-from jbayes.numerics.records import Array, Tree, Values
+from jbayes.numerics.records import Array, Key, Numeric, Tree, Values
+from jbayes.numerics.shapes import FlatVector, PerChain, Positions
 from jbayes.numerics.tracing import Traced, key_shape
 from jbayes.samplers.metropolis import accept
 from jbayes.samplers.protocol import Clock, Info, Sampler
 
 
 class HastingsState(NamedTuple):
-    position: Array
+    position: Positions
     # On the unconstrained scale, as for every sampler; the proposal's ratio undoes the Jacobian.
-    log_density: Array
+    log_density: PerChain
 
 
 class MetropolisHastings(Sampler):
@@ -35,8 +36,8 @@ class MetropolisHastings(Sampler):
 
     handles_integers: ClassVar[bool] = True
 
-    propose: Callable[[Array, Values, Any], Any]
-    log_proposal: Callable[[Values, Values, Any], Array] | None
+    propose: Callable[[Key, Values, Tree], Values | Array]
+    log_proposal: Callable[[Values, Values, Tree], Numeric] | None
 
     def __post_init__(self) -> None:
         if not callable(self.propose):
@@ -48,15 +49,15 @@ class MetropolisHastings(Sampler):
         super().prepare(target)
         return self._traced(target)
 
-    def init(self, key: Array, theta: Array, target: Target) -> HastingsState:
+    def init(self, key: Key, theta: Positions, target: Target) -> HastingsState:
         return HastingsState(theta, target.log_density(theta))
 
     def step(
-        self, key: Array, state: HastingsState, target: Target, tuning: Tree, clock: Clock
+        self, key: Key, state: HastingsState, target: Target, tuning: Tree, clock: Clock
     ) -> tuple[HastingsState, Info]:
         traced, space, data = self._traced(target), target.space, target.data
 
-        def propose(key: Array, theta: Array, given: Values) -> tuple[HastingsState, Array]:
+        def propose(key: Key, theta: FlatVector, given: Values) -> tuple[HastingsState, Array]:
             old, old_jacobian = space.constrain(theta, data, given)
             old = {**given, **old}
             proposal = space.unconstrain({**given, **traced.propose(key, old, data)}, data)
@@ -81,7 +82,7 @@ class MetropolisHastings(Sampler):
         given = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), target.given)
         values, density = {**given, **target.space.shapes()}, self.log_proposal
 
-        def propose(key: Array, p: Values, data: Tree) -> Values:
+        def propose(key: Key, p: Values, data: Tree) -> Values:
             return checks.new_values("propose", self.propose(key, p, data), target.space)
 
         def log_proposal(new: Values, old: Values, data: Tree) -> Array:

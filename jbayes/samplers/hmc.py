@@ -11,7 +11,8 @@ from jbayes.model.target import Target
 from jbayes.numerics import variates
 from jbayes.numerics.elementary import computed_once, log
 from jbayes.numerics.products import column_sums
-from jbayes.numerics.records import Array, static
+from jbayes.numerics.records import Array, Key, static
+from jbayes.numerics.shapes import PerChain, Positions
 from jbayes.samplers import step_size
 from jbayes.samplers.gradient import DIVERGENCE, FIRST_WINDOW, GeometryAdaptation, check_settings
 from jbayes.samplers.hmc_adaptation import HMCAdaptation, HMCTuning
@@ -29,26 +30,26 @@ _USUAL_ACCEPTANCE, _ACCEPTANCE_IF_SHORT, _CHEAP = 0.87, 0.95, 1024
 
 
 class Visited(NamedTuple):
-    position: Array
-    log_density: Array
-    gradient: Array
+    position: Positions
+    log_density: PerChain
+    gradient: Positions
 
 
 class Trajectory(NamedTuple):
     """The last trajectory, in the coordinates of the metric's frame, from which its length is learnt."""
 
     # Zero if it was rejected.
-    jump: Array
+    jump: Positions
     # The derivative of the jump with respect to the log of the trajectory's length.
-    growth: Array
+    growth: Positions
     # 1 if it ended where the density is zero or undefined.
     hit_wall: Array
 
 
 class HMCState(NamedTuple):
-    position: Array
-    log_density: Array
-    gradient: Array
+    position: Positions
+    log_density: PerChain
+    gradient: Positions
     own_step: step_size.OwnStep
     trajectory: Trajectory
 
@@ -76,18 +77,18 @@ class HMC(Sampler):
         check_settings(self.target_accept, self.dense)
         vars(self)["max_steps"] = whole_number("max_steps", self.max_steps)
 
-    def init(self, key: Array, theta: Array, target: Target) -> HMCState:
+    def init(self, key: Key, theta: Positions, target: Target) -> HMCState:
         log_density, gradient = target.value_and_grad(theta)
         trajectory = Trajectory(
             jnp.zeros_like(theta), jnp.zeros_like(theta), jnp.zeros_like(theta[:1])
         )
         return HMCState(theta, log_density, gradient, step_size.neutral(log_density), trajectory)
 
-    def refresh(self, key: Array, state: HMCState, theta: Array, target: Target) -> HMCState:
+    def refresh(self, key: Key, state: HMCState, theta: Positions, target: Target) -> HMCState:
         return self.init(key, theta, target)._replace(own_step=state.own_step)
 
     def step(
-        self, key: Array, state: HMCState, target: Target, tuning: HMCTuning, clock: Clock
+        self, key: Key, state: HMCState, target: Target, tuning: HMCTuning, clock: Clock
     ) -> tuple[HMCState, Info]:
         geometry, metric, frequency = tuning.geometry, tuning.geometry.metric, tuning.frequency
         steps, step = _steps_and_sizes(key, state.own_step.factor, tuning, clock)
@@ -170,7 +171,7 @@ def _rotation(frequency: Array, time: Array) -> tuple[Array, Array]:
 
 
 def _steps_and_sizes(
-    key: Array, factor: Array, tuning: HMCTuning, clock: Clock
+    key: Key, factor: Array, tuning: HMCTuning, clock: Clock
 ) -> tuple[Array, Array]:
     """The number of steps, shared by all chains, and each chain's step size."""
     # An evenly spread jitter of the length prevents resonance.

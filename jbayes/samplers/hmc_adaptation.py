@@ -9,6 +9,7 @@ from jbayes.numerics.arrays import namespace
 from jbayes.numerics.fisher import leading_directions
 from jbayes.numerics.metric import root_mean_square
 from jbayes.numerics.records import Array
+from jbayes.numerics.shapes import PerDataset, Points
 from jbayes.samplers.gradient import Geometry, GeometryAdaptation, WindowPoints
 from jbayes.samplers.protocol import Adaptation, Guess, Window
 
@@ -61,14 +62,14 @@ class HMCAdaptation(Adaptation):
         mean = xp.nan_to_num(points.mean + shift)
         return state, HMCTuning(geometry, mean, frequency, length, relative)
 
-    def scale_step_size(self, tuning: HMCTuning, factor: Array) -> HMCTuning:
+    def scale_step_size(self, tuning: HMCTuning, factor: PerDataset) -> HMCTuning:
         return tuning._replace(geometry=self.geometry.scale_step_size(tuning.geometry, factor))
 
     def describe(self, tuning: HMCTuning) -> dict[str, Any]:
         return self.geometry.describe(tuning.geometry) | {"trajectory_length": tuning.length}
 
 
-def _frequency(white: Array, slopes: Array) -> Array:
+def _frequency(white: Points, slopes: Points) -> Array:
     """The frequency of the normal law that best explains the gradients; 0 if none explains much."""
     xp = namespace(white)
     spread, slope, restoring = (

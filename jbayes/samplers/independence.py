@@ -1,7 +1,7 @@
 """The independence sampler: proposals that ignore where the chain is."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
@@ -10,11 +10,14 @@ from jbayes.model.checks import trace_checked
 from jbayes.model.target import Target, each_chain
 from jbayes.numerics import bits, variates
 from jbayes.numerics.elementary import log
-from jbayes.numerics.records import Array, Record
+from jbayes.numerics.records import Array, Key, Record
 from jbayes.numerics.tracing import Traced, key_shape
 from jbayes.samplers.protocol import Adaptation, Clock, Info, Sampler
 from jbayes.samplers.random_walk import AdaptiveMetropolis, WalkState
 from jbayes.samplers.walk_adaptation import WalkAdaptation, WalkTuning
+
+if TYPE_CHECKING:
+    from numpyro.distributions import Distribution
 
 # Even, so that a chi-square is the log of a product of uniforms.
 _DEGREES_OF_FREEDOM = 4
@@ -32,7 +35,7 @@ class Independence(AdaptiveMetropolis):
             with 4 degrees of freedom is fitted during warm-up, with the help of random-walk steps.
     """
 
-    proposal: Any = None
+    proposal: "Distribution | None" = None
 
     def prepare(self, target: Target) -> Sampler:
         if self.proposal is None:
@@ -44,7 +47,7 @@ class Independence(AdaptiveMetropolis):
         return FittedProposal(dense=True) if self.proposal is None else Adaptation()
 
     def step(
-        self, key: Array, state: WalkState, target: Target, tuning: Any, clock: Clock
+        self, key: Key, state: WalkState, target: Target, tuning: WalkTuning, clock: Clock
     ) -> tuple[WalkState, Info]:
         size, chains = state.position.shape
         if self.proposal is not None:

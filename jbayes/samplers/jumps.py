@@ -16,7 +16,8 @@ from jbayes.model.target import Target
 from jbayes.numerics import bits, variates
 from jbayes.numerics.elementary import log1p
 from jbayes.numerics.metric import Dense
-from jbayes.numerics.records import Array, Record, Tree, static
+from jbayes.numerics.records import Array, Key, Record, Tree, static
+from jbayes.numerics.shapes import PerChain, PerDataset, Positions
 from jbayes.samplers.hmc import HMCState
 from jbayes.samplers.metropolis import choose, metropolis_test
 from jbayes.samplers.protocol import (
@@ -38,8 +39,8 @@ _JUMPING_SHARE = 0.8
 
 
 class JumpState(NamedTuple):
-    position: Array
-    log_density: Array
+    position: Positions
+    log_density: PerChain
     # −1 before the first step.
     mode: Array
     # That of z.
@@ -80,14 +81,14 @@ class Jumps(Combinator):
     inner: Sampler
     count: int = static()
 
-    def init(self, key: Array, theta: Array, target: Target) -> JumpState:
+    def init(self, key: Key, theta: Positions, target: Target) -> JumpState:
         inner = self.inner.init(key, theta, target)
         return JumpState(
             theta, inner.log_density, jnp.full(theta.shape[-1], -1, np.int32), (inner,)
         )
 
     def step(
-        self, key: Array, state: JumpState, target: Target, tuning: JumpTuning, clock: Clock
+        self, key: Key, state: JumpState, target: Target, tuning: JumpTuning, clock: Clock
     ) -> tuple[JumpState, Info]:
         jump_key, key = bits.split(key)
         mode, inner = _change_mode(jump_key, state, target, tuning.modes)
@@ -129,7 +130,7 @@ class JumpAdaptation(Adaptation):
         inner, own = self.inner.update(state.inner[0], tuning.inner, window)
         return state._replace(inner=(inner,)), tuning._replace(inner=own)
 
-    def scale_step_size(self, tuning: JumpTuning, factor: Array) -> JumpTuning:
+    def scale_step_size(self, tuning: JumpTuning, factor: PerDataset) -> JumpTuning:
         return tuning._replace(inner=self.inner.scale_step_size(tuning.inner, factor))
 
     def describe(self, tuning: JumpTuning) -> dict[str, Any]:
@@ -137,7 +138,7 @@ class JumpAdaptation(Adaptation):
 
 
 def _change_mode(
-    key: Array, state: JumpState, target: Target, modes: Modes
+    key: Key, state: JumpState, target: Target, modes: Modes
 ) -> tuple[Array, HMCState]:
     inner, uniforms = state.inner[0], variates.uniform(key, (3, len(state.mode)))
     jumping = (uniforms[0] < _JUMPING_SHARE) & (state.mode >= 0) & modes.complete
@@ -155,11 +156,11 @@ def _change_mode(
     return choose(moves, (mode, moved), (state.mode, inner))
 
 
-def _standardised(modes: Modes, theta: Array) -> Array:
+def _standardised(modes: Modes, theta: Positions) -> Array:
     return modes.metric.whiten(theta - modes.centre[..., None])
 
 
-def _responsibilities(modes: Modes, theta: Array) -> Array:
+def _responsibilities(modes: Modes, theta: Positions) -> Array:
     """Their logarithms, as (mode, chain)."""
     squares, power = (_standardised(modes, theta) ** 2).sum(1), _DEGREES_OF_FREEDOM + len(theta)
     kernels = -power / 2 * log1p(squares / _DEGREES_OF_FREEDOM)

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import erfinv
 
 from jbayes.numerics.records import Array, Tree, static
+from jbayes.numerics.shapes import PerChain, PerDataset, Positions
 from jbayes.samplers.protocol import Adaptation, Guess, Window
 
 # The reference is at least this wide, which covers the starts. It is never refitted to the draws,
@@ -19,8 +20,8 @@ _REACH_DOWN = 8.0
 
 class TemperingState(NamedTuple):
     # Of the top rung, which is the posterior.
-    position: Array
-    log_density: Array
+    position: Positions
+    log_density: PerChain
     # The same, with a leading axis of rungs.
     positions: Array
     heights: Array
@@ -93,7 +94,7 @@ class LadderAdaptation(Adaptation):
         tuning = tuning._replace(betas=betas, offsets=typical, inner=self._split(inner))
         return state._replace(ladder=self._split(ladder)), tuning
 
-    def scale_step_size(self, tuning: Ladder, factor: Array) -> Ladder:
+    def scale_step_size(self, tuning: Ladder, factor: PerDataset) -> Ladder:
         inner = self.inner.scale_step_size(_merged(tuning.inner), factor.repeat(self.rungs))
         return tuning._replace(inner=self._split(inner))
 

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from jbayes.numerics import variates
 from jbayes.numerics.elementary import computed_once
-from jbayes.numerics.records import Array, Tree
+from jbayes.numerics.records import Array, Key, Numeric, Tree
+from jbayes.numerics.shapes import PerChain, Positions
 from jbayes.samplers.protocol import Info
 
 # Proposals use the streams below this one, so one key serves a whole step.
@@ -15,11 +16,11 @@ _DECISION_STREAM = 1 << 30
 
 
 class Point(NamedTuple):
-    position: Array
-    log_density: Array
+    position: Positions
+    log_density: PerChain
 
 
-def accept(key: Array, current: Tree, proposed: Tree, correction: Array = 0.0) -> tuple[Tree, Info]:
+def accept(key: Key, current: Tree, proposed: Tree, correction: Numeric = 0.0) -> tuple[Tree, Info]:
     """Move each chain with probability min(1, density ratio × exp(correction)).
 
     A proposal where the density is NaN or +∞ is rejected, and counted as invalid.

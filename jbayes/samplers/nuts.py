@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jbayes.errors import InputError, whole_number
 from jbayes.model.target import Target, each_chain
 from jbayes.numerics import bits, variates
-from jbayes.numerics.records import Array, Values, static
+from jbayes.numerics.records import Array, Key, Values, static
+from jbayes.numerics.shapes import FlatVector, PerChain, Positions
 from jbayes.samplers import step_size
 from jbayes.samplers.gradient import (
     DIVERGENCE,
@@ -20,9 +21,9 @@ from jbayes.samplers.protocol import Clock, Cost, Info, Sampler
 
 
 class NUTSState(NamedTuple):
-    position: Array
-    log_density: Array
-    gradient: Array
+    position: Positions
+    log_density: PerChain
+    gradient: Positions
     own_step: step_size.OwnStep
 
 
@@ -49,15 +50,15 @@ class NUTS(Sampler):
         if self.max_depth > 20:
             raise InputError("max_depth is at most 20, which is a million steps a draw.")
 
-    def init(self, key: Array, theta: Array, target: Target) -> NUTSState:
+    def init(self, key: Key, theta: Positions, target: Target) -> NUTSState:
         log_density, gradient = target.value_and_grad(theta)
         return NUTSState(theta, log_density, gradient, step_size.neutral(log_density))
 
-    def refresh(self, key: Array, state: NUTSState, theta: Array, target: Target) -> NUTSState:
+    def refresh(self, key: Key, state: NUTSState, theta: Positions, target: Target) -> NUTSState:
         return self.init(key, theta, target)._replace(own_step=state.own_step)
 
     def step(
-        self, key: Array, state: NUTSState, target: Target, tuning: Geometry, clock: Clock
+        self, key: Key, state: NUTSState, target: Target, tuning: Geometry, clock: Clock
     ) -> tuple[NUTSState, Info]:
         from numpyro.infer import hmc_util
 
@@ -65,7 +66,7 @@ class NUTS(Sampler):
         depth = jnp.where(clock.gain > 0, jnp.ceil(jnp.log2(tuning.max_steps)), self.max_depth)
         kinetic = hmc_util.euclidean_kinetic_energy
 
-        def grow(key: Array, start: Any, theta: Array, step: Array, given: Values) -> Any:
+        def grow(key: Key, start: Any, theta: FlatVector, step: Array, given: Values) -> Any:
             def potential(white: Array) -> Array:
                 return -target.one_log_density(theta + metric.color(white[:, None])[:, 0], given)
 

@@ -10,15 +10,16 @@ from jbayes.errors import InputError, listing
 from jbayes.model.target import Target
 from jbayes.numerics.arrays import namespace
 from jbayes.numerics.metric import Dense
-from jbayes.numerics.records import Array, Record, Tree, Values, static
+from jbayes.numerics.records import Array, Key, Numeric, Record, Tree, Values, static
+from jbayes.numerics.shapes import PerDataset, Points, Positions
 
 Info = dict[str, Array]
 
 
 class Clock(NamedTuple):
-    iteration: Array = 0
+    iteration: Array | int = 0
     # How strongly each chain may adjust its own step size. It is 0 once warm-up has ended.
-    gain: Array = 0.0
+    gain: Numeric = 0.0
 
 
 class Addition(Record):
@@ -81,14 +82,14 @@ class Window(Record):
     # "learn" everything; "last" is the final window to learn from; "settle" only the step size.
     stage: str = static()
 
-    def points(self, records: Array) -> tuple[Array, Array]:
+    def points(self, records: Array) -> tuple[Array, Points]:
         """The mean of `uncentred`, and the offsets from it."""
         points = self.uncentred(records)
         mean = points.mean(-1)
         points -= mean[..., None]
         return mean, points
 
-    def uncentred(self, records: Array) -> Array:
+    def uncentred(self, records: Array) -> Points:
         """The later records as (data set, size, point), ordered by chain.
 
         The place of an unusable chain is taken by a usable one.
@@ -127,11 +128,11 @@ class Adaptation(Record):
         """Learn from a window of warm-up. Nothing else may mix chains."""
         return state, tuning
 
-    def scale_step_size(self, tuning: Tree, factor: Array) -> Tree:
+    def scale_step_size(self, tuning: Tree, factor: PerDataset) -> Tree:
         """The tuning with shorter steps, after divergences; `factor` is by data set."""
         return tuning
 
-    def describe(self, tuning: Tree) -> dict[str, Any]:
+    def describe(self, tuning: Tree) -> dict[str, Array]:
         """The tuning as users see it in `Fit.tuning`."""
         return {}
 
@@ -161,12 +162,12 @@ class Sampler(Record):
 
     handles_integers: ClassVar[bool] = False
 
-    def init(self, key: Array, theta: Array, target: Target) -> Tree:
+    def init(self, key: Key, theta: Positions, target: Target) -> Tree:
         """The state at the unconstrained positions `theta`, of shape (size, chains)."""
         raise NotImplementedError
 
     def step(
-        self, key: Array, state: Tree, target: Target, tuning: Tree, clock: Clock
+        self, key: Key, state: Tree, target: Target, tuning: Tree, clock: Clock
     ) -> tuple[Tree, Info]:
         """One transition, and per-chain counts that the engine sums over iterations.
 
@@ -175,11 +176,11 @@ class Sampler(Record):
         """
         raise NotImplementedError
 
-    def emit(self, key: Array, state: Tree, target: Target) -> Values:
+    def emit(self, key: Key, state: Tree, target: Target) -> Values:
         """Named quantities on the natural scale, for a kept iteration."""
         return target.constrain(state.position)
 
-    def refresh(self, key: Array, state: Tree, theta: Array, target: Target) -> Tree:
+    def refresh(self, key: Key, state: Tree, theta: Positions, target: Target) -> Tree:
         """The state at `theta` after a sampler around this one has changed the target."""
         return self.init(key, theta, target)
 

@@ -1,25 +1,27 @@
 """Random-walk Metropolis: with a given covariance, with tuned scales, or fully adaptive."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError
 from jbayes.model.target import Target
 from jbayes.numerics import variates
-from jbayes.numerics.records import Array
+from jbayes.numerics.records import Array, Key, Numeric
+from jbayes.numerics.shapes import PerChain, Positions
 from jbayes.samplers import step_size
 from jbayes.samplers.metropolis import Point, accept
 from jbayes.samplers.protocol import Adaptation, Clock, Cost, Info, Sampler
-from jbayes.samplers.walk_adaptation import GivenCovariance, WalkAdaptation
+from jbayes.samplers.walk_adaptation import GivenCovariance, WalkAdaptation, WalkTuning
 
 MAX_DENSE_SIZE = 2000
 
 
 class WalkState(NamedTuple):
-    position: Array
-    log_density: Array
+    position: Positions
+    log_density: PerChain
     # One for each coordinate of each chain.
     own_step: step_size.OwnStep
 
@@ -27,14 +29,14 @@ class WalkState(NamedTuple):
 class Walk(Sampler):
     """Normal steps whose size aims at the acceptance rate that is best for a normal target."""
 
-    def init(self, key: Array, theta: Array, target: Target) -> WalkState:
+    def init(self, key: Key, theta: Positions, target: Target) -> WalkState:
         return WalkState(theta, target.log_density(theta), step_size.neutral(theta))
 
-    def refresh(self, key: Array, state: WalkState, theta: Array, target: Target) -> WalkState:
+    def refresh(self, key: Key, state: WalkState, theta: Positions, target: Target) -> WalkState:
         return state._replace(position=theta, log_density=target.log_density(theta))
 
     def step(
-        self, key: Array, state: WalkState, target: Target, tuning: Any, clock: Clock
+        self, key: Key, state: WalkState, target: Target, tuning: WalkTuning, clock: Clock
     ) -> tuple[WalkState, Info]:
         noise = variates.normal(key, state.position.shape)
         jump, moved = self._jump(noise, state, tuning, clock)
@@ -44,7 +46,7 @@ class Walk(Sampler):
         return super().cost(target)._replace(first_window=first_window(target.size))
 
     def _jump(
-        self, noise: Array, state: WalkState, tuning: Any, clock: Clock
+        self, noise: Positions, state: WalkState, tuning: WalkTuning, clock: Clock
     ) -> tuple[Array, Array]:
         size = noise.shape[0]
         scanned = jnp.arange(size)[:, None] == clock.iteration % size
@@ -55,12 +57,12 @@ class Walk(Sampler):
 
     def _decide(
         self,
-        key: Array,
+        key: Key,
         state: WalkState,
         target: Target,
-        proposal: Array,
-        correction: Array,
-        gain: Array,
+        proposal: Positions,
+        correction: Numeric,
+        gain: Numeric,
         moved: Array,
     ) -> tuple[WalkState, Info]:
         current = Point(state.position, state.log_density)
@@ -84,14 +86,14 @@ class RandomWalk(Walk):
             each coordinate is tuned in warm-up.
     """
 
-    cov: Any = None
+    cov: ArrayLike | None = None
 
     def prepare(self, target: Target) -> Sampler:
         super().prepare(target)
         return self if self.cov is None else self.replace(cov=_covariance(self.cov, target.size))
 
     def step(
-        self, key: Array, state: WalkState, target: Target, tuning: Any, clock: Clock
+        self, key: Key, state: WalkState, target: Target, tuning: WalkTuning, clock: Clock
     ) -> tuple[WalkState, Info]:
         if self.cov is None:
             return super().step(key, state, target, tuning, clock)
@@ -128,7 +130,7 @@ def first_window(size: int) -> int:
     return 20 + 4 * size
 
 
-def _covariance(given: Any, size: int) -> np.ndarray:
+def _covariance(given: ArrayLike, size: int) -> np.ndarray:
     """A vector of variances or a matrix, checked."""
     try:
         cov = np.asarray(given, float)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jbayes.numerics.arrays import namespace
 from jbayes.numerics.devices import on_cpu
 from jbayes.numerics.programs import compiling_for
-from jbayes.numerics.records import Array, Tree
+from jbayes.numerics.records import Array, Numeric, Tree
 from jbayes.samplers.protocol import Window
 
 
@@ -28,7 +28,7 @@ def neutral(like: Array) -> OwnStep:
 
 
 def adjust(
-    own: OwnStep, acceptance: Array, wanted: Array, gain: Array, moved: Array = True
+    own: OwnStep, acceptance: Array, wanted: Numeric, gain: Numeric, moved: Array | bool = True
 ) -> OwnStep:
     """Robbins–Monro on the log step size. It speeds up in a streak, to cross orders of magnitude."""
 

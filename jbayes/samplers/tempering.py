@@ -11,7 +11,8 @@ from jbayes.errors import InputError, listing, whole_number
 from jbayes.model.space import Space
 from jbayes.model.target import Target
 from jbayes.numerics import bits, variates
-from jbayes.numerics.records import Array, Tree, Values, static
+from jbayes.numerics.records import Array, Key, Tree, Values, static
+from jbayes.numerics.shapes import FlatVector, Positions
 from jbayes.samplers.gibbs import Gibbs
 from jbayes.samplers.hastings import MetropolisHastings
 from jbayes.samplers.hmc import HMC
@@ -31,8 +32,7 @@ class _Reference(NamedTuple):
     mean: Array
     sd: Array
 
-    def log_density(self, theta: Array) -> Array:
-        """For one point."""
+    def log_density(self, theta: FlatVector) -> Array:
         standard = (theta - self.mean) / self.sd
         return -(standard**2 / 2 + jnp.log(self.sd * math.sqrt(2 * math.pi))).sum()
 
@@ -44,7 +44,7 @@ class _Tempered(Target):
     reference: Any = None
     whole: Any = None
 
-    def one_log_density(self, theta: Array, given: Values) -> Array:
+    def one_log_density(self, theta: FlatVector, given: Values) -> Array:
         if given:
             return super().one_log_density(theta, given)
         values, log_jacobian = self.space.constrain(theta, self.data)
@@ -71,7 +71,7 @@ class Tempering(Combinator):
         rungs: The laws on a ladder. By default 12 to 64, by the number of parameters.
     """
 
-    inner: Any = None
+    inner: Sampler | None = None
     rungs: int | None = static(default=None)
 
     def __post_init__(self) -> None:
@@ -109,18 +109,23 @@ class Tempering(Combinator):
         rungs = self.rungs or min(max(round(8 + 4 * math.sqrt(target.size)), 12), 64)
         return self.replace(inner=inner.prepare(target), rungs=rungs)
 
-    def init(self, key: Array, theta: Array, target: Target) -> TemperingState:
+    @property
+    def _prepared_inner(self) -> Sampler:
+        assert self.inner is not None
+        return self.inner
+
+    def init(self, key: Key, theta: Positions, target: Target) -> TemperingState:
         def on_each_rung(x: Array) -> Array:
             return jnp.broadcast_to(x, (self.rungs, *x.shape))
 
         log_density = target.log_density(theta)
-        inner = jax.tree.map(on_each_rung, self.inner.init(key, theta, target))
+        inner = jax.tree.map(on_each_rung, self._prepared_inner.init(key, theta, target))
         positions, heights = on_each_rung(theta), on_each_rung(log_density)
         energies = jnp.zeros((len(heights) + 1, len(log_density)))
         return TemperingState(theta, log_density, positions, heights, energies, inner)
 
     def step(
-        self, key: Array, state: TemperingState, target: Target, tuning: Ladder, clock: Clock
+        self, key: Key, state: TemperingState, target: Target, tuning: Ladder, clock: Clock
     ) -> tuple[TemperingState, Info]:
         reference, rungs = _Reference(tuning.mean, tuning.sd), len(tuning.betas)
         draw_key, swap_key, *keys = bits.split(key, 4)
@@ -135,13 +140,13 @@ class Tempering(Combinator):
         gaps = jnp.diff(tuning.betas, prepend=0)[:, None]
         positions, swaps = _swapped(swap_key, positions, energies, gaps, clock)
 
-        def on_rung(keys: Array, beta: Array, own: Tree, theta: Array, settings: Tree) -> Any:
+        def on_rung(keys: Array, beta: Array, own: Tree, theta: Positions, settings: Tree) -> Any:
             tempered = _Tempered(**vars(target), beta=beta, reference=reference, whole=target.space)
-            own = self.inner.refresh(keys[0], own, theta, tempered)
-            own, info = self.inner.step(keys[1], own, tempered, settings, clock)
+            own = self._prepared_inner.refresh(keys[0], own, theta, tempered)
+            own, info = self._prepared_inner.step(keys[1], own, tempered, settings, clock)
             theta = getattr(own, "position", None)
             if theta is None:
-                theta = target.unconstrain(self.inner.emit(keys[0], own, target))
+                theta = target.unconstrain(self._prepared_inner.emit(keys[0], own, target))
             return own, theta, target.log_density(theta), info
 
         each = jnp.stack([bits.split(own, rungs) for own in keys], axis=1)
@@ -161,10 +166,10 @@ class Tempering(Combinator):
 
     def adaptation(self) -> LadderAdaptation:
         assert self.rungs is not None
-        return LadderAdaptation(self.inner.adaptation(), self.rungs)
+        return LadderAdaptation(self._prepared_inner.adaptation(), self.rungs)
 
     def cost(self, target: Target) -> Cost:
-        inner, rungs = self.inner.cost(target), self.rungs or 1
+        inner, rungs = self._prepared_inner.cost(target), self.rungs or 1
         # A draw of the reference takes two iterations a rung, or more, to reach the posterior, and
         # many must have come up before a mode is known to be absent.
         window = max(inner.first_window, 16 * rungs)
@@ -175,7 +180,7 @@ class Tempering(Combinator):
 
 
 def _swapped(
-    key: Array, positions: Array, energies: Array, gaps: Array, clock: Clock
+    key: Key, positions: Array, energies: Array, gaps: Array, clock: Clock
 ) -> tuple[Array, Array]:
     """Even and odd pairs take turns. Also returns each pair's chance of a swap."""
     uniforms = variates.uniform(key, energies[1:].shape)

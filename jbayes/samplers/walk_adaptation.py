@@ -9,6 +9,7 @@ import numpy as np
 from jbayes.numerics.arrays import namespace
 from jbayes.numerics.metric import Dense, LowRank, Metric, eigen, outer_mean, root_mean_square
 from jbayes.numerics.records import Array, static
+from jbayes.numerics.shapes import Points
 from jbayes.samplers import step_size
 from jbayes.samplers.protocol import Adaptation, Guess, Window
 
@@ -81,7 +82,7 @@ class GivenCovariance(WalkAdaptation):
 
 
 def _refit_diagonal(
-    metric: LowRank, white: Array, implied: Array, weight: Array
+    metric: LowRank, white: Points, implied: Array, weight: Array
 ) -> tuple[Metric, Array]:
     """The new metric and how far it stretches the old. `weight` counts effective points."""
     xp, share = namespace(white), (weight / (weight + 3))[:, None]
@@ -91,7 +92,7 @@ def _refit_diagonal(
 
 
 def _refit_dense(
-    metric: Dense, white: Array, implied: Array, weight: Array
+    metric: Dense, white: Points, implied: Array, weight: Array
 ) -> tuple[Metric, Array]:
     xp, size = namespace(white), white.shape[1]
     share = (weight / (weight + size + 2))[:, None, None]

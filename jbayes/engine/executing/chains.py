@@ -15,6 +15,7 @@ from jbayes.engine.executing.programs import Programs, Resident, as_arrays
 from jbayes.model.data import cast
 from jbayes.numerics import bits
 from jbayes.numerics.arrays import Workspace
+from jbayes.numerics.devices import Device
 from jbayes.numerics.programs import Compiled, precision, to_host
 from jbayes.numerics.records import Tree
 from jbayes.numerics.threads import in_parallel
@@ -52,7 +53,7 @@ class Chains:
         self._waiting: dict[int, tuple[Callable[[], None], int]] = {}
         # By tile: iterations that are known to have ended, summed over groups of data sets.
         self._finished = np.zeros(self.layout.tiles)
-        self.devices: list[Any] = []
+        self.devices: list[Device] = []
         self.workspace = Workspace.beside(programs.job.devices[0], self._dtype)
 
     @property
@@ -63,7 +64,7 @@ class Chains:
     def adaptation(self) -> Adaptation:
         return self.programs.kernel.sampler.adaptation()
 
-    def move_to(self, devices: list[Any], resident: Resident) -> None:
+    def move_to(self, devices: list[Device], resident: Resident) -> None:
         """From now on, run there. The state follows at its next use."""
         self.devices, self._resident = devices, resident
         self.workspace = Workspace.beside(devices[0], self._dtype)
@@ -258,11 +259,11 @@ class Chains:
         return self._fixed[tile]
 
     def _call(
-        self, program: Compiled, kernel: Kernel, device: Any, shared: Tree, own: Tree
+        self, program: Compiled, kernel: Kernel, device: Device, shared: Tree, own: Tree
     ) -> Tree:
         return program(*self._held(kernel, device), shared, cast(own, self._dtype))
 
-    def _held(self, kernel: Kernel, device: Any) -> tuple[Kernel, Tree]:
+    def _held(self, kernel: Kernel, device: Device) -> tuple[Kernel, Tree]:
         return self._resident.on(device, kernel), self._own.on(device, self._data)
 
 

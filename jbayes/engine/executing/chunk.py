@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jbayes.model.target import Target, each_chain
 from jbayes.numerics import bits
 from jbayes.numerics.programs import bytes_of
-from jbayes.numerics.records import Array, Record, Tree, Values, static
+from jbayes.numerics.records import Array, Key, Record, Tree, Values, static
 from jbayes.numerics.tracing import Traced
 from jbayes.results.running import Moments
 from jbayes.samplers.protocol import Clock, Sampler, log_density_of, rough_log_density_of
@@ -64,18 +64,18 @@ class Carry(NamedTuple):
 
 
 class Order(NamedTuple):
-    """What one call is to do. All are traced, so one compilation serves every call."""
+    """What one call is to do. The program gets them as arrays, so one compilation serves every call."""
 
-    iteration: Array
-    records: Array
+    iteration: int
+    records: int
     # Iterations between records, and extra ones before the first.
-    stride: Array
-    lead: Array
-    # The iteration at which the window began, and the gain there; 0 after warm-up.
-    origin: Array
-    gain: Array
+    stride: int
+    lead: int
+    # The iteration at which the window began, and the step size's learning rate there; 0 after warm-up.
+    origin: int
+    gain: float
     # Records already in the running moments.
-    accumulated: Array
+    accumulated: int
 
 
 class ReadOnly(NamedTuple):
@@ -158,7 +158,7 @@ def advance(
     return carry, output._replace(records=output.records._replace(stats=stats))
 
 
-def quantities(kernel: Kernel, key: Array, state: Tree) -> Values:
+def quantities(kernel: Kernel, key: Key, state: Tree) -> Values:
     values, target = dict(kernel.sampler.emit(key, state, kernel.target)), kernel.target
     if kernel.derived is not None:
         derived = kernel.derived
@@ -345,6 +345,6 @@ def _write(buffer: Array, entry: Array, row: Array, slot: Array) -> Array:
     return jax.lax.dynamic_update_slice(buffer, entry, corner, allow_negative_indices=False)
 
 
-def _write_block(buffer: Array, entries: Array, slots: Array) -> Array:
+def _write_block(buffer: jax.Array, entries: Array, slots: Array) -> Array:
     entries = entries.reshape(len(slots), len(buffer), *buffer.shape[2:]).swapaxes(0, 1)
     return buffer.at[:, slots].set(entries, mode="drop", unique_indices=True)

@@ -13,6 +13,7 @@ import numpy as np
 
 from jbayes.engine.executing.chunk import Carry, Counts, Order, Output, ReadOnly, Records, Watch
 from jbayes.engine.executing.programs import Programs
+from jbayes.numerics.devices import Device
 from jbayes.numerics.programs import shapes_of, to_host
 from jbayes.numerics.records import Tree
 
@@ -46,13 +47,13 @@ class HostPrograms(Programs):
     working_bytes = 0
     _block: tuple[int, np.ndarray] | None = None
 
-    def start(self, device: Any) -> Callable[..., Carry]:  # type: ignore[override]
+    def start(self, device: Device) -> Callable[..., Carry]:  # type: ignore[override]
         def start(kernel: Any, data: Any, shared: None, own: tuple[np.ndarray, Any]) -> Carry:
             return Carry(self._by_dataset(self._sweeps.start(_generator(own[0], 0))), {})
 
         return start
 
-    def advance(self, device: Any) -> Self:  # type: ignore[override]
+    def advance(self, device: Device) -> Self:  # type: ignore[override]
         return self
 
     @functools.cached_property

@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from jbayes.engine.starting.density import LARGEST_CLIMB
 from jbayes.numerics.arrays import namespace
-from jbayes.numerics.devices import on_cpu
+from jbayes.numerics.devices import Device, on_cpu
 from jbayes.numerics.records import Array
 from jbayes.samplers.protocol import Cost
 
@@ -46,7 +45,7 @@ class Layout:
 
     @staticmethod
     def choose(
-        datasets: int, chains: int, size: int, cost: Cost, device: Any, workers: int
+        datasets: int, chains: int, size: int, cost: Cost, device: Device, workers: int
     ) -> "Layout":
         """`datasets` is 0 for a run of one, whose chains are then shared out among the workers."""
         cpu, entries = on_cpu(device), chains * cost.work
@@ -67,7 +66,7 @@ class Layout:
         per_call = min(together * max(groups, 1), batch)
         return Layout(chains, chains, together, per_call, batch).on(device, cost)
 
-    def on(self, device: Any, cost: Cost) -> "Layout":
+    def on(self, device: Device, cost: Cost) -> "Layout":
         """With the blocks and buffers that suit a device."""
         light = cost.work * self.width * self.together <= _ACCELERATOR_ENTRIES
         block, unroll = 1, 1
@@ -112,7 +111,7 @@ class Layout:
         return whole[..., : self.chains]
 
 
-def default_chains(many: bool, size: int, cost: Cost, device: Any, workers: int) -> int:
+def default_chains(many: bool, size: int, cost: Cost, device: Device, workers: int) -> int:
     """Before the device's memory has its say."""
     if many:
         return 4 if cost.uses == "nothing" else min(16, cost.chains_a_core)

@@ -1,11 +1,10 @@
 """Fitting a run into the memory that its devices have free."""
 
-from typing import Any
-
 from jbayes.engine.executing.layout import Layout
 from jbayes.engine.executing.programs import Programs
 from jbayes.errors import InputError
 from jbayes.numerics import devices
+from jbayes.numerics.devices import Device
 from jbayes.numerics.programs import bytes_of
 
 # XLA's allocator fragments, and libraries take working space that no program reports.
@@ -52,5 +51,5 @@ def bytes_needed(programs: Programs) -> int:
     return bytes_of(programs.kernel) + at_once * call + (at_once if job.many else 1) * batch
 
 
-def _name(device: Any) -> str:
+def _name(device: Device) -> str:
     return "the CPU" if devices.on_cpu(device) else device.device_kind

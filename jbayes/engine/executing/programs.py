@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jbayes.engine.executing import chunk
 from jbayes.engine.executing.chunk import Carry, Kernel, Order, ReadOnly
 from jbayes.engine.executing.density_checks import as_point, lanes_disagree
 from jbayes.model.data import cast
+from jbayes.numerics.devices import Device
 from jbayes.numerics.programs import Compiled, bytes_of, compiled, precision, shapes_of
 from jbayes.numerics.records import Tree
 from jbayes.samplers.protocol import Guess, Sampler
@@ -28,11 +30,11 @@ _WATCH_BYTES = 2**28
 class Resident:
     """Puts each array on each device once, however many batches and programs read it."""
 
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: DTypeLike) -> None:
         self._dtype, self._lock = dtype, threading.Lock()
         self._held: dict[tuple[int, Any], tuple[Any, Any]] = {}
 
-    def on(self, device: Any, tree: Tree) -> Tree:
+    def on(self, device: Device, tree: Tree) -> Tree:
         leaves, structure = jax.tree.flatten(tree)
         with self._lock, precision(self._dtype):
             new = list({id(x): x for x in leaves if (id(x), device) not in self._held}.values())
@@ -62,7 +64,12 @@ class Programs:
         return Programs(self.job, self.layout, self.in_lanes, aid)
 
     def over_batch(
-        self, function: Callable[..., Tree], kernel: Kernel, device: Any, shared: Tree, *own: Tree
+        self,
+        function: Callable[..., Tree],
+        kernel: Kernel,
+        device: Device,
+        shared: Tree,
+        *own: Tree,
     ) -> Compiled:
         """`function(kernel, shared, *own)` for each data set; `own` has a leading axis of them.
 
@@ -77,13 +84,13 @@ class Programs:
             together=self.layout.together,
         )
 
-    def start(self, device: Any) -> Compiled:
+    def start(self, device: Device) -> Compiled:
         theta = np.zeros((self.kernel.target.size, self.layout.width), self.job.dtype)
         return self.over_batch(
             chunk.start, self.kernel, device, None, self._keys, self._batched(theta)
         )
 
-    def advance(self, device: Any) -> Compiled:
+    def advance(self, device: Device) -> Compiled:
         if device not in self._advance:
             order = as_arrays(Order(0, 0, 0, 0, 0, 0.0, 0), self.job.dtype)
             fixed = ReadOnly(self.own_data, self._keys, self.tuning)
@@ -101,7 +108,7 @@ class Programs:
     def needs_lane_check(self) -> bool:
         return self.in_lanes and self.layout.width > 1 and self.job.cost.uses != "nothing"
 
-    def check_lanes(self, device: Any) -> Compiled:
+    def check_lanes(self, device: Device) -> Compiled:
         if device not in self._check:
             point = as_point(self.carry.state)
             self._check[device] = self.over_batch(lanes_disagree, self.unaided, device, None, point)
@@ -149,9 +156,10 @@ class Programs:
         return jax.ShapeDtypeStruct((self.layout.batch, *array.shape), array.dtype)
 
 
-def as_arrays(order: Order, dtype: Any) -> Order:
-    whole = Order(*(np.asarray(number, np.int32) for number in order))
-    return whole._replace(gain=np.asarray(order.gain, dtype))
+def as_arrays(order: Order, dtype: DTypeLike) -> Order:
+    return Order._make(
+        np.asarray(x, dtype if name == "gain" else np.int32) for name, x in order._asdict().items()
+    )
 
 
 def _over_batch(

@@ -1,7 +1,6 @@
 """What is decided before any chain starts: the default sampler, the chain count and the layout."""
 
 import contextlib
-from typing import Any
 
 import numpy as np
 
@@ -12,10 +11,11 @@ from jbayes.engine.executing.layout import Layout, default_chains
 from jbayes.engine.executing.programs import Programs, Resident
 from jbayes.engine.job import Job
 from jbayes.engine.starting.density import SEARCHES, Density
+from jbayes.engine.starting.given import GivenInit
 from jbayes.engine.starting.points import Starts, find_starts, gradient_misleads
 from jbayes.errors import InputError
 from jbayes.model.target import Target
-from jbayes.numerics.devices import on_cpu
+from jbayes.numerics.devices import Device, on_cpu
 from jbayes.numerics.threads import in_background
 
 
@@ -63,7 +63,7 @@ def choose(job: Job, chains: int | None, keys: np.ndarray, resident: Resident) -
     return programs
 
 
-def starts_alone(job: Job, target: Target, init: Any, keys: np.ndarray) -> Starts:
+def starts_alone(job: Job, target: Target, init: GivenInit, keys: np.ndarray) -> Starts:
     """A starting point from each search, for optimisers, which need no chains.
 
     `target` is the job's own, or differs in its Jacobian or in reading a subsample of the rows.
@@ -80,6 +80,6 @@ def starts_alone(job: Job, target: Target, init: Any, keys: np.ndarray) -> Start
     return starts
 
 
-def _compile_quietly(programs: Programs, device: Any) -> None:
+def _compile_quietly(programs: Programs, device: Device) -> None:
     with contextlib.suppress(Exception):
         programs.advance(device)

@@ -1,10 +1,11 @@
 """The starting values that the user or the model gives."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes.engine.executing.chunk import Kernel
 from jbayes.errors import InputError, known_names
@@ -12,8 +13,11 @@ from jbayes.model import checks
 from jbayes.model.data import cast
 from jbayes.model.target import Target, each_chain
 from jbayes.numerics import bits
-from jbayes.numerics.records import Array, Record, Tree, Values, static
+from jbayes.numerics.records import Array, Key, Record, Tree, Values, static
 from jbayes.numerics.tracing import Traced, key_shape
+
+# What `init=` takes: values by name, or `init(key, data)`.
+GivenInit: TypeAlias = Mapping[str, ArrayLike] | Callable[[Key, Tree], Values] | None
 
 
 class Init(Record):
@@ -25,7 +29,7 @@ class Init(Record):
     one_a_chain: bool = static()
 
     @staticmethod
-    def parse(init: Any, default: Any, target: Target, chains: int) -> "Init | None":
+    def parse(init: GivenInit, default: Any, target: Target, chains: int) -> "Init | None":
         if init is None:
             return default and Init({}, _traced(default, target), False)
         if callable(init):
@@ -39,7 +43,7 @@ class Init(Record):
         return Init(cast(values, jnp.result_type(float)), function, each)
 
 
-def chains_in(init: Any, target: Target) -> int | None:
+def chains_in(init: GivenInit, target: Target) -> int | None:
     """The chain count that an init with one value a chain implies."""
     for name, value in init.items() if isinstance(init, dict) else ():
         if name in target.space.names and np.ndim(value) > len(target.space[name].shape):
@@ -62,7 +66,7 @@ def place(kernel: Kernel, init: Init, key_data: Array, theta: Array) -> Array:
 
 
 def _traced(function: Callable[[Array, Tree], Values], target: Target) -> Traced:
-    def checked(key: Array, data: Tree) -> Values:
+    def checked(key: Key, data: Tree) -> Values:
         values = function(key, data)
         if not isinstance(values, Mapping):
             raise InputError("init must return a dict of starting values.")

@@ -132,7 +132,9 @@ class Recorder:
             self._watch(state, piece, output.watch)
             wholes, first = self.warmup, piece.iterations[0] - 1
             parts = {name: output.records.values[name] for name in self.warmup}
-        kept = [space.part(x, (rows, slice(count), ..., chains)) for x in jax.tree.leaves(parts)]
+        kept: list[jax.Array] = [
+            space.part(x, (rows, slice(count), ..., chains)) for x in jax.tree.leaves(parts)
+        ]
         for array in kept if space.device else ():
             array.copy_to_host_async()
 

@@ -15,6 +15,7 @@ from jbayes.engine.executing.programs import Programs
 from jbayes.engine.run import Group, Run
 from jbayes.engine.run_state import RunState
 from jbayes.engine.settings import Settings
+from jbayes.engine.starting.given import GivenInit
 from jbayes.engine.storing.recorder import Recorder
 from jbayes.errors import InputError
 from jbayes.numerics.devices import on_cpu
@@ -54,7 +55,7 @@ def take(run: Run) -> Snapshot:
     return Snapshot(facts, named(trees), series)
 
 
-def restore(groups: Sequence[Group], snapshot: Snapshot, init: Any = None) -> Run:
+def restore(groups: Sequence[Group], snapshot: Snapshot, init: GivenInit = None) -> Run:
     stored, programs = snapshot.facts["batches"], []
     first = 0
     for group in groups:

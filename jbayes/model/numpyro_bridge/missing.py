@@ -106,7 +106,7 @@ def filled(
     for number, (latent, each) in enumerate(gaps.items()):
         site = sites.run(call, data, values, key, redraw)[each.site]
         drawn = sites.law_of_each(site).sample(jax.random.fold_in(key, 2**30 + number)).ravel()
-        entries = values[latent].ravel().at[each.entries].set(drawn[each.places])
+        entries = jnp.ravel(values[latent]).at[each.entries].set(drawn[each.places])
         values[latent] = entries.reshape(each.shape)
     return values
 

@@ -69,7 +69,12 @@ def average(
     """
     known_names("method", [method], ("auto", "enumerate", "mcmc"))
     prior = priors.ZellnerSiow() if prior is None else prior
-    if not isinstance(prior, _PRIORS) or prior.intercept or prior.precision or np.any(prior.mean):
+    if (
+        not isinstance(prior, _PRIORS)
+        or prior.intercept
+        or prior.precision
+        or np.asarray(prior.mean).any()
+    ):
         raise InputError(
             "prior must be G, ZellnerSiow, HyperG, HyperGOverN or EmpiricalBayesG from jb.priors, "
             f"with no mean, intercept or precision, not {prior!r}."

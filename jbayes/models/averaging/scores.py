@@ -87,7 +87,7 @@ class IntegratedG(Record):
         return np.exp(first), np.exp(second)
 
     def draw_g(self, generator: np.random.Generator, width: int, unexplained: Array) -> Array:
-        g, logs, step = _integrand(self.df, self.mixing, max(width, 1), unexplained, 4)
+        g, logs, step = _integrand(float(self.df), self.mixing, max(width, 1), unexplained, 4)
         cdf = special.softmax(logs, axis=1).cumsum(1)
         node = (cdf[:, :-1] < generator.random((len(cdf), 1))).sum(1)
         return g[node] * np.exp(step * (generator.random(len(node)) - 0.5))
@@ -117,7 +117,7 @@ def _integrand(
     df: float, mixing: Mixing, width: int, unexplained: Array, fineness: int = 1
 ) -> tuple[Array, Array, float]:
     """Values of g, evenly spaced in log g; the log posterior of log g there; and the spacing."""
-    index = width / 2 + mixing.shape
+    index = width / 2 + float(mixing.shape)
     step = 0.8 / math.sqrt(index + 3) / fineness
     low = (-22 if mixing.hyper else math.log(mixing.scale) - 5) - math.log1p(index)
     high = math.log((df + mixing.scale) / unexplained.min()) + 2 + 22 / index

@@ -164,7 +164,7 @@ class Collapsed(Combinator):
     ) -> tuple[Candidate, Candidate, Array]:
         """The present point, the one to try, and what the log acceptance ratio adds to theirs."""
         chains = position.shape[-1]
-        drawn = proposals.draw(key, self.scales, tuning, self.candidates * chains)
+        drawn: jax.Array = proposals.draw(key, self.scales, tuning, self.candidates * chains)
         drawn = drawn.at[:, :chains].set(jnp.where(walking, walked, drawn[:, :chains]))
         points = jnp.hstack([position, drawn])
         screened, entries = proposals.log_density(points, self.scales, tuning)

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from jbayes.model.centring import Affine
-from jbayes.numerics.records import Values
+from jbayes.numerics.records import Data
 
 
-def centred(data: Values) -> tuple[dict[str, Any], dict[str, Affine]]:
+def centred(data: Data) -> tuple[dict[str, Any], dict[str, Affine]]:
     """The data for beta = origin + unit × basis × the new beta, and sigma = unit × the new sigma."""
     form = data["canonical"]
     least = np.sqrt((form.residual + 2 * form.rate) / form.rows) or np.abs(data["y"]).max() or 1.0

@@ -10,19 +10,19 @@ from jbayes.models.core.derived import held_out
 from jbayes.models.families.continuous import INCOMPLETE, LOWEST_NU, Normal, censored_side
 from jbayes.models.linear.canonical import LOG_2PI
 from jbayes.numerics import student
-from jbayes.numerics.records import Array, Values
+from jbayes.numerics.records import Array, Data, Values
 
 
-def is_plain(data: Values) -> bool:
+def is_plain(data: Data) -> bool:
     """Whether the canonical form holds all that the likelihood needs."""
     return type(data["family"]) is Normal and not INCOMPLETE & set(data)
 
 
-def nu_of(p: Values, data: Values) -> Array | None:
+def nu_of(p: Values, data: Data) -> Array | None:
     return p["nu"] if "nu_prior" in data else data.get("nu")
 
 
-def log_density(p: Values, data: Values) -> Array:
+def log_density(p: Values, data: Data) -> Array:
     form, sigma = data["canonical"], p["sigma"]
     if is_plain(data):
         total = -form.rows * (jnp.log(sigma) + LOG_2PI / 2)
@@ -35,7 +35,7 @@ def log_density(p: Values, data: Values) -> Array:
     return total + log_prior(p, data)
 
 
-def log_prior(p: Values, data: Values) -> Array:
+def log_prior(p: Values, data: Data) -> Array:
     form, sigma = data["canonical"], p["sigma"]
     squares = (form.prior_root @ (p["beta"] - form.prior_mean)) ** 2
     total = form.log_constant + form.log_sigma_prior(sigma, jnp)
@@ -47,11 +47,11 @@ def log_prior(p: Values, data: Values) -> Array:
     return total + data["family"].log_prior(p, data)
 
 
-def log_likelihood(p: Values, data: Values) -> Array:
+def log_likelihood(p: Values, data: Data) -> Array:
     return data["family"].log_likelihood(*_law(p, data["X"], data), data)
 
 
-def weights(p: Values, data: Values) -> Values:
+def weights(p: Values, data: Data) -> Values:
     """Each record's expected weight in the scale mixture that gives t errors."""
     nu: Array = nu_of(p, data)
     errors = data["family"].errors(data["y"], *_law(p, data["X"], data), data)
@@ -63,11 +63,11 @@ def weights(p: Values, data: Values) -> Values:
     return {"weight": weight}
 
 
-def of_fold(p: Values, data: Values) -> Values:
+def of_fold(p: Values, data: Data) -> Values:
     return held_out(data["family"], *_law(p, data["X"], data), data)
 
 
-def sample_prior(key: Array, data: Values) -> Values:
+def sample_prior(key: Array, data: Data) -> Values:
     form, keys = data["canonical"], random.split(key, 6)
     p = {"sigma": jnp.exp(-random.log_gamma(keys[0], form.shape, form.rate) / 2)}
     if form.mixing is not None:
@@ -80,18 +80,18 @@ def sample_prior(key: Array, data: Values) -> Values:
     return p | ({"y_missing": draw_missing(keys[5], p, data)} if "X_missing" in data else {})
 
 
-def draw_missing(key: Array, p: Values, data: Values) -> Array:
+def draw_missing(key: Array, p: Values, data: Data) -> Array:
     return data["family"].simulate(key, *_law(p, data["X_missing"], data), _unseen(data))["y"]
 
 
-def simulate(key: Array, p: Values, data: Values) -> Values:
+def simulate(key: Array, p: Values, data: Data) -> Values:
     return data["family"].simulate(key, *_law(p, data["X"], data), data)
 
 
-def _law(p: Values, X: Array, data: Values) -> tuple[Values, Array]:
+def _law(p: Values, X: Array, data: Data) -> tuple[Values, Array]:
     """The parameters with any known nu, and the mean."""
     return {**p, "nu": nu_of(p, data)}, X @ p["beta"]
 
 
-def _unseen(data: Values) -> dict[str, Array]:
+def _unseen(data: Data) -> dict[str, Array]:
     return {"weights": data["weights_missing"]} if "weights_missing" in data else {}

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +15,8 @@ from jbayes.models.linear import density
 from jbayes.models.linear.canonical import Canonical
 from jbayes.models.linear.host_gibbs import JointSweeps
 from jbayes.numerics import bits
-from jbayes.numerics.records import Array, Tree, Values
-from jbayes.samplers.gibbs import Gibbs
+from jbayes.numerics.records import Array, Data, Tree, Values
+from jbayes.samplers.gibbs import Gibbs, Update
 from jbayes.samplers.protocol import Clock, Cost, Info, Sampler, chains_a_core
 from jbayes.samplers.random_walk import RandomWalk
 
@@ -50,16 +49,16 @@ class JointGibbs(Sampler):
     def emit(self, key: Array, state: Values, target: Target) -> Values:
         return state
 
-    def host_sweeps(self, data: Values, chains: int) -> JointSweeps:
+    def host_sweeps(self, data: Data, chains: int) -> JointSweeps:
         return JointSweeps(data["canonical"], chains)
 
 
-def sweep(data: Values, blocks: Sequence[Sequence[int]] | None = None) -> Sampler | None:
+def sweep(data: Data, blocks: Sequence[Sequence[int]] | None = None) -> Sampler | None:
     """None where no sweep of exact draws is known. `blocks` partitions the coefficients."""
     form, latent = data["canonical"], {}
     if "truncated" in data or {"censored", "nu_prior"} <= set(data):
         return None
-    updates: list[tuple[Any, Any]]
+    updates: list[tuple[str | tuple[str, ...], Update]]
     if {"censored", "nu"} <= set(data):
         latent = {"w": positive(len(data["y"]))}
         updates = [(("beta", "sigma", "w"), draw_augmented)]
@@ -82,7 +81,7 @@ def sweep(data: Values, blocks: Sequence[Sequence[int]] | None = None) -> Sample
 
 
 @jax.jit
-def start(key: Array, data: Values) -> Values:
+def start(key: Array, data: Data) -> Values:
     """Near the posterior under normal errors, and wider."""
     form, keys = data["canonical"], random.split(key, 4)
     noise, p = random.normal(keys[0], 3), {}
@@ -106,7 +105,7 @@ def start(key: Array, data: Values) -> Values:
     )
 
 
-def draw_jointly(key: Array, p: Values, data: Values) -> Values:
+def draw_jointly(key: Array, p: Values, data: Data) -> Values:
     """sigma with beta integrated out, then beta: independent draws when g is fixed."""
     form, (first, second) = data["canonical"], random.split(key, 2)
     mean, precision, squares = form.given(form.strength(None, p.get("g")))
@@ -115,15 +114,15 @@ def draw_jointly(key: Array, p: Values, data: Values) -> Values:
     return {"beta": _coefficients(second, form, mean, precision, sigma), "sigma": sigma}
 
 
-def draw_beta(key: Array, p: Values, data: Values) -> Array:
+def draw_beta(key: Array, p: Values, data: Data) -> Array:
     form = data["canonical"]
     mean, precision, _ = form.given(form.strength(p["sigma"], p.get("g")))
     return _coefficients(key, form, mean, precision, p["sigma"])
 
 
-def draw_blocks(blocks: Sequence[Sequence[int]], key: Array, p: Values, data: Values) -> Array:
+def draw_blocks(blocks: Sequence[Sequence[int]], key: Array, p: Values, data: Data) -> Array:
     """Each block given the others, as a regression of what they leave unexplained."""
-    form, sigma, beta = data["canonical"], p["sigma"], p["beta"]
+    form, sigma, beta = data["canonical"], p["sigma"], jnp.asarray(p["beta"])
     mean, precision, _ = form.given(form.strength(sigma, p.get("g")))
     precision, gap = precision / sigma**2, mean - form.to_z @ beta
     if all(len(block) == 1 for block in blocks):
@@ -145,13 +144,13 @@ def draw_blocks(blocks: Sequence[Sequence[int]], key: Array, p: Values, data: Va
     return beta
 
 
-def draw_sigma(key: Array, p: Values, data: Values) -> Array:
+def draw_sigma(key: Array, p: Values, data: Data) -> Array:
     form = data["canonical"]
     z = form.to_z @ p["beta"]
     return _sigma_given(key, form, z, form.squares(z), p.get("g"))
 
 
-def draw_g(key: Array, p: Values, data: Values) -> Array:
+def draw_g(key: Array, p: Values, data: Data) -> Array:
     """1/g is gamma; under hyper-g, once the rate of its own gamma prior has been drawn."""
     form, (first, second) = data["canonical"], random.split(key, 2)
     law = form.mixing
@@ -161,7 +160,7 @@ def draw_g(key: Array, p: Values, data: Values) -> Array:
     return 1 / random.gamma(second, shape, law.scale * rate + squares / 2)
 
 
-def draw_augmented(key: Array, p: Values, data: Values) -> Values:
+def draw_augmented(key: Array, p: Values, data: Data) -> Values:
     """Censored responses and the weights of t errors are drawn, then beta and sigma given them."""
     form, Z, y, sigma = data["canonical"], data["Z"], data["y"], p["sigma"]
     keys, nu, w = random.split(key, 4), density.nu_of(p, data), p.get("w", 1.0)

@@ -7,10 +7,10 @@ from jbayes.errors import InputError
 from jbayes.inputs.formulas import Design
 from jbayes.models.families.continuous import LOWEST_NU, censored_side
 from jbayes.models.linear import reduction
-from jbayes.numerics.records import Values
+from jbayes.numerics.records import Data
 
 
-def weak_prior(data: Values, design: Design) -> priors.G:
+def weak_prior(data: Data, design: Design) -> priors.G:
     """For truncated data: proper, centred on least squares, and ten times as wide as one record."""
     y, first, weights = data["y"], int(design.has_intercept), data.get("weights")
     form = reduction.reduce(data["X"], y, priors.Jeffreys(), design, weights)
@@ -19,11 +19,11 @@ def weak_prior(data: Values, design: Design) -> priors.G:
         100 * int(form.rows),
         mean=(form.from_z @ form.target)[first:],
         intercept=(np.average(y, weights=weights), 100 / typical) if first else None,
-        precision=(1, form.residual / form.df),
+        precision=(1, float(form.residual / form.df)),
     )
 
 
-def require_proper(data: Values, prior: priors.Prior, design: Design) -> None:
+def require_proper(data: Data, prior: priors.Prior, design: Design) -> None:
     """What the checks for complete data with normal errors do not cover."""
     form, counts = data["canonical"], data["family"].repeats(data) > 0
     y = data["y"][counts]

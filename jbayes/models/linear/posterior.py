@@ -192,7 +192,7 @@ def stacked_estimates(form: Canonical, prob: float) -> dict[str, np.ndarray]:
 def _grid(form: Canonical) -> LogGrid | None:
     df = float(form.df)
     if not form.scaled:
-        low, high = form.sigma_range()
+        low, high = map(float, form.sigma_range())
         margin, step = 3 + 40 / df, 0.35 / math.sqrt(df + 8)
         return LogGrid(
             lambda t: form.log_marginal(np.exp(t), None), low - 3, high + margin, step, df

@@ -278,11 +278,10 @@ def _inverse_root(
         if not (spread > 0).all():
             raise InputError(f"{name} must be above 0, not {spread[~(spread > 0)][0]}.")
         return np.diag(1 / spread)
-    labelled = hasattr(prior.cov, "loc") and set(prior.cov.columns) == set(design.labels)
+    given: Any = prior.cov
+    labelled = hasattr(given, "loc") and set(given.columns) == set(design.labels)
     try:
-        cov = np.asarray(
-            prior.cov.loc[design.labels, design.labels] if labelled else prior.cov, float
-        )
+        cov = np.asarray(given.loc[design.labels, design.labels] if labelled else given, float)
         if cov.shape != (width, width) or not np.allclose(cov, cov.T, atol=0, rtol=1e-8):
             raise ValueError
         return solve_triangular(np.linalg.cholesky(cov), np.eye(width), lower=True)

@@ -60,8 +60,8 @@ class WorkingSweep(Whitened):
     ) -> tuple[WorkingState, Info]:
         data, keys, position = target.data, bits.split(key, 5), state.others.position
         plain = WhitenedLaw(data, target.in_lanes)
-        effects, p, *_ = plain.constrain(position)
-        rest = likelihood.predictor(effects, p, data)
+        of_terms, p, *_ = plain.constrain(position)
+        rest = likelihood.predictor(of_terms, p, data)
         own = state.values | {"sd_marker": p["sd_marker"]}
         weights = data["marker_prior"].slab.weights_given(keys[0], own["effect"] / own["sd_marker"])
         own, fitted, moves, chance = draw_markers(keys[1], p, own, weights, rest, state, plain)
@@ -157,7 +157,8 @@ def draw_markers(
     log_ratio = correction(moved, *remainder(moved)) - correction(eta, *here)
     accepted, chance = metropolis_test(random.uniform(first, reach.shape, stream=2), log_ratio)
     del new["sigma"]
-    return *choose(accepted, (new, moved - rest), (dict(own), state.fitted)), moves, chance
+    new, fitted = choose(accepted, (new, moved - rest), (dict(own), state.fitted))
+    return new, fitted, moves, chance
 
 
 def _given_markers(target: Target, values: Values, genomic: Array) -> Any:

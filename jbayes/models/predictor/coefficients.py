@@ -128,7 +128,7 @@ def given_prior(
     """`name` is what the user calls the argument."""
     if is_flat(given):
         return None
-    if isinstance(given, priors.IndependentNormal) and given.cov is given.precision is None:
+    if isinstance(given, priors.IndependentNormal) and given.sd is not None and not given.precision:
         given = priors.Normal(given.mean, given.sd)
     if isinstance(given, Mapping):
         laws = _by_label(name, given, labels, terms)

@@ -48,7 +48,7 @@ class Block(Record):
         return self.score.size + len(self.confounded)
 
     def effects(
-        self, z: Array, root: Array, weight: Array, above: Array, turn: Array = None
+        self, z: Array, root: Array, weight: Array, above: Vector | None, turn: Array = None
     ) -> tuple[Vector, Array]:
         above = None if above is None else jnp.stack(above)
         taken = None if above is None else _apply(self.information[..., None], above)
@@ -100,7 +100,7 @@ class Spectral(Block):
     shape: Array = None
 
     def effects(
-        self, z: Array, root: Array, weight: Array, above: Array, turn: Array = None
+        self, z: Array, root: Array, weight: Array, above: Vector | None, turn: Array = None
     ) -> tuple[Vector, Array]:
         taken = None if above is None else between_levels(self.response, jnp.stack(above))
         if taken is not None and self.shape is not None:

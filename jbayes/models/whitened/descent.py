@@ -41,7 +41,7 @@ class Pedigreed(Block):
         return self.score.size <= _FEW
 
     def effects(
-        self, z: Array, root: Array, weight: Array, above: Array, turn: Array = None
+        self, z: Array, root: Array, weight: Array, above: Vector | None, turn: Array = None
     ) -> tuple[Vector, Array]:
         (width, size), moved = self.score.shape, None
         sds = [root[k, k] for k in range(width)]

@@ -17,7 +17,7 @@ import numpy as np
 
 from jbayes.model.target import Target
 from jbayes.numerics.entries import Entries, entries_of, with_entries
-from jbayes.numerics.records import Array, Record, Values, static
+from jbayes.numerics.records import Array, Numeric, Record, Values, static
 
 # Where the density is not concave, the conditional sd is at most this many of `Correlated.step`.
 _WIDEST = 1e3
@@ -49,7 +49,7 @@ class Correlated(Record):
     def entries(self) -> Entries:
         return sum(self.kinds, ())
 
-    def with_offsets(self, point: Array, offsets: Array = 0.0) -> Array:
+    def with_offsets(self, point: Array, offsets: Numeric = 0.0) -> Array:
         """The point with the effects that far from their centre."""
         return with_entries(point, self.entries, (self.centre + offsets).reshape(-1, 1))
 
@@ -112,7 +112,8 @@ class Decorrelated(Target):
         return self.over_chains(self._standardised, theta)
 
     def _placed(self, z: Array, given: Values) -> tuple[Array, Array]:
-        x, total = z[:, None], 0.0
+        x = z[:, None]
+        total: Numeric = 0.0
         for index, own in enumerate(self.sets):
             law = self._law(index, x, given)
             x = own.with_offsets(x, own.offsets(law, z[:, None]))

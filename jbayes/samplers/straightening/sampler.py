@@ -15,7 +15,8 @@ from jbayes.model.target import Target
 from jbayes.numerics import fisher
 from jbayes.numerics.arrays import where_rows
 from jbayes.numerics.entries import Entries, entries_of
-from jbayes.numerics.records import Array, Record, Tree, static
+from jbayes.numerics.records import Array, Key, Numeric, Record, Tree, static
+from jbayes.numerics.shapes import PerChain, PerDataset, Positions
 from jbayes.numerics.threads import in_parallel
 from jbayes.samplers import step_size
 from jbayes.samplers.gradient import Geometry
@@ -80,8 +81,8 @@ class Plan:
 
 
 class StraightenedState(NamedTuple):
-    position: Array
-    log_density: Array
+    position: Positions
+    log_density: PerChain
     # That of z, which is the one to show whether a chain lags.
     inner: tuple[HMCState]
 
@@ -116,7 +117,12 @@ class Straightened(Combinator):
         return StraightenedState(inner.position, inner.log_density, (inner,))
 
     def step(
-        self, key: Array, state: StraightenedState, target: Target, tuning: Any, clock: Clock
+        self,
+        key: Key,
+        state: StraightenedState,
+        target: Target,
+        tuning: StraightenedTuning,
+        clock: Clock,
     ) -> tuple[StraightenedState, Info]:
         base: Any = Decorrelated.of(target, tuning.correlated) if tuning.correlated else target
         straight: Any = _Straight(base, tuning.layers)
@@ -206,7 +212,7 @@ class Straightening(Adaptation):
         inner, own = self.inner.update(inner, tuning.inner, window)
         return state._replace(inner=(inner,)), tuning._replace(layers=layers, inner=own)
 
-    def scale_step_size(self, tuning: StraightenedTuning, factor: Array) -> StraightenedTuning:
+    def scale_step_size(self, tuning: StraightenedTuning, factor: PerDataset) -> StraightenedTuning:
         return tuning._replace(inner=self.inner.scale_step_size(tuning.inner, factor))
 
     def describe(self, tuning: StraightenedTuning) -> dict[str, Any]:
@@ -215,7 +221,7 @@ class Straightening(Adaptation):
 
 def straightened(layers: Sequence[Layer], x: Array, gradient: Array) -> tuple[Array, Array, Array]:
     """z, the log Jacobian and the gradient of z, from the model's points and gradients."""
-    total = 0.0
+    total: Numeric = 0.0
     for layer in reversed(layers):
         x, log_jacobian, gradient = layer.inverse(x, gradient)
         total += log_jacobian
@@ -224,7 +230,7 @@ def straightened(layers: Sequence[Layer], x: Array, gradient: Array) -> tuple[Ar
 
 def pushed_forward(layers: Layers, z: Array, gradient: Array) -> tuple[Array, Array, Array]:
     """The inverse of `straightened`, with the same log Jacobian."""
-    total = 0.0
+    total: Numeric = 0.0
     for layer in layers:
         z, log_jacobian, gradient = layer.pushed_forward(z, gradient)
         total += log_jacobian
@@ -233,7 +239,8 @@ def pushed_forward(layers: Layers, z: Array, gradient: Array) -> tuple[Array, Ar
 
 def forward(layers: Layers, z: Array) -> tuple[Array, Array, Callable[[Array], Array]]:
     """The model's point, the log Jacobian, and a function from its gradient to that of z."""
-    total, steps = 0.0, list[Any]()
+    total: Numeric = 0.0
+    steps: list[Callable[[Array], Array]] = []
     for layer in layers:
         z, log_jacobian, pulled_back = layer.forward(z)
         total, steps = total + log_jacobian, [pulled_back, *steps]
