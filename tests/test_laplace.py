@@ -117,3 +117,12 @@ def test_a_mode_that_is_left_out_is_reported():
     with pytest.warns(jb.ConvergenceWarning, match="another mode"):
         jb.rejection_sample(model, draws=100, seed=1)
     assert jb.laplace(model.with_data(-8.0)).converged
+
+
+def test_many_separated_rows_have_no_mode():
+    def density(p, x):
+        return -jnp.logaddexp(0, -p["slope"] * x).sum()
+
+    model = jb.Model(density, {"slope": jb.real()}, 1 + np.abs(X[:, 0]))
+    with pytest.raises(jb.InputError, match="No maximum"):
+        jb.laplace(model)

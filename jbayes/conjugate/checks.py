@@ -56,7 +56,10 @@ def _require_rule(name: str, array: Array, rule: str, like: Any) -> None:
     if not traced(array) and array.size:
         # A range holds throughout if it does at the extremes, and those are NaN if any entry is.
         is_range = array.dtype.kind != "f" or rule not in (COUNT, "True or False")
-        judged = np.array([array.min(), array.max()], float) if is_range else array
+        judged = array
+        if is_range:
+            ends = (np.min,) if rule == COUNT else (np.min, np.max)
+            judged = np.array([end(array) for end in ends], float)
         if not _RULES[rule](judged).all():
             wrong = np.flatnonzero(~_RULES[rule](array.astype(float)))[0]
             where = f" at position {wrong}" if array.ndim else ""

@@ -1,5 +1,6 @@
 """Counts, proportions and waiting times."""
 
+import contextlib
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from jbayes.numerics.arrays import namespace
 from jbayes.numerics.records import Array
 
 _IMPROPER = "The posterior is improper so far. Add data, or use a proper prior."
+_TALLIED = 2**16
 
 
 def poisson(counts: Any = (), exposure: Any = 1, *, shape: Any, rate: Any) -> "Poisson":
@@ -133,13 +135,14 @@ def _sum(values: Array, like: Array) -> Array:
 def _totals(counts: Array) -> tuple[Array, Array]:
     """The sum of the counts, and that of their log factorials."""
     repeats: Array = 1
-    if not traced(counts) and counts.size and (largest := int(counts.max())) < counts.size:
-        if largest <= 1:
-            return np.float64(np.count_nonzero(counts)), np.float64(0)
-        # Log gamma is dear, so it is taken once for each distinct count.
-        repeats = np.zeros(largest + 1, int)
-        np.add.at(repeats, counts.ravel().astype(np.intp, copy=False), 1)
-        counts = np.arange(largest + 1)
+    if counts.dtype == bool:
+        return np.float64(np.count_nonzero(counts)), np.float64(0)
+    # Log gamma is dear, so it is taken once for each distinct count, unless some are very large.
+    if not traced(counts) and (counts.dtype.kind == "i" or counts.max(initial=0) < _TALLIED):
+        with contextlib.suppress(IndexError):
+            tally = np.zeros(min(counts.size, _TALLIED), int)
+            np.add.at(tally, counts.ravel().astype(np.intp, copy=False), 1)
+            repeats = tally[counts := np.flatnonzero(tally > 0)]
     counts = counts.astype(float)
     return (repeats * counts).sum(), (repeats * special(counts).gammaln(counts + 1)).sum()
 

@@ -10,6 +10,7 @@ from jbayes.engine.job import Job
 from jbayes.engine.starting.choices import starts_alone
 from jbayes.engine.starting.points import Starts
 from jbayes.errors import InputError
+from jbayes.inference import flat
 from jbayes.model.target import Target, each_chain
 from jbayes.numerics.metric import Dense, LowRank, Metric
 from jbayes.numerics.programs import compiled, to_host
@@ -64,9 +65,8 @@ class Climber(NamedTuple):
 
     def _compile_checks(self) -> None:
         if (size := self.target.size) <= LARGEST_HESSIAN:
-            point, around = np.zeros(size), np.zeros((size, 1 + 2 * min(size, _AXES)))
-            compiled(_derivatives, (self.target, point), device=self.job.devices[0])
-            compiled(Target.log_density, (self.target, around), device=self.job.devices[0])
+            for function in _derivatives, _gradient:
+                compiled(function, (self.target, np.zeros(size)), device=self.job.devices[0])
 
     def _highest(self, init: Any, optimizer: Any) -> Summit:
         if optimizer is None and (summit := self._from_a_subsample(init)):
@@ -74,7 +74,8 @@ class Climber(NamedTuple):
         starts, summit = starts_alone(self.job, self.target, init, self.keys), None
         if optimizer is None and (peak := _clear_peak(starts)):
             summit = self._polished(*peak)
-        summit = summit or self._optimised(self.target, starts, optimizer)[0]
+        if summit is None or not self._falls(self.target, summit.theta, summit.metric):
+            summit = self._optimised(self.target, starts, optimizer)[0]
         return summit._replace(modes=_first(starts.guess.modes))
 
     def _from_a_subsample(self, init: Any) -> Summit | None:
@@ -82,6 +83,7 @@ class Climber(NamedTuple):
 
         That is kept only if the subsample has a single peak, which its rows and not the prior
         shape in every direction, and all rows then give the same peak but for sampling error.
+        A plateau of all rows would be one of the subsample too, or else differ from it in curvature.
         """
         size = self.target.size
         if size > LARGEST_HESSIAN or self.target.density is None:
@@ -94,7 +96,7 @@ class Climber(NamedTuple):
         ratios = np.linalg.svd(metric.whiten(peak[1].factor), compute_uv=False) ** 2
         moved = metric.whiten((summit.theta - peak[0])[:, None])
         prior = self.target.replace(density=density.without_rows())
-        shares = metric.factor.T @ self._run(_derivatives, prior, summit.theta)[1] @ metric.factor
+        shares = metric.factor.T @ self._run(_derivatives, prior, summit.theta)[2] @ metric.factor
         representative = (
             np.abs(np.log(ratios)).max() < np.log(_CURVATURE_RATIO)
             and np.mean(moved**2) < _STANDARD_ERRORS**2 * max(density.weights.values())
@@ -112,7 +114,8 @@ class Climber(NamedTuple):
         if starts.several_peaks[0]:
             return None
         if starts.summit is not None:
-            return _clear_peak(starts)
+            peak = _clear_peak(starts)
+            return peak if peak and self._falls(target, *peak) else None
         summit, heights = self._optimised(target, starts, None)
         alike = summit.converged and np.ptp(heights) < _SAME_HEIGHT
         return (summit.theta, summit.metric) if alike and summit.metric else None
@@ -157,23 +160,28 @@ class Climber(NamedTuple):
         summit = Summit(ends[:, best], np.nan, bool(slopes[best] ** 2 < 2 * _TOLERANCE))
         if target.size <= LARGEST_HESSIAN:
             summit = self._inspected(target, summit.theta)
+            if summit.converged and not self._falls(target, summit.theta, summit.metric):
+                summit = summit._replace(converged=False)
         return summit._replace(height=float(heights[best])), heights
 
     def _inspected(self, target: Target, theta: np.ndarray) -> Summit:
-        """The curvature at a point, and whether the point is a peak."""
-        gradient, hessian = self._run(_derivatives, target, theta)
+        """The curvature at a point, and whether the point is level and curves down."""
+        height, gradient, hessian = self._run(_derivatives, target, theta)
         scale = np.sqrt(-np.diagonal(hessian))
         correlation = -hessian / scale / scale[:, None]
         if not np.isfinite(correlation).all() or np.linalg.eigvalsh(correlation)[0] < 1e-14:
             return Summit(theta, np.nan, False)
         metric = Dense.from_covariance(-hessian).inverted()
-        # On a plateau the gradient vanishes too, but the density does not fall on both sides.
+        level = np.sum(metric.whiten_gradient(gradient[:, None]) ** 2) < 2 * _TOLERANCE
+        return Summit(theta, float(height), bool(level and np.isfinite(height)), metric)
+
+    def _falls(self, target: Target, theta: np.ndarray, metric: Dense | None) -> bool:
+        """On a plateau the gradient vanishes too, but the density does not fall on both sides."""
+        assert metric is not None
         axes = metric.factor[:, np.argsort(-np.linalg.norm(metric.factor, axis=0))[:_AXES]]
         around = theta[:, None] + np.hstack([0 * axes[:, :1], axes, -axes])
-        height, *nearby = self._run(Target.log_density, target, around)
-        level = np.sum(metric.whiten_gradient(gradient[:, None]) ** 2) < 2 * _TOLERANCE
-        falls = np.isfinite(height) and not any(other > height - 0.01 for other in nearby)
-        return Summit(theta, float(height), bool(level and falls), metric)
+        height, *nearby = flat.log_densities(target, around, self.job.devices[0])
+        return not any(other > height - 0.01 for other in nearby)
 
     def _run(self, function: Any, *args: Tree, **constants: Any) -> Tree:
         return to_host(compiled(function, args, device=self.job.devices[0], **constants)(*args))
@@ -194,9 +202,12 @@ def _gradient(target: Target, theta: Array) -> Array:
     return jax.grad(target.one_log_density)(theta, {})
 
 
-def _derivatives(target: Target, theta: Array) -> tuple[Array, Array]:
-    gradient, along = jax.linearize(lambda x: _gradient(target, x), theta)
-    return gradient, jax.lax.map(along, jnp.eye(len(theta)), batch_size=min(len(theta), 64))
+def _derivatives(target: Target, theta: Array) -> tuple[Array, Array, Array]:
+    first, along = jax.linearize(lambda x: jax.value_and_grad(target.one_log_density)(x, {}), theta)
+    hessian = jax.lax.map(
+        lambda x: along(x)[1], jnp.eye(len(theta)), batch_size=min(len(theta), 64)
+    )
+    return *first, hessian
 
 
 def _ascend(target: Target, metric: Metric, starts: Array, steps: Array, *, optimizer: Any) -> Any:

@@ -33,6 +33,14 @@ def evidence(fit: Fit, *, seed: Any = 0) -> Estimate:
     It is found by bridge sampling, or for a fit by `Tempering` along its ladder.
     It exists only under a proper prior, so a model of your own must be declared `normalized`.
     An estimate that fails its checks is refused.
+
+    Example:
+        >>> import jbayes as jb
+        >>> from jax.scipy.stats import norm
+        >>> model = jb.Model(lambda p, y: norm.logpdf(p["mu"]) + norm.logpdf(y, p["mu"]),
+        ...                  {"mu": jb.real()}, 1.0, normalized=True)
+        >>> round(jb.evidence(jb.sample(model, seed=1)).value, 1)  # log N(1 | 0, 2)
+        -1.5
     """
     _model(fit).require_evidence()
     return _bridge(fit, seed)
@@ -43,6 +51,15 @@ def bayes_factor(first: Fit, second: Fit, *, seed: Any = 0) -> Estimate:
 
     The models must be fitted to the same observations. Their priors must be proper, but for a part
     that both share, such as a flat intercept.
+
+    Example:
+        >>> import jbayes as jb
+        >>> from jax.scipy.stats import norm
+        >>> model = jb.Model(lambda p, sd: norm.logpdf(p["mu"], 0, sd) + norm.logpdf(1, p["mu"]),
+        ...                  {"mu": jb.real()}, 1.0, normalized=True)
+        >>> narrow, wide = (jb.sample(model.with_data(sd), seed=1) for sd in (1.0, 3.0))
+        >>> round(jb.bayes_factor(narrow, wide).value, 1)
+        0.6
     """
     _model(first).require_comparable(_model(second))
     one, other = _bridge(first, seed), _bridge(second, seed, stream=1)

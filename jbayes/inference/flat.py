@@ -1,12 +1,24 @@
 """A model's density and transforms at many points of the flat unconstrained space."""
 
+import math
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jbayes.engine.executing.density_checks import differs
 from jbayes.errors import InputError, listing
 from jbayes.inference.mapping import DrawMap
 from jbayes.model.model import Model, require_model
+from jbayes.model.target import Target
+from jbayes.numerics.devices import able_to, on_cpu
+from jbayes.numerics.programs import compiled, precision, to_host
 from jbayes.numerics.records import Array, Tree, Values
+from jbayes.numerics.threads import cores, in_parallel
+
+# Larger arrays leave the cache, and are mapped into memory afresh at each call.
+_BATCH_ENTRIES, _NARROWEST, _BATCHES_A_CALL = 2**19, 4, 32
 
 
 def require_smooth(model: Model, method: str) -> None:
@@ -26,6 +38,40 @@ def log_posterior(model: Model, theta: np.ndarray) -> np.ndarray:
         "log_density", lambda _, x, data: model.log_posterior(x["theta"], data), points, model.data
     )
     return np.fmax(mapped(points), -np.inf)
+
+
+def in_batches(model: Model, theta: np.ndarray) -> np.ndarray:
+    """`log_posterior` in float64 on the default device. With many rows a CPU is faster this way."""
+    if not on_cpu(device := able_to(np.float64)):
+        return log_posterior(model, theta)
+    with precision(np.float64):
+        return np.fmax(
+            log_densities(jax.device_put(model.target(), device), theta, device), -np.inf
+        )
+
+
+def log_densities(target: Target, theta: np.ndarray, device: Any) -> np.ndarray:
+    """For points (size, count), on all cores. A CPU uses lanes where they prove right."""
+    count, in_lanes = theta.shape[1], target.replace(in_lanes=on_cpu(device))
+    width = min(2 ** int(np.log2(np.clip(_BATCH_ENTRIES / target.work, _NARROWEST, 1024))), count)
+    each = width * min(math.ceil(count / width / cores()), _BATCHES_A_CALL)
+
+    def call(first: int) -> np.ndarray:
+        points = theta.take(range(first, first + each), 1, mode="clip")
+        batches = np.ascontiguousarray(points.reshape(len(theta), -1, width).swapaxes(0, 1))
+        for args in (in_lanes, batches), (target, batches):
+            values, doubtful = to_host(compiled(_checked, args, device=device)(*args))
+            if not doubtful:
+                break
+        return values
+
+    return np.concatenate(in_parallel(call, range(0, count, each)))[:count]
+
+
+def _checked(target: Target, batches: Array) -> tuple[Array, Array]:
+    """The log densities, and whether the first differs from the plain one."""
+    values, first = jax.lax.map(target.log_density, batches).ravel(), batches[0, :, 0]
+    return values, target.in_lanes and differs(values[0], target.one_log_density(first, {}))
 
 
 def natural(model: Model, theta: np.ndarray) -> dict[str, np.ndarray]:

@@ -28,6 +28,10 @@ from jbayes.samplers.independence import traced_proposal
 _LARGEST_PARETO_K = 0.7
 _MOST_PROPOSALS = 10**8
 _MISSED_MODE = "The posterior has another mode, which the proposal does not reach; use jb.sample."
+_DEGREES = 4
+
+# From a count and key data to points, (size, count), and a logarithm for each.
+_Propose = Callable[[int, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -139,6 +143,12 @@ def importance_sample(
             Student t with 4 degrees of freedom around the Laplace approximation.
         draws: How many to propose.
         seed: An int or a JAX key.
+
+    Example:
+        >>> import jbayes as jb
+        >>> model = jb.Model(lambda p, data: -((p["x"] - 2) ** 2), {"x": jb.real()})
+        >>> round(float(jb.importance_sample(model, seed=1).summary()["mean"].iloc[0]), 1)
+        2.0
     """
     propose, elsewhere = _proposer(model := frozen(model), proposal)
     theta, log_weights = propose(whole_number("draws", draws, 100), key_data(checked_seed(seed)))
@@ -166,8 +176,14 @@ def rejection_sample(
             By default it is the largest value seen (Caffo et al. 2002), and the fit has not
             converged if the ratio looks unbounded.
         seed: An int or a JAX key.
+
+    Example:
+        >>> import jbayes as jb
+        >>> model = jb.Model(lambda p, data: -((p["x"] - 2) ** 2), {"x": jb.real()})
+        >>> jb.rejection_sample(model, draws=500, seed=1).draws["x"].shape
+        (1, 500)
     """
-    propose, elsewhere = _proposer(model, proposal)
+    propose, elsewhere = _proposer(model := frozen(model), proposal)
     count, key = whole_number("draws", draws), key_data(checked_seed(seed))
     bound = -math.inf if log_bound is None else number_between("log_bound", log_bound, -math.inf)
     kept, scores, proposed = np.zeros((model.size, 0)), np.zeros(0), 0
@@ -210,23 +226,45 @@ def rejection_sample(
     ).warned()
 
 
-def _proposer(
-    model: Model, proposal: Any
-) -> tuple[Callable[[int, np.ndarray], tuple[np.ndarray, np.ndarray]], float]:
-    """A function of a count and key data that gives points and their log weights; and the largest
-    log weight at the modes that a default proposal is not centred on."""
-    elsewhere = -math.inf
+def _proposer(model: Model, proposal: Any) -> tuple[_Propose, float]:
+    """Gives points and their log weights; and the largest log weight at the modes that a default
+    proposal is not centred on."""
     flat.require_smooth(model, "Importance or rejection sampling")
-    if proposal is None:
-        from numpyro.distributions import MultivariateStudentT
+    draw, elsewhere = _student(model) if proposal is None else (_given(model, proposal), -math.inf)
 
-        normal = at_highest_mode(model)
-        triangle = np.linalg.qr(normal.metric.factor.T).R.T
-        proposal = MultivariateStudentT(4.0, normal.mean, triangle * np.sign(np.diagonal(triangle)))
-        if (others := normal.other_modes).size:
-            elsewhere = float(
-                np.max(flat.log_posterior(model, others) - proposal.log_prob(others.T))
-            )
+    def propose(count: int, key: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        theta, log_proposal = draw(count, key)
+        log_weights = flat.in_batches(model, theta) - log_proposal
+        if not np.isfinite(log_weights.max()):
+            raise InputError("The posterior is zero at every proposal, or infinite at some.")
+        return theta, log_weights
+
+    return propose, elsewhere
+
+
+def _student(model: Model) -> tuple[_Propose, float]:
+    """Student's t around the Laplace approximation."""
+    normal, half = at_highest_mode(model), (_DEGREES + model.size) / 2
+    constant = math.lgamma(half) - math.lgamma(_DEGREES / 2)
+    constant -= model.size / 2 * math.log(_DEGREES * math.pi)
+    constant -= np.linalg.slogdet(normal.metric.factor)[1]
+
+    def log_density(white: np.ndarray) -> np.ndarray:
+        return constant - half * np.log1p((white**2).sum(0) / _DEGREES)
+
+    def draw(count: int, key: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        generator = np.random.default_rng(bits.derive(key, 0))
+        white = generator.normal(size=(model.size, count))
+        white /= np.sqrt(generator.chisquare(_DEGREES, count) / _DEGREES)
+        return normal.mean[:, None] + normal.metric.color(white), log_density(white)
+
+    if not (others := normal.other_modes).size:
+        return draw, -math.inf
+    proposed = log_density(normal.metric.whiten(others - normal.mean[:, None]))
+    return draw, float(np.max(flat.in_batches(model, others) - proposed))
+
+
+def _given(model: Model, proposal: Any) -> _Propose:
     traced = traced_proposal(proposal, model.size)
 
     def draw(key: Any, *_: Any) -> Any:
@@ -234,15 +272,7 @@ def _proposer(
         return theta, traced.log_density(theta)
 
     mapped = DrawMap("proposal", draw, {"": np.zeros(1)}, None)
-
-    def propose(count: int, key: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        theta, log_proposal = mapped({"": np.zeros(count)}, key)
-        log_weights = flat.log_posterior(model, theta) - log_proposal
-        if not np.isfinite(log_weights.max()):
-            raise InputError("The posterior is zero at every proposal, or infinite at some.")
-        return theta, log_weights
-
-    return propose, elsewhere
+    return lambda count, key: mapped({"": np.zeros(count)}, key)
 
 
 def _tail_shape(weights: np.ndarray) -> float:

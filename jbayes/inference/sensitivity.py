@@ -38,6 +38,12 @@ def sensitivity(fit: Fit, wrt: str | Sequence[str], of: Any = None) -> Estimate:
     Returns:
         An `Estimate` of two tables, the derivatives and their Monte Carlo standard errors, with a
         row for each scalar of `of` and a column for each scalar of `wrt`.
+
+    Example:
+        >>> import jbayes as jb
+        >>> model = jb.Model(lambda p, data: -((p["x"] - data["m"]) ** 2), {"x": jb.real()}, {"m": 2.0})
+        >>> round(float(jb.sensitivity(jb.sample(model, seed=1), "m").value.iloc[0, 0]))
+        1
     """
     import pandas as pd
 

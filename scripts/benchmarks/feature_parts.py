@@ -31,7 +31,7 @@ class Case(NamedTuple):
 
 def table(rows: int) -> pd.DataFrame:
     """Correlated predictors, of which one is binary and one skewed, and responses of each kind."""
-    rng = np.random.default_rng([15, rows])
+    rng = np.random.default_rng([16, rows])
     X = 0.7 * rng.normal(size=(rows, 1)) + rng.normal(size=(rows, len(PREDICTORS)))
     X[:, 0], X[:, 1] = X[:, 0] > 0.3, np.exp(X[:, 1] / 3)
     eta, group = X[:, :4] @ [0.5, -0.4, 0.3, -0.2], np.arange(rows) % (rows // 10)

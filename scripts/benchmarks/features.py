@@ -32,7 +32,7 @@ def ols(data: pd.DataFrame) -> Any:
 
 def conjugate(rows: int) -> Pair:
     """Both check the counts, and give an interval and the evidence."""
-    counts = np.random.default_rng(rows).poisson(7.5, rows)
+    counts = np.random.default_rng(rows).poisson(31, rows)
 
     def call(jb: Any) -> Any:
         belief = jb.conjugate.poisson(counts, shape=1, rate=1)
@@ -160,12 +160,12 @@ def study(replicates: int) -> Pair:
 
 
 CASES = [
-    Case(conjugate, "`conjugate.poisson`", "NumPy, SciPy", 50, 3_000_000),
+    Case(conjugate, "`conjugate.poisson`", "NumPy, SciPy", 50, 2_000_000),
     Case(exact, "`exact`, from a formula", "statsmodels", 50, 1_000_000),
     Case(average, "`average`, 2¹⁰ and 2¹⁶ models", "a NumPy loop", 50, 5000),
-    Case(laplace, "`laplace`", "SciPy on JAX, one start", 100, 300_000),
-    Case(importance, "`importance_sample`", "SciPy on JAX", 100, 10_000),
-    Case(breeding_values, "BLUPs and `selection_index`; animals", "", 1000, 50_000),
-    Case(command_line, "`jbayes fit`, closed form", "pandas, statsmodels", 50, 400_000),
+    Case(laplace, "`laplace`", "SciPy on JAX, one start", 100, 450_000),
+    Case(importance, "`importance_sample`", "SciPy on JAX", 100, 15_000),
+    Case(breeding_values, "BLUPs and `selection_index`; animals", "", 1000, 100_000),
+    Case(command_line, "`jbayes fit`, closed form", "pandas, statsmodels", 50, 600_000),
     Case(study, "`study`, closed form; replicates", "a statsmodels loop", 100, 5000),
 ]

@@ -172,9 +172,9 @@ def summarise_and_save(scalars: int) -> Pair:
 
 
 CASES = [
-    Case(predict, "`predict`", "NumPyro", 100, 2000),
+    Case(predict, "`predict`", "NumPyro", 100, 1000),
     Case(evidence, "`evidence`", "SciPy on JAX", 100, 20_000),
-    Case(sensitivity, "`sensitivity`", "", 100, 20_000),
+    Case(sensitivity, "`sensitivity`", "", 100, 10_000),
     Case(loo, "`loo`", "NumPyro, ArviZ", 100, 3000),
     Case(to_arviz, "`to_arviz`", "NumPyro, ArviZ", 100, 5000),
     Case(marginal_means, "`marginal_means`, `contrasts`", "", 100, 500_000),

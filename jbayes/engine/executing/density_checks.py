@@ -17,7 +17,10 @@ _HARMLESS, _ROUNDINGS = 1e-3, 1e3
 
 def lanes_disagree(kernel: Kernel, _: None, state: Tree) -> Array:
     theta, used = density_in_use(kernel, state)
-    plain = kernel.target.replace(in_lanes=False).log_density(theta)
+    return differs(used, kernel.target.replace(in_lanes=False).log_density(theta))
+
+
+def differs(used: Array, plain: Array) -> Array:
     allowed = _HARMLESS + _ROUNDINGS * jnp.finfo(plain.dtype).eps * jnp.abs(plain)
     return (jnp.isfinite(used) != jnp.isfinite(plain)) | (jnp.abs(used - plain) > allowed)
 
