@@ -35,11 +35,13 @@ def parsed(table: Any, decimal: str | None, separator: str, labels: list[str]) -
     import pandas as pd
 
     found = [table.iloc[:, position] for position in range(table.shape[1])]
-    # Each distinct text is looked at once, on its first line.
+    # Each distinct text is looked at once, on its first line. Plain words need no search at all.
     codes = {
         i: pd.factorize(column, use_na_sentinel=False)[0]
         for i, column in enumerate(found)
-        if column.dtype.kind == "O" and pd.api.types.infer_dtype(column) == "string"
+        if column.dtype.kind == "O"
+        and (separator != "," or is_number(str(column.iloc[0])) or pd.isna(column.iloc[0]))
+        and pd.api.types.infer_dtype(column) == "string"
     }
     for position, own in codes.items():
         found[position] = found[position][~pd.Index(own).duplicated()]

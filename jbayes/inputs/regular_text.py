@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jbayes.inputs import headers
+from jbayes.numerics.threads import in_parallel
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,7 +54,7 @@ def read(
         )
     except pa.ArrowInvalid:
         return None
-    if _may_end_in_a_quotation(path) or not all(map(_is_plain, table.columns)):
+    if _may_end_in_a_quotation(path) or not all(in_parallel(_is_plain, table.columns)):
         return None
     body = table.to_pandas(split_blocks=True).set_axis(range(len(labels)), axis=1)
     for i, kind in enumerate(kinds.values()):

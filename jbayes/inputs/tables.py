@@ -117,7 +117,12 @@ def write_csv(table: "pd.DataFrame", path: str | os.PathLike[str]) -> None:
 
 def _named(header: list[str], body: Any) -> Any:
     names = [columns.clean_name(name) for name in header]
-    body = body.apply(_cleaned).dropna(how="all")
+    body = body.copy(deep=False)
+    for position, kind in enumerate(body.dtypes):
+        if kind.kind == "O":
+            body.isetitem(position, _cleaned(body.iloc[:, position]))
+    if body.iloc[:, :1].isna().to_numpy().any():
+        body = body.dropna(how="all")
     if body.empty:
         raise InputError("it has no rows of data.")
     if (surplus := body.iloc[:, len(names) :].notna().any(axis=1)).any():

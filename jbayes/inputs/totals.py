@@ -62,10 +62,10 @@ class _Cells:
 
 def _first_summary(cells: _Cells) -> int | None:
     rows = len(cells.table)
-    if rows > 1 and _adds_up(cells, 0, _Moments(cells.numbers[:, 1:], rows - 1).before(rows - 1)):
-        return 0
     tail = range(max(rows - _TAIL, 1), rows)
     moments = _Moments(cells.numbers, tail.start)
+    if rows > 1 and _adds_up(cells, 0, moments.after_first()):
+        return 0
     for row in tail:
         if _is_labelled(cells, row) or _adds_up(cells, row, moments.before(row)):
             return row
@@ -107,7 +107,7 @@ class _Moments:
 
     def __init__(self, numbers: np.ndarray, start: int) -> None:
         self.numbers, self.start = numbers, start
-        self.head = self._of(numbers[:, :start])
+        self.middle = self._of(numbers[:, 1:start])
 
     def _of(self, part: np.ndarray) -> np.ndarray:
         found = np.zeros((5, len(part)))
@@ -121,8 +121,14 @@ class _Moments:
 
     def before(self, row: int) -> np.ndarray:
         """By column: how many are known and not 0, the sum, that of squares, the largest size."""
-        more = self._of(self.numbers[:, self.start : row])
-        return np.vstack([self.head[:-1] + more[:-1], np.maximum(self.head[-1], more[-1])])
+        return self._with([0, *range(self.start, row)])
+
+    def after_first(self) -> np.ndarray:
+        return self._with(list(range(self.start, self.numbers.shape[1])))
+
+    def _with(self, rows: list[int]) -> np.ndarray:
+        more = self._of(self.numbers[:, rows])
+        return np.vstack([self.middle[:-1] + more[:-1], np.maximum(self.middle[-1], more[-1])])
 
 
 def _adds_up(cells: _Cells, row: int, moments: np.ndarray, worded: bool = False) -> bool:

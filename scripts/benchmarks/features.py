@@ -166,6 +166,6 @@ CASES = [
     Case(laplace, "`laplace`", "SciPy on JAX, one start", 100, 450_000),
     Case(importance, "`importance_sample`", "SciPy on JAX", 100, 15_000),
     Case(breeding_values, "BLUPs and `selection_index`; animals", "", 1000, 100_000),
-    Case(command_line, "`jbayes fit`, closed form", "pandas, statsmodels", 50, 600_000),
+    Case(command_line, "`jbayes fit`, closed form", "pandas, statsmodels", 50, 800_000),
     Case(study, "`study`, closed form; replicates", "a statsmodels loop", 100, 5000),
 ]
