@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from benchmarks import posteriors
 from cases import normal_model, two_modes
 from conftest import errors_of_moments, ignoring_convergence
 from jax.scipy.stats import norm
@@ -153,3 +154,8 @@ def test_among_many_scalars_a_run_ends_only_when_all_have_been_looked_at(monkeyp
     table = jb.sample(model, seed=1, target_ess=2000).summary()
     assert looked[:2] == [63, 63] and looked[-1] == 500
     assert table[["ess_bulk", "ess_tail"]].min(axis=None) >= 2000
+
+
+@pytest.mark.slow
+def test_no_chain_starts_far_down_a_funnel_of_2000_dimensions():
+    assert jb.sample(posteriors.volatility_centred(), seed=1).converged

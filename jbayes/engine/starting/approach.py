@@ -11,7 +11,7 @@ import collections
 
 import numpy as np
 
-from jbayes.engine.starting.density import Density
+from jbayes.engine.starting.density import LARGEST_CLIMB, Density
 from jbayes.numerics.ascent import Evaluate
 
 # An optimisation ends when so many steps have not added this much to the log mass.
@@ -28,7 +28,8 @@ def approach(
 ) -> np.ndarray:
     """For the `wanted` data sets. `slices` are the parameters' places in the flat vector."""
     searches, size = _LBFGS(density, _shrunk_if_extreme(density, points, slices)), points.shape[2]
-    kept, kept_value = searches.points, searches.value
+    first = kept = searches.points
+    kept_value = searches.value
     best, waited = np.full(kept_value.shape, -np.inf), np.zeros(kept_value.shape)
     for _ in range(_MOST_STEPS):
         going = wanted[:, None] & ~searches.ended & (waited < _PATIENCE)
@@ -48,6 +49,11 @@ def approach(
             np.where(better, mass, best),
         )
         waited = np.where(better, 0, waited + (gain > 0))
+    # In many dimensions, a point far above the others is down a funnel, which a chain may never leave.
+    usual = np.median(kept_value, axis=1, keepdims=True)
+    if size > LARGEST_CLIMB and (deep := kept_value > usual + size / 2).any():
+        lower = climbed_to(density, first, np.where(deep, usual, -np.inf))
+        kept = np.where(deep[..., None], lower, kept)
     return kept
 
 
