@@ -98,6 +98,20 @@ def test_a_file_has_the_groups_and_keeps_them_without_its_model(fit, data, tmp_p
     assert not groups_of(az.from_netcdf(tmp_path / "bare.nc")) & GROUPS
 
 
+def test_a_plate_whose_name_cannot_be_an_axis_is_left_unnamed():
+    def model():
+        for name, plate, size in (
+            ("a", "dataset", 2),
+            ("b", "rows", 2),
+            ("c", "rows", 3),
+            ("d", "k", 2),
+        ):
+            with numpyro.plate(plate, size):
+                numpyro.sample(name, dist.Normal())
+
+    assert jb.from_numpyro(model).dims == {"d": ("k",)}
+
+
 def test_a_formula_has_its_rows_and_predictors(tmp_path):
     fit = jb.exact(jb.models.linear("yield_ ~ x + f", TABLE)).sample(500, seed=1)
     fit.save(tmp_path / "fit.nc", predictive=True)

@@ -31,6 +31,12 @@ def same(first, second):
     return all(np.array_equal(first.draws[name], second.draws[name]) for name in first.draws)
 
 
+def test_a_warm_up_of_any_short_length_runs():
+    with ignoring_convergence():
+        for warmup in range(32):
+            assert jb.sample(MODEL, warmup=warmup, draws=4, seed=1).info["warmup"] == warmup
+
+
 def test_one_seed_gives_the_same_draws_however_the_run_is_cut(monkeypatch):
     fit, open_ended = adaptive(), jb.sample(MODEL)
     assert same(fit, adaptive(seed=jax.random.key(1))) and not same(fit, adaptive(seed=2))

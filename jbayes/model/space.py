@@ -13,7 +13,7 @@ from jbayes.model.supports import Integer, Support
 from jbayes.numerics.arrays import namespace
 from jbayes.numerics.records import Array, Numeric, Record, Tree, Values, static
 
-_RESERVED = ("chain", "draw", "dataset")
+RESERVED = ("chain", "draw", "dataset")
 
 
 class Dependent(Support):
@@ -144,8 +144,8 @@ class Space(Record):
 
 def check_name(argument: str, name: Any) -> None:
     """Names become variables of a netCDF file, beside its dimensions."""
-    if not isinstance(name, str) or not name or "/" in name or name in _RESERVED:
+    if not isinstance(name, str) or not name or "/" in name or name in RESERVED:
         raise InputError(
             f"{argument} has the name {name!r}. A name is text without '/', "
-            f"and none of {', '.join(_RESERVED)}."
+            f"and none of {', '.join(RESERVED)}."
         )

@@ -75,6 +75,8 @@ def suggests_funnels(log_densities: np.ndarray, size: int) -> np.ndarray:
 
     `log_densities` is (data set, record, chain). While they are still rising, the answer is False.
     """
+    if log_densities.shape[1] < 2:
+        return np.zeros(len(log_densities), bool)
     early, late = (x.reshape(len(x), -1) for x in np.array_split(log_densities, 2, axis=1))
     low, middle, high = np.quantile(late, [0.16, 0.5, 0.84], axis=1)
     sd, ratio = (high - low) / 2, limits.FUNNEL_SIGN if size < 32 else limits.FUNNEL_SIGN_IF_LARGE

@@ -1,7 +1,6 @@
 """A NumPyro model as a `Model`."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,30 +12,20 @@ from jbayes.errors import InputError, known_names, listing
 from jbayes.model import checks
 from jbayes.model.indices import out_of_bounds
 from jbayes.model.labels import Labels, check_labels, labels_of
-from jbayes.model.model import Model, Observations
-from jbayes.model.numpyro_bridge import dependence, discrete, parameters, sites
+from jbayes.model.numpyro_bridge import discrete, parameters, sites
 from jbayes.model.numpyro_bridge.arguments import Call, arrays, flat, merged, traceable
-from jbayes.model.numpyro_bridge.outline import feeds_another, outline_of_fit
-from jbayes.model.numpyro_bridge.plates import axis_names
+from jbayes.model.numpyro_bridge.likelihood import WithLikelihood
+from jbayes.model.numpyro_bridge.outline import feeds_another
+from jbayes.model.numpyro_bridge.plates import axes_of
 from jbayes.model.numpyro_bridge.recipe import Recipe, recipe_for
 from jbayes.model.numpyro_bridge.request import Request
 from jbayes.model.sited import Mapped
-from jbayes.model.supports import Support
 from jbayes.numerics import bits, variates
 from jbayes.numerics.records import Array, Tree, Values
 
 
-class NumPyroModel(Model):
-    _supports: dict[str, Support]
-    # For each observed site, the name of its predictions: its argument's, if it has one as it is.
-    _observed: dict[str, str]
-    _as_given: list[str]
-    _factors: set[str]
-    # The shape of the terms of each observed site and factor, and those of them under `scale`.
-    _shapes: dict[str, tuple[int, ...]]
-    _scaled: set[str]
+class NumPyroModel(WithLikelihood):
     _deterministic: list[str]
-
     _discrete: dict[str, discrete.Discrete]
     # The shape of each site's value, and the names that plates give its axes.
     _sizes: dict[str, tuple[int, ...]]
@@ -83,10 +72,6 @@ class NumPyroModel(Model):
         call = self._call.replacing(self.data).replacing(data)
         return NumPyroModel(call, bool(self.normalized), self._labels._replace(strict=False))
 
-    @property
-    def latent_names(self) -> list[str]:
-        return [*self._supports, *self._roles.summed]
-
     def joint_prior(self, key: Array, data: Tree) -> Values | None:
         if not self._roles.drawn:
             return None
@@ -98,29 +83,6 @@ class NumPyroModel(Model):
     def observed(self) -> dict[str, Array]:
         """Not those that the model transforms, though a site may share its argument's name."""
         return {name: self.data[name] for name in self._as_given}
-
-    def observations(self) -> dict[str, Observations]:
-        self.require_unchanged()
-        names = self._names_of_terms()
-
-        def values(p: Values, data: Tree) -> Values:
-            run = self._sites(data, p)
-            return {name: run[name]["value"] for name in self._observed}
-
-        found = dependence.evaluated(values, {}, self.data)
-        return {names[n]: Observations(found[n], entry) for n, entry in self._observed.items()}
-
-    def held_out_replicates(self) -> Callable[[Array, Values, Tree], Values] | None:
-        if (enumeration := self._roles.enumeration) is None:
-            return None
-
-        def replicates(key: Array, p: Values, data: Tree) -> Values:
-            terms = self._terms_given_states(p, data)
-            terms = {name: terms[name] for name in self._observed}
-            drawn = enumeration.replicates(key, self._sampled(p), data, terms)
-            return {entry: drawn[name] for name, entry in self._observed.items()}
-
-        return replicates
 
     def faults_in_data(self) -> str:
         run = sites.observed(sites.run(self._call, self.data, {}))
@@ -176,117 +138,10 @@ class NumPyroModel(Model):
 
         return Mapped(terms, recipe.data, _fixed_negative_codes(recipe.call, recipe.data))
 
-    def likelihood_of(self, var_name: Any, pooled: bool) -> Callable[[Values, Tree], Array]:
-        chosen = self._chosen(var_name, pooled)
-        summed = [name for name in chosen if name in self._factors and not self._shapes[name]]
-        if self.space.discrete and not pooled:
-            raise InputError(
-                f"{listing(self.space.discrete)} could not be summed out. Given sampled states, "
-                "leave-one-out estimates are biased; hold rows out and use predictive_density."
-            )
-        if summed and not pooled:
-            raise InputError(
-                f"The factor {summed[0]} is one number, so no row of it can be left out. "
-                "Give numpyro.factor a term for each row, not their sum."
-            )
-
-        def terms(p: Values, data: Tree) -> Array:
-            if pooled and (enumeration := self._roles.enumeration):
-                self.require_unchanged()
-                return enumeration.log_likelihood(self._sampled(p), data, chosen)
-            if self._scaled.intersection(chosen) and not self._roles.summed:
-                self.require_unchanged()
-                run = self._sites(data, p)
-                found = {name: sites.log_prob(run[name]) for name in chosen}
-            else:
-                found = self._terms(chosen, p, data)
-            return jnp.concatenate([found[name].ravel() for name in chosen])
-
-        return terms
-
-    def site_likelihoods(self) -> Callable[[Values, Tree], Values] | None:
-        chosen = [name for name, shape in self._shapes.items() if all(shape)]
-        names = self._names_of_terms()
-
-        def terms(p: Values, data: Tree) -> Values:
-            found = self._terms(chosen, p, data)
-            return {names[name]: jnp.atleast_1d(found[name]) for name in chosen}
-
-        return terms if chosen and not self.space.discrete else None
-
-    def _names_of_terms(self) -> dict[str, str]:
-        """For ArviZ. A lone site goes by the name that its predictions have."""
-        alone = sum(map(all, self._shapes.values())) == 1
-        return {name: self._observed.get(name, name) if alone else name for name in self._shapes}
-
-    def _terms(self, chosen: list[str], p: Values, data: Tree) -> dict[str, Array]:
-        """From `log_likelihood` where it has them, since a fit keeps that as it was."""
-        if self.log_likelihood is None or self._factors.intersection(chosen):
-            self.require_unchanged()
-            return self._pointwise(p, data)
-        ends = np.cumsum([math.prod(self._shapes[name]) for name in self._observed])
-        pieces = zip(self._observed, jnp.split(self.log_likelihood(p, data), ends), strict=False)
-        return {name: piece.reshape(self._shapes[name]) for name, piece in pieces}
-
-    def _chosen(self, var_name: Any, pooled: bool) -> list[str]:
-        """The sites named. By default all, unless they may be different things."""
-        terms = sorted(self._shapes, key=self._factors.__contains__)
-        if not terms:
-            raise InputError("No site of the NumPyro model is observed, so it has no likelihood.")
-        if var_name is None and (len(terms) == 1 or (pooled and not self._factors)):
-            return terms
-        nodes = outline_of_fit(self._call, self.data, self.space.shapes())
-        held = {name: {path[-1] for path in nodes[name].sources} for name in terms}
-        if var_name is None:
-            first = held[terms[0]]
-            if first and all(each == first for each in held.values()):
-                return terms
-            raise InputError(
-                f"The model has likelihood terms from the sites {listing(terms)}. Choose with "
-                f"var_name={terms[0]!r}, or give a list of those to count together. Leave out a "
-                "factor that is part of the prior."
-            )
-        chosen: list[str] = []
-        for name in [var_name] if isinstance(var_name, str) else var_name:
-            called = [n for n in terms if name in held[n] or name == nodes[n].masked_as]
-            if name in terms or not called:
-                known_names("var_name", [name], terms)
-            chosen += [name] if name in terms else called
-        return list(dict.fromkeys(chosen))
-
     def _recipe(self, draw: Values, new: Any, redraw: Sequence[str]) -> tuple[Request, Recipe]:
         self.require_unchanged()
         request = Request(self._call, self.data, self._latent(draw), new, redraw)
         return request, recipe_for(request, [(name,) for name in self._as_given])
-
-    def _latent(self, p: Values) -> Values:
-        # NumPyro would put a stored deterministic value in, and not compute it from these data.
-        return {name: p[name] for name in self.latent_names if name in p}
-
-    def _sampled(self, p: Values) -> Values:
-        return {name: p[name] for name in self._supports}
-
-    def _with_states(self, p: Values, data: Tree) -> tuple[Values, Array]:
-        """With the summed sites drawn, and a key for those that are predicted."""
-        values = self._sampled(p)
-        first, second = bits.split(discrete.key_of(self.space.in_order(p)))
-        enumeration = self._roles.enumeration
-        return {**values, **(enumeration.draw(first, values, data) if enumeration else {})}, second
-
-    def _pointwise(self, p: Values, data: Tree) -> dict[str, Array]:
-        values, enumeration = self._sampled(p), self._roles.enumeration
-        if not self._roles.drawn:
-            return sites.log_likelihoods(self._call, data, values)
-        terms = self._terms_given_states(p, data)
-        return enumeration.held_out(values, data, terms) if enumeration else terms
-
-    def _terms_given_states(self, p: Values, data: Tree) -> dict[str, Array]:
-        summed = self._roles.summed
-        run = self._sites(data, p if p.keys() >= {*summed} else self._with_states(p, data)[0])
-        return {
-            name: jnp.broadcast_to(sites.log_prob(run[name], bool(summed)), shape)
-            for name, shape in self._shapes.items()
-        }
 
     def _traced_arguments(self) -> Tree:
         """As many as the model allows: all arrays, floats alone, or none."""
@@ -326,9 +181,6 @@ class NumPyroModel(Model):
         known_names("coords", self.coords, {dim for each in axes.values() for dim in each})
         check_labels(self._sizes, {n: axes[n] for n in axes if n in self._sizes}, self.coords)
 
-    def _sites(self, data: Tree, p: Values, *args: Any, **options: Any) -> dict[str, Any]:
-        return sites.run(self._call, data, self._latent(p), *args, **options)
-
     def _inspect(self, data: Tree) -> None:
         run = sites.run(self._call, data, {})
         self._supports = {
@@ -357,7 +209,7 @@ class NumPyroModel(Model):
         }
         valued = [*self._supports, *self._observed, *self._deterministic]
         self._sizes = {name: jnp.shape(jax.tree.leaves(run[name]["value"])[0]) for name in valued}
-        self._axes = {n: axes for n in valued if (axes := axis_names(n, run[n]))}
+        self._axes = axes_of({name: run[name] for name in valued})
 
     def _log_density(self, p: Values, data: Tree) -> Array:
         total = norm.logpdf(p[discrete.SOURCE]) if self.params.keys() - self._supports else 0.0
@@ -370,10 +222,6 @@ class NumPyroModel(Model):
                 if possible is not True:
                     total += jnp.where(jnp.all(possible), 0, -jnp.inf)
         return total
-
-    def _log_likelihood(self, p: Values, data: Tree) -> Array:
-        terms = self._pointwise(p, data)
-        return jnp.concatenate([terms[name].ravel() for name in self._observed])
 
     def _derived(self, p: Values, data: Tree) -> Values:
         run = self._sites(data, *self._with_states(p, data) if self._roles.drawn else [p])
