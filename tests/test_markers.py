@@ -87,7 +87,7 @@ def test_the_sweep_keeps_the_joint_distribution(prior, formula, priors):
 
 
 def never_turning_at_one(*args):
-    *found, reflected = effects.draw_effects_and_share(*args)
+    *found, reflected = effects.draw_effects_and_pi(*args)
     return *found, reflected & False
 
 
@@ -95,7 +95,7 @@ def never_turning_at_one(*args):
     ("module", "name", "broken"),
     [
         (effects, "log_marginal_ratio", lambda *_: 0.0),
-        slow(sweep, "draw_effects_and_share", never_turning_at_one),
+        slow(sweep, "draw_effects_and_pi", never_turning_at_one),
     ],
 )
 def test_a_broken_move_fails_that_test(monkeypatch, module, name, broken):

@@ -9,7 +9,7 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.models import mixed
-from jbayes.models.core import genetic_parts, readings
+from jbayes.models.core import combinations, genetic_parts
 from jbayes.models.core import model as core
 from jbayes.models.equations.iterative import IterativeBlup
 
@@ -66,7 +66,7 @@ def test_values_by_trait_and_their_index(exact):
 def test_the_top_k_has_the_probabilities_of_normal_orthants(exact, source, monkeypatch):
     model, chosen, drawn = exact.model, [37, 38, 39, 40], source == "fit"
     if source == "equations":
-        monkeypatch.setattr(readings, "_LARGEST_COVARIANCE", 0)
+        monkeypatch.setattr(combinations, "_LARGEST_COVARIANCE", 0)
     posterior = exact.sample(10_000, seed=1) if drawn else exact
     best = model.probability_top(posterior, 1, chosen, WEIGHTS)
     not_worst = model.selection_index(posterior, WEIGHTS, chosen, top=3).probability_top

@@ -1,20 +1,25 @@
 """Products with a relationship matrix by passes over its pedigree (Colleau 2002)."""
 
 import itertools
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from scipy import sparse
+
+    from jbayes.inputs.pedigrees import Pedigree
 
 
 class GeneFlow(NamedTuple):
     """A = T D T′, where T = (I − P)⁻¹. The passes work in place on (animal, column)."""
 
     # P, which has each animal's shares of its parents.
-    descent: Any
+    descent: "sparse.csr_array"
     generation: np.ndarray
 
     @classmethod
-    def of(cls, pedigree: Any) -> Self:
+    def of(cls, pedigree: "Pedigree") -> Self:
         from scipy import sparse
 
         child, side = np.nonzero(pedigree.parents >= 0)
@@ -22,7 +27,7 @@ class GeneFlow(NamedTuple):
         return cls(sparse.csr_array(entries, (len(pedigree),) * 2), pedigree.generation)
 
     def among(self, animals: np.ndarray) -> "GeneFlow":
-        """For some animals in order, who include all their ancestors."""
+        """The flow within some animals, who are in order and include all their ancestors."""
         return GeneFlow(self.descent[animals][:, animals], self.generation[animals])
 
     def down(self, x: np.ndarray) -> np.ndarray:

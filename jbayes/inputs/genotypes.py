@@ -2,15 +2,20 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, Union
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError, listing, number_between
 from jbayes.inputs import columns, plink
 from jbayes.inputs import ids as id_text
+from jbayes.inputs.annotations import Labels
 from jbayes.inputs.pedigrees import ID_COLUMNS
 from jbayes.inputs.placeholders import plain_name
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # Its eigendecomposition then takes some minutes and 6 GB.
 LARGEST_MATRIX = 12_000
@@ -24,10 +29,10 @@ _NO_HEADING = ("unnamed0", "column1")
 
 
 class Tally(NamedTuple):
-    """For each marker."""
+    """For each marker: its mean, its number of missing genotypes, and whether it is polymorphic."""
 
     mean: np.ndarray
-    gaps: np.ndarray
+    missing: np.ndarray
     varies: np.ndarray
 
 
@@ -50,30 +55,35 @@ class Genotypes:
     """Allele counts or dosages. Whole numbers take one byte each, and dosages four.
 
     Args:
-        values: An array or data frame, individuals × markers, with NaN where missing. A frame's
+        values: An array or data frame, (individual, marker), with NaN where missing. A frame's
             ids are its index, or a first column that holds text or has a name such as id.
-        ids: The id of each row, if `values` has none.
-        markers: The name of each column, if `values` has none.
+        ids: The ids, (individual,), if `values` has none.
+        markers: The markers' names, (marker,), if `values` has none.
         missing: A number that stands for a missing genotype, such as −9 or 5.
         ploidy: The widest range of the values. A wider one is refused, since it suggests a code
             for missing genotypes.
-        chromosome: Each marker's chromosome, for a Manhattan plot.
-        position: Each marker's position on it.
-        alleles: For each marker, the pair of the counted allele and the other. New genotypes that
-            count the other are then turned round.
+        chromosome: Each marker's chromosome, (marker,), for a Manhattan plot.
+        position: Each marker's position on it, (marker,).
+        alleles: The counted allele and the other, (marker, 2). New genotypes that count the other
+            allele are then recoded.
+
+    Example:
+        >>> import jbayes as jb
+        >>> jb.Genotypes([[0, 1, 2], [2, 5, 0]], ids=["a", "b"], missing=5)
+        Genotypes of 2 individuals at 3 markers
     """
 
     def __init__(
         self,
-        values: Any,
-        ids: Any = None,
-        markers: Any = None,
+        values: "ArrayLike | pd.DataFrame",
+        ids: Labels | None = None,
+        markers: Labels | None = None,
         *,
         missing: float | None = None,
         ploidy: float = 2,
-        chromosome: Any = None,
-        position: Any = None,
-        alleles: Any = None,
+        chromosome: Labels | None = None,
+        position: ArrayLike | None = None,
+        alleles: ArrayLike | None = None,
     ) -> None:
         if hasattr(values, "columns"):
             values, own_ids = _without_ids(values)
@@ -117,25 +127,40 @@ class Genotypes:
         return Tally(*map(np.concatenate, zip(*parts, strict=True)))
 
 
+# Whatever `as_genotypes` takes: also an array, a data frame or the path of a PLINK .bed file.
+GenotypesLike: TypeAlias = Union[Genotypes, ArrayLike, "pd.DataFrame", os.PathLike[str]]
+
+
 def centred(codes: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """Less each marker's mean, which also stands in for what is missing."""
+    """The codes minus each marker's mean; 0 where a genotype is missing."""
     return (codes - mean[..., None]) * (codes != MISSING)
 
 
 def pieces(count: int, each: int) -> Iterator[slice]:
-    """Runs of rows that are small enough to hold as floats."""
+    """Slices of `count` rows of length `each`, small enough to hold as floats."""
     step = max(_PIECE // max(each, 1), 1)
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-def as_genotypes(given: Any) -> Genotypes:
+def as_genotypes(given: GenotypesLike) -> Genotypes:
     if isinstance(given, Genotypes):
         return given
     return read_plink(given) if isinstance(given, str | os.PathLike) else Genotypes(given)
 
 
 def read_plink(path: str | os.PathLike[str]) -> Genotypes:
-    """Counts of allele 1 from a PLINK 1 .bed file, with the .bim and .fam files beside it."""
+    """Read PLINK 1 binary files as counts of allele 1, with their ids, map and alleles.
+
+    Args:
+        path: The .bed file, with or without its suffix. The .bim and .fam files lie beside it.
+
+    Example:
+        >>> import bed_reader
+        >>> import jbayes as jb
+        >>> bed_reader.to_bed("herd.bed", [[0.0, 1.0, 2.0], [2.0, 1.0, 0.0]])
+        >>> jb.read_plink("herd")
+        Genotypes of 2 individuals at 3 markers
+    """
     bed = plink.bed_file(path)
     try:
         ids = plink.individuals(bed.with_suffix(".fam"))
@@ -166,11 +191,28 @@ def swapped(fitted: np.ndarray, new: np.ndarray, markers: np.ndarray) -> np.ndar
     return ~same
 
 
-def genomic_relationship(genotypes: Any, ploidy: float = 2) -> Any:
-    """VanRaden's first matrix, WW' / Σ 2p(1 − p), as a data frame labelled by id.
+def genomic_relationship(genotypes: GenotypesLike, ploidy: float = 2) -> "pd.DataFrame":
+    """The genomic relationship matrix WW' / Σ 2p(1 − p): the first method of VanRaden (2008).
 
-    W holds the centred counts of an allele, from 0 to `ploidy`, and p its frequency in these
-    individuals. A missing genotype counts as the marker's mean.
+    W holds the centred allele counts, and p the allele frequencies in these individuals. A missing
+    genotype counts as the marker's mean.
+
+    Args:
+        genotypes: A `Genotypes`, an array or data frame (individual, marker), or the path of a PLINK
+            .bed file.
+        ploidy: The largest possible count. It takes the place of the 2 above.
+
+    Returns:
+        A data frame (individual, individual), labelled by id.
+
+    Example:
+        >>> import jbayes as jb
+        >>> genotypes = jb.Genotypes([[0, 1, 2], [2, 1, 0], [1, 2, 0]], ids=["a", "b", "c"])
+        >>> print(jb.genomic_relationship(genotypes).round(2))
+              a     b     c
+        a  2.08 -1.28 -0.80
+        b -1.28  1.12  0.16
+        c -0.80  0.16  0.64
     """
     import pandas as pd
 
@@ -197,7 +239,7 @@ def genomic_relationship(genotypes: Any, ploidy: float = 2) -> Any:
     return pd.DataFrame(matrix, genotypes.ids, genotypes.ids)
 
 
-def _without_ids(frame: Any) -> tuple[Any, Any]:
+def _without_ids(frame: "pd.DataFrame") -> tuple[Any, Any]:
     import pandas as pd
 
     if frame.shape[1] > 1:
@@ -213,7 +255,7 @@ def _without_ids(frame: Any) -> tuple[Any, Any]:
     return frame, None if counted or columns.is_by_line(frame.index) else frame.index
 
 
-def _counts_rows(column: Any) -> bool:
+def _counts_rows(column: "pd.Series") -> bool:
     """Whether it is the row numbers that pandas and R write for a table that has no ids."""
     return any(list(column) == list(range(start, start + len(column))) for start in (0, 1))
 

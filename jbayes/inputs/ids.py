@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jbayes.errors import InputError, listing
+from jbayes.inputs.annotations import Labels
 from jbayes.inputs.columns import clean_name, folded
 
 _WHOLE = re.compile(r"([+-]?\d+)\.0*")
@@ -47,14 +48,14 @@ def keys(what: str, ids: np.ndarray, *, joined: bool = False) -> np.ndarray:
 def require_distinct(column: str, new: Iterable[str], fitted: Iterable[str]) -> None:
     """Refuse a new group that may be a fitted one, misspelt or read as a number."""
 
-    def overlooked(label: str) -> Any:
+    def loose_key(label: str) -> Any:
         is_number = re.fullmatch(r"-?\d+(\.\d+)?([eE][-+]?\d{1,3})?", label)
         return Decimal(label) if is_number else folded(label)
 
     known = set(fitted)
-    seen, near = set(map(key, known)), {overlooked(label): label for label in known}
+    seen, near = set(map(key, known)), {loose_key(label): label for label in known}
     for label in dict.fromkeys(new):
-        if key(label) not in seen and (other := near.setdefault(overlooked(label), label)) != label:
+        if key(label) not in seen and (other := near.setdefault(loose_key(label), label)) != label:
             raise InputError(
                 f"The new rows have {label!r} for {column}, which may be the group {other!r}. "
                 f"Spell them alike or, if they do differ, fit with C({column}) after the bar."
@@ -68,7 +69,7 @@ def natural_order(ids: Iterable[str]) -> list[str]:
     return numbers + list(itertools.filterfalse(str.isdecimal, ordered))
 
 
-def positions(what: str, wanted: Any, known: np.ndarray, source: str) -> np.ndarray:
+def positions(what: str, wanted: Labels, known: np.ndarray, source: str) -> np.ndarray:
     """Where each of `wanted` is among the labels `known`."""
     import pandas as pd
 

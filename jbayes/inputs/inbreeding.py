@@ -6,25 +6,27 @@ many, it is quicker to find each sire's column of A (Colleau 2002).
 """
 
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jbayes.inputs.gene_flow import GeneFlow
 
+if TYPE_CHECKING:
+    from jbayes.inputs.pedigrees import Pedigree
+
 _SIRES_AT_ONCE, _ENTRIES_AT_ONCE = 64, 2**21
-# An entry of a sparse row costs as much as this many of a dense column. The rows that are held
-# have at most so many.
+# The cost of a sparse entry relative to a dense one, and the most sparse entries that are held.
 _ENTRY_COST, _MOST_ENTRIES = 4, 10**8
 
 
-def mendelian_variances(pedigree: Any, inbreeding: np.ndarray) -> np.ndarray:
+def mendelian_variances(pedigree: "Pedigree", inbreeding: np.ndarray) -> np.ndarray:
     inherited = np.append(1 + inbreeding, 0)[pedigree.parents] @ pedigree.shares**2
     # Long selfing takes it to 0 by rounding.
     return np.maximum(1 - inherited, 1e-10)
 
 
-def coefficients(pedigree: Any) -> np.ndarray:
+def coefficients(pedigree: "Pedigree") -> np.ndarray:
     parents, found, flow = pedigree.parents, np.zeros(len(pedigree)), GeneFlow.of(pedigree)
     ends = np.cumsum(np.bincount(pedigree.generation))
     ancestry: _Ancestry | None = _Ancestry(pedigree)
@@ -47,7 +49,7 @@ def coefficients(pedigree: Any) -> np.ndarray:
 class _Ancestry:
     """The rows of T for the animals that have offspring yet to come, and an empty one."""
 
-    def __init__(self, pedigree: Any) -> None:
+    def __init__(self, pedigree: "Pedigree") -> None:
         from scipy import sparse
 
         self._pedigree, size = pedigree, len(pedigree)

@@ -2,17 +2,22 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError, listing
 from jbayes.inputs import ids
+from jbayes.inputs.annotations import Labels
 from jbayes.inputs.genotypes import LARGEST_MATRIX
 from jbayes.inputs.pedigrees import Pedigree
 from jbayes.inputs.random_effects import group_ids
 from jbayes.inputs.relatives import Animal
 from jbayes.numerics.eigen import semidefinite
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Kernel(Animal):
@@ -21,14 +26,25 @@ class Kernel(Animal):
     It serves for environments, and for dominance or other non-additive effects of individuals.
 
     Args:
-        matrix: A data frame labelled by level, or an array together with `ids`. Without it the
-            levels are unrelated.
-        ids: The level of each row of `matrix`.
+        matrix: The covariances, (level, level): a data frame labelled by level, or an array
+            together with `ids`. Without it the levels are unrelated.
+        ids: The level of each row of `matrix`, (level,).
+
+    Example:
+        >>> import jbayes as jb
+        >>> trial = {"env": ["dry", "hot", "wet"] * 2, "y": [3.1, 3.6, 5.2, 2.7, 3.2, 5.0]}
+        >>> similar = jb.Kernel([[1, 0.8, 0], [0.8, 1, 0], [0, 0, 1]], ids=["dry", "hot", "wet"])
+        >>> genetic, known = {"env": similar}, {"env": 1, "residual": 0.5}
+        >>> model = jb.models.mixed("y ~ (1 | env)", trial, genetic=genetic, variances=known)
+        >>> jb.exact(model).summary("u_env")["mean"].round(2).to_dict()
+        {'u_env[dry]': -0.88, 'u_env[hot]': -0.66, 'u_env[wet]': 0.86}
     """
 
     multiple = 0
 
-    def __init__(self, matrix: Any = None, *, ids: Any = None) -> None:
+    def __init__(
+        self, matrix: "pd.DataFrame | ArrayLike | None" = None, *, ids: Labels | None = None
+    ) -> None:
         super().__init__(matrix=matrix, ids=ids)
 
 
@@ -105,7 +121,7 @@ class Cells(Kernel):
         return pedigree.of_others(names, np.where(parents < 0, -1, np.searchsorted(cells, parents)))
 
 
-def _between(column: str, relatives: Any, places: np.ndarray) -> np.ndarray:
+def _between(column: str, relatives: Animal | None, places: np.ndarray) -> np.ndarray:
     """A column's covariance between some of its levels."""
     if relatives is None:
         return 1.0 * (places[:, None] == places)

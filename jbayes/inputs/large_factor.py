@@ -2,22 +2,28 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jbayes.inputs import columns, spelling
 from jbayes.inputs.encoding import with_levels
 
+if TYPE_CHECKING:
+    import formulaic
+    import pandas as pd
+
 
 @dataclass(frozen=True)
 class LargeFactor:
-    """The design that it was taken from has an intercept, whether or not the formula has."""
+    """The factor's levels and codes. The rest of the design has an intercept, even if the formula
+    has none.
+    """
 
     column: str
     # As the formula writes it, such as C(herd).
     term: str
-    levels: Any
+    levels: "pd.Index"
     codes: np.ndarray
     # The terms before it, the intercept included, and whether the formula has that intercept.
     after: int
@@ -29,13 +35,13 @@ class LargeFactor:
             return [f"{self.term}[T.{level}]" for level in self.levels[1:]]
         return [f"{self.term}[{level}]" for level in self.levels]
 
-    def encode(self, column: Any) -> np.ndarray:
+    def encode(self, column: "pd.Series") -> np.ndarray:
         """The codes of a tidy column of new rows."""
         return with_levels(column, self.levels).cat.codes.to_numpy(np.int32)
 
 
 def taken_from(
-    terms: Any, given: dict[int, Any], names: list[str], most_levels: float
+    terms: "formulaic.Formula", given: "dict[int, pd.Series]", names: list[str], most_levels: float
 ) -> tuple[Any, LargeFactor | None]:
     """The other terms, and the largest factor beyond `most_levels` that is in no other term."""
     from formulaic import Formula

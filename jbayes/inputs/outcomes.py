@@ -1,19 +1,23 @@
 """Columns that say more of a response than its value: events, intervals, limits and categories."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jbayes.errors import InputError, listing
 from jbayes.inputs import columns, ids
+from jbayes.inputs.annotations import Event, Id, Labels
 from jbayes.inputs.formulas import Design
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _OPEN = (-math.inf, math.inf)
 
 
-def event_pair(event: Any) -> tuple[str, Any]:
+def event_pair(event: Event) -> tuple[str, Any]:
     if not (isinstance(event, tuple | list) and len(event) == 2):
         raise InputError(
             'Name the column and the value that marks an event, as in event=("status", 1), since '
@@ -22,7 +26,9 @@ def event_pair(event: Any) -> tuple[str, Any]:
     return event[0], event[1]
 
 
-def events(column: Any, value: Any, fitted: bool, seen: np.ndarray) -> np.ndarray:
+def events(
+    column: "pd.Series", value: Id | Sequence[Id], fitted: bool, seen: np.ndarray
+) -> np.ndarray:
     """1 where the column has a value that marks an event, and NaN where it is blank."""
 
     def codes(values: Any) -> np.ndarray:
@@ -42,8 +48,10 @@ def events(column: Any, value: Any, fitted: bool, seen: np.ndarray) -> np.ndarra
     return np.where(column.isna(), np.nan, marks.any(1))
 
 
-def intervals(y: np.ndarray, column: Any, event: Any, entry: Any) -> tuple[np.ndarray, np.ndarray]:
-    """For responses between `y` and `column`: one end of each, and the signed way to the other.
+def intervals(
+    y: np.ndarray, column: "pd.Series", event: np.ndarray | None, entry: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """For responses censored between `y` and `column`: one end of each, and the signed width.
 
     A blank end is open, unless `event` says that the event was seen. `entry` is given for times,
     which can lie no lower than that.
@@ -88,8 +96,8 @@ def limits(name: str, pair: Any, design: Design) -> np.ndarray:
     return found
 
 
-def refuse_two_words(frame: Any, name: str) -> None:
-    """Which of them is the event is never guessed."""
+def refuse_two_words(frame: "pd.DataFrame", name: str) -> None:
+    """Refuse a binary response of two words, since it is never guessed which is the event."""
     if name in frame.columns and frame[name].ndim == 1 and frame[name].dtype.kind == "O":
         words = sorted(map(str, frame[name].dropna().unique()))
         if len(words) == 2 and all(
@@ -101,7 +109,7 @@ def refuse_two_words(frame: Any, name: str) -> None:
             )
 
 
-def scored(frame: Any, name: str, categories: Any) -> tuple[Any, Any]:
+def scored(frame: "pd.DataFrame", name: str, categories: Any) -> tuple[Any, Any]:
     """The table with an ordinal response as numbers, and its categories if they are known.
 
     Categories that are words, or numbers out of order, become 1, 2, 3 and so on.
@@ -131,7 +139,7 @@ def scored(frame: Any, name: str, categories: Any) -> tuple[Any, Any]:
     return frame, categories
 
 
-def scores(categories: Any) -> np.ndarray:
+def scores(categories: Labels) -> np.ndarray:
     """The number that stands for each category."""
     import pandas as pd
 
@@ -141,7 +149,7 @@ def scores(categories: Any) -> np.ndarray:
 
 
 def categories_in(y: np.ndarray) -> np.ndarray:
-    """The distinct values, and for whole numbers any that an even scale between them would have."""
+    """The distinct values. For whole numbers, also those that an evenly spaced scale would have."""
     seen = np.unique(y[~np.isnan(y)])
     if len(seen) < 2 or (seen % 1).any():
         return seen

@@ -1,14 +1,18 @@
 """Unknown-parent groups: labels that stand in a pedigree where a parent is not known."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from jbayes.errors import InputError, listing
 from jbayes.inputs import ids
+from jbayes.inputs.annotations import Labels
 from jbayes.inputs.gene_flow import GeneFlow
 from jbayes.inputs.placeholders import is_unknown
+
+if TYPE_CHECKING:
+    from jbayes.inputs.pedigrees import Pedigree
 
 
 class ParentGroups(NamedTuple):
@@ -18,7 +22,7 @@ class ParentGroups(NamedTuple):
     side: np.ndarray
     group: np.ndarray
 
-    def shares(self, pedigree: Any) -> np.ndarray:
+    def shares(self, pedigree: "Pedigree") -> np.ndarray:
         """Q: the share of each animal's genes that comes from each group."""
         import pandas as pd
 
@@ -30,7 +34,7 @@ class ParentGroups(NamedTuple):
         return GeneFlow.of(pedigree).down(own)
 
 
-def taken_out(rows: np.ndarray, groups: Any) -> tuple[np.ndarray, ParentGroups | None]:
+def taken_out(rows: np.ndarray, groups: Labels | None) -> tuple[np.ndarray, ParentGroups | None]:
     """Rows of labels (animal, sire, dam) in which the groups have become unknown parents."""
     import pandas as pd
 
@@ -59,7 +63,7 @@ def taken_out(rows: np.ndarray, groups: Any) -> tuple[np.ndarray, ParentGroups |
     return np.where(codes >= 0, "", rows)[~is_group], found
 
 
-def _names(groups: Any) -> np.ndarray:
+def _names(groups: Labels | None) -> np.ndarray:
     if isinstance(groups, str) or not isinstance(groups, Iterable):
         raise InputError(
             f'groups must be a list of the labels that stand for parents, such as ["g1", "g2"], not '

@@ -1,14 +1,19 @@
 """Pedigrees: ordering, inbreeding, and the sparse inverse of the relationship matrix A."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jbayes.errors import InputError, listing
 from jbayes.inputs import columns, ids, inbreeding, parent_groups, placeholders
+from jbayes.inputs.annotations import Labels, Table
 from jbayes.inputs.gene_flow import GeneFlow
 from jbayes.inputs.placeholders import is_unknown, plain_name
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from scipy import sparse
 
 MOST_GENERATIONS = 500
 SIRE_COLUMNS = ("sire", "father", "dad", "sireid", "fatherid")
@@ -26,14 +31,24 @@ class Pedigree:
             three in this order. A column `mgs` in place of the dam is the maternal grandsire.
             Unknown parents are 0, blank or NA. Parents need no row of their own.
         selfing: Allow an individual to be both a sire and a dam, as plants may be.
-        groups: The labels among the parents that are genetic groups, and no animals.
+        groups: The labels among the parents that are genetic groups rather than animals.
 
     Attributes:
-        ids: Every animal's id, as text.
-        parents: For each animal, the positions of its sire and dam in `ids`; −1 if unknown.
+        ids: Every animal's id as text, (animal,).
+        parents: The positions in `ids` of each animal's sire and dam, (animal, 2); −1 if unknown.
+
+    Example:
+        >>> import jbayes as jb
+        >>> pedigree = jb.Pedigree({"id": [3, 4, 5], "sire": [1, 1, 3], "dam": [2, 2, 4]})
+        >>> pedigree
+        Pedigree of 5 animals in 3 generations
+        >>> pedigree.inbreeding.to_dict()
+        {'1': 0.0, '2': 0.0, '3': 0.0, '4': 0.0, '5': 0.25}
     """
 
-    def __init__(self, table: Any, *, selfing: bool = False, groups: Any = None) -> None:
+    def __init__(
+        self, table: Table | np.ndarray, *, selfing: bool = False, groups: Labels | None = None
+    ) -> None:
         rows, grandsires = _rows(table)
         rows, self.groups = parent_groups.taken_out(rows, groups)
         if grandsires and self.groups:
@@ -61,15 +76,22 @@ class Pedigree:
         self.dams = np.zeros(0, int) if grandsires else np.setdiff1d(dams, np.append(sires, -1))
 
     def with_dams(self, dams: np.ndarray, offspring: np.ndarray) -> "Pedigree":
-        """With founders added, each the dam of the animal at a position in `ids`, or of none (−1)."""
+        """A copy with founders added, each the dam of the animal at a position in `ids`, or of none
+        (−1).
+        """
         names = np.concatenate([self.ids, dams])
         parents = np.concatenate([self.parents, np.full((len(dams), 2), -1)])
         free = (offspring >= 0) & (self.parents[offspring, 1] < 0) & (self.shares[1] == 0.5)
         parents[offspring[free], 1] = len(self) + np.flatnonzero(free)
         return self.of_others(names, parents, self.groups)
 
-    def of_others(self, names: np.ndarray, parents: np.ndarray, groups: Any = None) -> "Pedigree":
-        """One of the same kind, for animals and positions of parents that need no checks."""
+    def of_others(
+        self,
+        names: np.ndarray,
+        parents: np.ndarray,
+        groups: parent_groups.ParentGroups | None = None,
+    ) -> "Pedigree":
+        """A pedigree of the same kind, from ids and positions of parents that need no checks."""
         other = object.__new__(Pedigree)
         other.shares, other.groups = self.shares, groups
         other._arrange(names, parents, _generations(names, parents))
@@ -82,14 +104,22 @@ class Pedigree:
         return f"Pedigree of {len(self):,} animals in {self.generation[-1] + 1} generations"
 
     @property
-    def inbreeding(self) -> Any:
+    def inbreeding(self) -> "pd.Series":
         """Each animal's inbreeding coefficient, as a Series by id."""
         import pandas as pd
 
         return pd.Series(self._inbreeding.copy(), pd.Index(self.ids, name="id"), name="inbreeding")
 
-    def inverse(self) -> Any:
-        """The sparse A⁻¹ in the order of `ids`, by Henderson's rules with inbreeding."""
+    def inverse(self) -> "sparse.csr_array":
+        """The sparse A⁻¹, (animal, animal) in the order of `ids`, allowing for inbreeding.
+
+        It follows the rules of Henderson (1976).
+
+        Example:
+            >>> import jbayes as jb
+            >>> jb.Pedigree({"id": [3], "sire": [1], "dam": [2]}).inverse().toarray().tolist()
+            [[1.5, 0.5, -1.0], [0.5, 1.5, -1.0], [-1.0, -1.0, 2.0]]
+        """
         from scipy import sparse
 
         deviations = sparse.eye_array(len(self)) - GeneFlow.of(self).descent
@@ -97,7 +127,7 @@ class Pedigree:
         return (deviations.T @ weights @ deviations).tocsr()
 
     def mendelian_variances(self) -> np.ndarray:
-        """The variance of each animal around its parents' mean, in units of the additive one."""
+        """Each animal's Mendelian sampling variance, (animal,), in units of the additive variance."""
         return inbreeding.mendelian_variances(self, self._inbreeding)
 
     @functools.cached_property
@@ -105,7 +135,7 @@ class Pedigree:
         return inbreeding.coefficients(self)
 
 
-def _rows(table: Any) -> tuple[np.ndarray, bool]:
+def _rows(table: Table | np.ndarray) -> tuple[np.ndarray, bool]:
     """Labels of (animal, sire, dam), "" where unknown, and whether the dams are grandsires."""
     import pandas as pd
 
@@ -150,7 +180,7 @@ def _rows(table: Any) -> tuple[np.ndarray, bool]:
     return rows, chosen[2] is not None and names[chosen[2]] in _GRANDSIRE_COLUMNS
 
 
-def _columns(names: list[str], given: Any) -> list[int | None]:
+def _columns(names: list[str], given: "pd.Index") -> list[int | None]:
     roles = (ID_COLUMNS, SIRE_COLUMNS, DAM_COLUMNS + _GRANDSIRE_COLUMNS)
     animal, sire, dam = (next((names.index(n) for n in role if n in names), None) for role in roles)
     others = [place for place in range(len(names)) if place not in (animal, sire, dam)]

@@ -20,7 +20,7 @@ def bed_file(path: str | os.PathLike[str]) -> Path:
 
 
 def individuals(fam: Path) -> np.ndarray:
-    """Their own ids or, if those repeat, family_id."""
+    """The individuals' own ids or, if those repeat, family_id."""
     family, own, father, *_ = _fields(fam, "#FID").T
     if plain_name(own[0]) in ("iid", "id", "individualid") or plain_name(father[0]) in (
         "pat",
@@ -33,7 +33,7 @@ def individuals(fam: Path) -> np.ndarray:
 
 
 def variants(bim: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Their names, chromosomes, positions, and alleles 1 and 2."""
+    """The variants' names, chromosomes, positions, and alleles 1 and 2."""
     fields = _fields(bim, "#")
     chromosome, names, _, position = fields.T[:4]
     if len(set(names)) < len(names):
@@ -46,7 +46,7 @@ def variants(bim: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
 def counts(bed: Path, count: int, width: int) -> np.ndarray:
-    """Of allele 1, as individuals × markers."""
+    """The counts of allele 1, as (individual, marker)."""
     from bed_reader import open_bed
 
     # The file's size tells the number of individuals only to a multiple of four.
@@ -63,7 +63,7 @@ def counts(bed: Path, count: int, width: int) -> np.ndarray:
 
 
 def _fields(path: Path, comment: str) -> np.ndarray:
-    """The first six of each line. Any white space parts them, and nothing is quoted."""
+    """The first six fields of each line. Any white space separates them, and nothing is quoted."""
     rows: list[list[str]] = []
     width = 0
     with path.open(encoding="utf-8-sig") as file:

@@ -4,15 +4,19 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jbayes.errors import InputError, listing
 from jbayes.inputs import columns, ids, spelling
+from jbayes.inputs.annotations import Table
 from jbayes.inputs.formulas import INTERCEPT, Design, design, new_columns
 
-# How the label of a record's own group begins.
+if TYPE_CHECKING:
+    import pandas as pd
+
+# The start of the label that a record gets when its group is unknown.
 UNKNOWN_GROUP = "unknown group of"
 _DECLARED = r"(?:^|(?<=[:/]))\s*(?:C|factor)\(\s*(`[^`]*`|[^()`]+)\s*\)"
 _PIECES = r"""`[^`]*`|'[^']*'|"[^"]*"|\|\||."""
@@ -49,7 +53,7 @@ class RandomEffect:
     def is_intercept(self) -> bool:
         return self.labels == [INTERCEPT]
 
-    def encode(self, new: Any) -> np.ndarray:
+    def encode(self, new: Table) -> np.ndarray:
         """Z of new rows."""
         return self.slopes.encode(new)[:, self.used]
 
@@ -64,7 +68,7 @@ def grouping_columns(formula: str) -> list[str]:
 
 def mixed_design(
     formula: str,
-    data: Any,
+    data: Table,
     missing: str = "error",
     extra: Sequence[str] = (),
     optional: Sequence[str] = (),
@@ -110,7 +114,7 @@ def mixed_design(
 
 
 def group_labels(
-    given: Mapping[str, Any], own_if_unknown: bool, noun: str = "record"
+    given: "Mapping[str, pd.Series]", own_if_unknown: bool, noun: str = "record"
 ) -> dict[str, np.ndarray]:
     """The labels in tidy grouping columns."""
     found = {name: ids.labels(f"The column {name}", column) for name, column in given.items()}
@@ -125,7 +129,7 @@ def group_labels(
     return found
 
 
-def new_labels(new: Any, names: Sequence[str], own_if_unknown: bool) -> dict[str, np.ndarray]:
+def new_labels(new: Table, names: Sequence[str], own_if_unknown: bool) -> dict[str, np.ndarray]:
     given = new_columns(columns.as_frame(new, "new"), names)
     return group_labels(given, own_if_unknown, "new record")
 

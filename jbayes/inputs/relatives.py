@@ -2,12 +2,14 @@
 
 import copy
 import functools
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError, listing
 from jbayes.inputs import columns, ids
+from jbayes.inputs.annotations import Labels, Table
 from jbayes.inputs.gene_flow import GeneFlow
 from jbayes.inputs.genotypes import LARGEST_MATRIX, pieces
 from jbayes.inputs.pedigrees import SIRE_COLUMNS, Pedigree
@@ -15,24 +17,39 @@ from jbayes.inputs.placeholders import plain_name
 from jbayes.inputs.single_step import BLENDING, Genotyped
 from jbayes.model.labels import has_default_labels
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from jbayes.inputs.genotypes import GenotypesLike
+
 
 class Animal:
-    """Marks a random effect as the animal's own additive genetic value.
+    """Marks a random effect as the animal's own additive genetic value: u ~ N(0, A σ²ₐ).
+
+    A comes from a pedigree or a matrix. With a pedigree and genotypes it is the single-step H
+    (Aguilar et al. 2010; Christensen and Lund 2010).
 
     Args:
         pedigree: A `Pedigree`, or a table that it accepts.
-        matrix: In place of a pedigree, a relationship matrix: a data frame labelled by id, such as
-            `jb.genomic_relationship` returns, or an array together with `ids`.
-        ids: The id of each row of `matrix`.
+        matrix: In place of a pedigree, a relationship matrix, (animal, animal): a data frame
+            labelled by id, such as `jb.genomic_relationship` returns, or an array with `ids`.
+        ids: The id of each row of `matrix`, (animal,).
         groups: The labels among the pedigree's parents that are genetic groups. They are fixed
             effects, and part of the breeding values.
-        genotypes: Those of some animals of the pedigree, for a single-step evaluation: a
+        genotypes: For a single-step evaluation, the genotypes of some animals of the pedigree: a
             `jb.Genotypes` with ids, a data frame that it accepts, or the path of a PLINK .bed file.
-        blending: The share of their pedigree relationships in their genomic ones; 0.05 by default.
-        tuning: Whether those are then shifted and scaled to the pedigree's mean diagonal and mean
-            element, as they are by default.
+        blending: The weight w in (1 − w) G + w A₂₂, the genotyped animals' matrix; 0.05 by default.
+        tuning: Whether that matrix is then shifted and scaled to the mean diagonal and mean element
+            of A₂₂, as it is by default.
 
     With no pedigree and no matrix, the animals are unrelated.
+
+    Example:
+        >>> import jbayes as jb
+        >>> calves = {"id": [3, 4, 5], "sire": [1, 1, 3], "dam": [2, 0, 4], "y": [45, 29, 50]}
+        >>> model = jb.models.mixed("y ~ (1 | id)", calves, genetic={"id": jb.Animal(calves)})
+        >>> model.remarks
+        ['h2 = var_id / (var_id + var_residual)']
     """
 
     # The additive variance, as a multiple of this effect's.
@@ -40,12 +57,12 @@ class Animal:
 
     def __init__(
         self,
-        pedigree: Any = None,
+        pedigree: Pedigree | Table | None = None,
         *,
-        matrix: Any = None,
-        ids: Any = None,
-        groups: Any = None,
-        genotypes: Any = None,
+        matrix: "pd.DataFrame | ArrayLike | None" = None,
+        ids: Labels | None = None,
+        groups: Labels | None = None,
+        genotypes: "GenotypesLike | None" = None,
         blending: float | None = None,
         tuning: bool | None = None,
     ) -> None:
@@ -82,7 +99,7 @@ class Animal:
                 )
 
     def with_pedigree(self, pedigree: Pedigree) -> Self:
-        """On the same pedigree with more founders."""
+        """A copy on `pedigree`, which is this one's with more founders."""
         larger = copy.copy(self)
         vars(larger).update(pedigree=pedigree, ids=pedigree.ids)
         for cached in "own_variance", "group_shares":
@@ -100,7 +117,7 @@ class Animal:
         return 1 + self.pedigree.inbreeding.to_numpy()
 
     def times(self, x: np.ndarray) -> np.ndarray:
-        """The relationship matrix times (animal, column)."""
+        """The relationship matrix times `x`, of shape (animal, column)."""
         if self.pedigree is None:
             return self.matrix @ x
         flow, mendelian = GeneFlow.of(self.pedigree), self.pedigree.mendelian_variances()
@@ -111,7 +128,7 @@ class Animal:
         return found
 
     def between(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """A part of the relationship matrix, by positions among `ids`."""
+        """A block of the relationship matrix. `rows` and `columns` are positions in `ids`."""
         if self.matrix is not None:
             return self.matrix[np.ix_(rows, columns)]
         everyone = np.arange(len(self.own_variance))[:, None]
@@ -126,12 +143,13 @@ class Animal:
 
     @functools.cached_property
     def group_shares(self) -> np.ndarray:
-        """(animal, group)."""
+        """The share of each animal's genes from each genetic group, (animal, group)."""
         assert self.pedigree is not None and self.pedigree.groups is not None
         return self.pedigree.groups.shares(self.pedigree)
 
     @property
     def source(self) -> str:
+        """What relates the animals, in words, for messages."""
         return "the pedigree" if self.matrix is None else "the relationship matrix"
 
     def locate(self, column: str, found: np.ndarray) -> np.ndarray:
@@ -153,6 +171,12 @@ class Sire(Animal):
     """Marks a random effect as that of the record's sire, which is half his breeding value.
 
     The additive variance is four times the sire variance. The arguments are those of `Animal`.
+
+    Example:
+        >>> import jbayes as jb
+        >>> lambs = {"sire": list("aabbcc"), "y": [9, 8, 6, 7, 12, 11]}
+        >>> jb.models.mixed("y ~ (1 | sire)", lambs, genetic={"sire": jb.Sire()}).remarks
+        ['h2 = 4 × var_sire / (var_sire + var_residual)']
     """
 
     multiple = 4
@@ -162,7 +186,7 @@ def names_sires(column: str) -> bool:
     return plain_name(column) in SIRE_COLUMNS
 
 
-def _relationship_matrix(given: Any, names: Any) -> tuple[np.ndarray, np.ndarray]:
+def _relationship_matrix(given: Any, names: Labels | None) -> tuple[np.ndarray, np.ndarray]:
     what = "The relationship matrix"
     if len(shape := np.shape(given)) != 2 or shape[0] != shape[1] or not shape[0]:
         raise InputError(

@@ -5,7 +5,7 @@ H⁻¹ is A⁻¹ with G⁻¹ − A₂₂⁻¹ added in their block (Aguilar et a
 """
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,6 +14,11 @@ from jbayes.inputs import ids
 from jbayes.inputs.gene_flow import GeneFlow
 from jbayes.inputs.genotypes import as_genotypes, genomic_relationship, pieces
 from jbayes.inputs.pedigrees import Pedigree
+
+if TYPE_CHECKING:
+    from scipy import sparse
+
+    from jbayes.inputs.genotypes import GenotypesLike
 
 MOST_GENOTYPED = 5000
 # BLUPF90's default.
@@ -25,7 +30,9 @@ _SINGULAR = 1e-8
 class Genotyped:
     """The genotyped animals of a pedigree, with the Cholesky factors of their A₂₂ and G."""
 
-    def __init__(self, pedigree: Pedigree, genotypes: Any, blending: float, tuning: bool) -> None:
+    def __init__(
+        self, pedigree: Pedigree, genotypes: "GenotypesLike", blending: float, tuning: bool
+    ) -> None:
         genotypes = as_genotypes(genotypes)
         if blending != 0:
             number_between("blending", blending, 0, 1)
@@ -65,7 +72,7 @@ class Genotyped:
         genomic, pedigree = map(inverse_of_root, (self.root, self.pedigree_root))
         return genomic.T @ genomic - pedigree.T @ pedigree
 
-    def inverse(self, pedigree: Pedigree) -> Any:
+    def inverse(self, pedigree: Pedigree) -> "sparse.csr_array":
         """The sparse H⁻¹."""
         from scipy import sparse
 
@@ -81,7 +88,7 @@ class Genotyped:
         return cho_solve((self.pedigree_root, True), self.root @ (self.root.T @ solved)) - solved
 
     def diagonal(self, pedigree: Pedigree) -> np.ndarray:
-        """Of H = A + A₍.₂₎ A₂₂⁻¹ (G − A₂₂) A₂₂⁻¹ A₍₂.₎."""
+        """The diagonal of H = A + A₍.₂₎ A₂₂⁻¹ (G − A₂₂) A₂₂⁻¹ A₍₂.₎."""
         whitener = inverse_of_root(self.pedigree_root)
         flow, mendelian = GeneFlow.of(pedigree), pedigree.mendelian_variances()
         found, places = 1 + pedigree.inbreeding.to_numpy(), self.places(pedigree)

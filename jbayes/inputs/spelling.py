@@ -11,7 +11,7 @@ from jbayes.errors import InputError, known_names
 from jbayes.inputs.columns import clean_name
 
 ALIAS = r"_column(\d+)_\w*"
-# Endings of an alias: this use of the column is as a factor; it reads the fitted rows, not new ones.
+# Suffixes of an alias. The first marks a use as a factor, the second a use of the fitted rows.
 LEVELS, FITTED = "levels", "fitted"
 _STRING = r"""'[^']*'|"[^"]*\""""
 _BARE = r"(?![\d.]+$)[\w.]+(?: [\w.]+)*"

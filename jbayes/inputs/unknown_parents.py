@@ -70,8 +70,10 @@ def parent_column(
             parents = pedigree.parents[own, side]
             known = parents >= 0
             if 2 * (given == parents)[known].sum() > known.sum():
-                strays = set(labels[~known & (given < 0)]) - set(labels[known])
-                return ParentColumn(name, side, animal, groups.union(filter(_may_be_code, strays)))
+                unmatched = set(labels[~known & (given < 0)]) - set(labels[known])
+                return ParentColumn(
+                    name, side, animal, groups.union(filter(_may_be_code, unmatched))
+                )
         if column is not None:
             zeros = column.unknown(labels)
             # The pedigree knows these parents, so the column has codes of its own, from 0.

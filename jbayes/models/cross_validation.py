@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jbayes.engine.settings import Seed
 from jbayes.errors import (
     ConvergenceWarning,
     InputError,
@@ -19,25 +20,31 @@ from jbayes.inference.fits import Fits
 from jbayes.inference.many import sample_many
 from jbayes.inference.mapping import Estimate
 from jbayes.inputs import columns, ids
+from jbayes.inputs.annotations import Labels
 from jbayes.model.model import Model
 from jbayes.models.builtin import BuiltIn
 from jbayes.models.core.derived import HELD_OUT
 from jbayes.models.exact import generator_of
 from jbayes.models.families.continuous import censored_side
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 # The Monte Carlo error of a prediction is then a twentieth of its posterior sd.
 _TARGET_ESS = 400
-# The relative error of a mean is near 1 where one draw makes it up.
+# The relative Monte Carlo error of a mean is near 1 when a single draw dominates it.
 _LARGEST_LOG_ERROR = 0.7
 
 
 @dataclass(frozen=True)
 class CrossValidation:
-    """The result of `cross_validate`."""
+    """The result of `cross_validate`.
 
-    # A row for each record: its fold, what was observed, the prediction and its Monte Carlo error,
-    # and the log of the predictive density and its error.
-    predictions: Any
+    `predictions` has a row for each held-out record: its `fold`, the `observed` and `predicted`
+    values, the predictive `log_density`, and their Monte Carlo errors. `fits` has each fold's fit.
+    """
+
+    predictions: "pd.DataFrame"
     fits: Fits
     # How many records each row stands for, and whether its response is exact.
     _repeats: np.ndarray
@@ -50,7 +57,7 @@ class CrossValidation:
 
     @property
     def correlation(self) -> float:
-        """Of predicted with observed values, over all folds. NaN if some are censored."""
+        """The correlation of predicted with observed values. NaN if some are censored."""
         return self._scores(np.ones(len(self._exact), bool))["correlation"]
 
     @property
@@ -60,7 +67,7 @@ class CrossValidation:
 
     @property
     def problems(self) -> list[str]:
-        """What is wrong with the fit of any fold."""
+        """The convergence problems of all folds. It is empty if there are none."""
         pairs = zip(np.unique(self.predictions["fold"]), self.fits.problems, strict=True)
         found = [f"Fold {fold}: {problem}" for fold, own in pairs for problem in own]
         errors = self.predictions["log_density_mcse"].fillna(1).to_numpy()
@@ -76,7 +83,7 @@ class CrossValidation:
         """Whether there are no `problems`."""
         return not self.problems
 
-    def summary(self) -> Any:
+    def summary(self) -> "pd.DataFrame":
         """A row for each fold, and one for all together."""
         import pandas as pd
 
@@ -85,11 +92,11 @@ class CrossValidation:
         return pd.DataFrame(map(self._scores, masks.values()), pd.Index(list(masks), name="fold"))
 
     def compare(self, other: "CrossValidation") -> Estimate:
-        """Its `elpd` less that of another model on the same folds, with the paired standard error."""
+        """This `elpd` minus another model's on the same folds, with the paired standard error."""
         mine, theirs = (each.predictions[["fold", "observed"]] for each in (self, other))
         if not mine.equals(theirs):
             raise InputError(
-                "The two have other records or folds. Pass both the same folds and seed."
+                "The two results differ in their records or folds. Pass both the same folds and seed."
             )
         first, second = (each.predictions["log_density"].to_numpy() for each in (self, other))
         return self._total(first - second)
@@ -133,9 +140,14 @@ class _Folds(Model):
 
 
 def cross_validate(
-    model: Model, folds: Any = 5, *, by: Any = None, seed: Any = 0, **settings: Any
+    model: Model,
+    folds: int | Labels = 5,
+    *,
+    by: str | Labels | None = None,
+    seed: Seed = 0,
+    **settings: Any,
 ) -> CrossValidation:
-    """Fit the model once for each fold without that fold's responses, and predict them.
+    """K-fold cross-validation: fit the model without each fold's responses, and predict them.
 
     The folds run as one batch, and each sets its default priors from its own records. A prediction
     is the posterior mean of the record's mean: for an ordinal response its score, and for a time
@@ -143,11 +155,20 @@ def cross_validate(
 
     Args:
         model: From `jb.models.linear`, `glm`, `mixed`, `survival` or `markers`.
-        folds: How many, to be drawn at random; or a label for each row of the table. If weights
+        folds: The number of random folds, or each row's fold as an array (row,). If weights
             count whole records, random folds share out the records of each row.
-        by: A column whose groups are kept together, or a label for each row of the table.
+        by: A column whose groups are kept together, or each row's group as an array (row,).
         seed: An int or a JAX key, for the folds and for the fits.
         **settings: As for `jb.sample_many`. `target_ess` is 400 by default.
+
+    Example:
+        >>> import jbayes as jb
+        >>> table = {"x": range(12), "y": [0.2, 1, 2.3, 2.8, 4, 5.2, 5.9, 7, 8.4, 9, 9.7, 11]}
+        >>> checked = jb.cross_validate(jb.models.linear("y ~ x", table), folds=3)
+        >>> checked.summary()["records"].tolist()
+        [4, 4, 4, 12]
+        >>> checked.correlation > 0.99
+        True
     """
     import pandas as pd
 
@@ -189,7 +210,11 @@ def cross_validate(
 
 
 def _parts(
-    model: BuiltIn, folds: Any, by: Any, repeats: np.ndarray, generator: Any
+    model: BuiltIn,
+    folds: Any,
+    by: str | Labels | None,
+    repeats: np.ndarray,
+    generator: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The folds' names, and how many of each row's records each fold has."""
     if np.ndim(folds) == 0 and by is None and repeats.max() > 1 and not (repeats % 1).any():
@@ -201,7 +226,13 @@ def _parts(
     return names, (labels == names[:, None]) * repeats
 
 
-def _folds(model: BuiltIn, folds: Any, by: Any, counts: np.ndarray, generator: Any) -> np.ndarray:
+def _folds(
+    model: BuiltIn,
+    folds: Any,
+    by: str | Labels | None,
+    counts: np.ndarray,
+    generator: np.random.Generator,
+) -> np.ndarray:
     """The fold of each observed record."""
     import pandas as pd
 
@@ -219,12 +250,12 @@ def _folds(model: BuiltIn, folds: Any, by: Any, counts: np.ndarray, generator: A
         raise InputError(
             f"There are {np.count_nonzero(sizes):,} records or groups, too few for {count:,} folds."
         )
-    # Dealt in turn by size, so that folds are about as large as one another.
+    # Groups are assigned in turn, largest first, so that the folds have similar sizes.
     order = np.lexsort([generator.random(len(sizes)), -sizes])
     return 1 + np.argsort(order)[groups] % count
 
 
-def _of_records(model: BuiltIn, argument: str, given: Any) -> np.ndarray:
+def _of_records(model: BuiltIn, argument: str, given: str | Labels) -> np.ndarray:
     design, table = model.design, model.design.table
     if isinstance(given, str):
         known_names(

@@ -7,20 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.stats import norm
+from numpy.typing import ArrayLike
 
 from jbayes import datasets, densities, random
 from jbayes.errors import InputError, number_between
+from jbayes.inputs.annotations import Table
 from jbayes.model.centring import Affine, Centred
 from jbayes.model.supports import positive, real
 from jbayes.models.builtin import BuiltIn, counts, numbers, require
-from jbayes.models.predictor import steepness
+from jbayes.models.predictor import scoring
 from jbayes.numerics.records import Array, Values
 
 # Carlin and Louis's priors for the beetles: mu's mean and sd, and sigma²'s shape and scale.
-_THEIR_MU, _THEIR_VARIANCE = (2, 10), (2.000004, 0.001)
-_THEIR_LOWEST, _THEIR_RANGE = 1.6907, 1.8839 - 1.6907
-# With ever more data, the prior of sigma² fades to this share of its weight.
-_FAINTEST = 0.1
+_BEETLE_MU, _BEETLE_VARIANCE = (2, 10), (2.000004, 0.001)
+_BEETLE_LOWEST_DOSE, _BEETLE_DOSE_RANGE = 1.6907, 1.8839 - 1.6907
+# With more data the prior of sigma² is weakened, but never below this share of its weight.
+_LEAST_PRIOR_WEIGHT = 0.1
 
 
 class DoseResponse(BuiltIn):
@@ -30,7 +32,7 @@ class DoseResponse(BuiltIn):
     def _swap(self, given: dict[str, Any]) -> None:
         kept = {name: x for name, x in self.data.items() if name not in self.defaults}
         self.data = _checked(kept | given)
-        self.title, self.priors = _words(self.data)
+        self.title, self.priors = _description(self.data)
 
     def centred(self) -> Centred:
         data = self.data
@@ -45,7 +47,7 @@ class DoseResponse(BuiltIn):
     @property
     def earlier_defaults(self) -> str:  # type: ignore[override]
         dose = self.data["dose"]
-        then = _carried_over(float(dose.min()), float(np.ptp(dose)) / _THEIR_RANGE, 1.0)
+        then = _rescaled_priors(float(dose.min()), float(np.ptp(dose)) / _BEETLE_DOSE_RANGE, 1.0)
         call = ", ".join(
             f"{name}={then[name]}"
             for name in self.defaults
@@ -55,31 +57,42 @@ class DoseResponse(BuiltIn):
 
 
 def dose_response(
-    dose: Any,
-    killed: Any = None,
-    exposed: Any = None,
+    dose: ArrayLike | Table,
+    killed: ArrayLike | None = None,
+    exposed: ArrayLike | None = None,
     *,
     mu_prior: tuple[float, float] | None = None,
     variance_prior: tuple[float, float] | None = None,
     m1_prior: tuple[float, float] = (0.25, 0.25),
 ) -> DoseResponse:
-    """P(death) = logistic((dose − mu) / sigma) ** m1, with binomial counts.
+    """The generalised logit of Prentice (1976): P(death) = logistic((dose − mu) / sigma) ** m1.
 
-    The default priors are those of Carlin and Louis (2000) for the flour beetles, rescaled to the
-    steepness of a logistic curve through the data. Neither the unit of dose nor a control group
-    changes them, and that of sigma fades where the data say more than the beetles do.
+    Counts are binomial. The default priors are those of Carlin and Louis (2000) for the flour
+    beetles, rescaled by the slope of a logistic regression on the data. So neither the unit of dose
+    nor a control group changes them. The prior of sigma is weakened where the data are more
+    informative than the beetles.
 
     Args:
-        dose: The dose of each group; or a table with the columns dose, killed and exposed.
-        killed: How many in each group responded.
-        exposed: How many were in each group.
+        dose: The doses, (group,); or a table with the columns dose, killed and exposed.
+        killed: The numbers that responded, (group,).
+        exposed: The numbers that were exposed, (group,).
         mu_prior: The mean and sd of mu's normal prior.
         variance_prior: The shape and scale of sigma²'s inverse-gamma prior.
         m1_prior: The shape and rate of m1's gamma prior.
+
+    Example:
+        >>> import jbayes as jb
+        >>> print(jb.models.dose_response(jb.datasets.beetles()))
+        Generalised logit for 8 doses: P(death) = logistic((dose − mu) / sigma) ** m1
+        Priors:
+          mu ~ Normal(mean 2, sd 10)
+          sigma² ~ InverseGamma(shape 2.000004, scale 0.001)
+          m1 ~ Gamma(shape 0.25, rate 0.25)
     """
     if killed is None and exposed is None:
         try:
-            dose, killed, exposed = (dose[column] for column in ("dose", "killed", "exposed"))
+            table: Any = dose
+            dose, killed, exposed = (table[column] for column in ("dose", "killed", "exposed"))
         except (KeyError, IndexError, TypeError) as error:
             raise InputError(
                 "Give dose, killed and exposed, or a table with those columns."
@@ -88,7 +101,7 @@ def dose_response(
     given = {name: pair for name, pair in priors.items() if pair is not None}
     data = _checked({"dose": dose, "killed": killed, "exposed": exposed} | given)
     model = DoseResponse(
-        *_words(data),
+        *_description(data),
         _log_density,
         {"mu": real(), "sigma": positive(), "m1": positive()},
         data,
@@ -121,22 +134,24 @@ def _checked(given: dict[str, Any]) -> dict[str, np.ndarray]:
 
 
 def _default_priors(dose: np.ndarray, killed: np.ndarray, exposed: np.ndarray) -> dict[str, Any]:
-    (width, information), theirs = _measure(dose, killed, exposed), _beetles()
+    (width, information), beetles = _width_and_information(dose, killed, exposed), _beetles()
     lowest = dose[killed > 0].min() if killed.any() else dose.max()
-    weight = max(theirs[1] / max(information, theirs[1]), _FAINTEST)
-    return _carried_over(lowest, width / theirs[0], weight)
+    weight = max(beetles[1] / max(information, beetles[1]), _LEAST_PRIOR_WEIGHT)
+    return _rescaled_priors(lowest, width / beetles[0], weight)
 
 
-def _carried_over(lowest: float, stretch: float, weight: float) -> dict[str, Any]:
+def _rescaled_priors(lowest: float, stretch: float, weight: float) -> dict[str, Any]:
     """The beetles' priors for doses that are shifted and stretched."""
-    (mean, sd), (shape, scale) = _THEIR_MU, _THEIR_VARIANCE
+    (mean, sd), (shape, scale) = _BEETLE_MU, _BEETLE_VARIANCE
     return {
-        "mu_prior": (lowest + (mean - _THEIR_LOWEST) * stretch, sd * stretch),
+        "mu_prior": (lowest + (mean - _BEETLE_LOWEST_DOSE) * stretch, sd * stretch),
         "variance_prior": (shape * weight, scale * stretch**2 * weight),
     }
 
 
-def _measure(dose: np.ndarray, killed: np.ndarray, exposed: np.ndarray) -> tuple[float, float]:
+def _width_and_information(
+    dose: np.ndarray, killed: np.ndarray, exposed: np.ndarray
+) -> tuple[float, float]:
     """The dose that adds 1 to the logit, and the information in the groups with a mixed outcome."""
     information = float((killed * (exposed - killed) / exposed).sum())
     died, lived = dose[killed > 0], dose[killed < exposed]
@@ -149,16 +164,20 @@ def _measure(dose: np.ndarray, killed: np.ndarray, exposed: np.ndarray) -> tuple
             gaps = np.abs(dose - low)
             return (high - low or gaps[gaps > 0].min()) / 4, information
     X = np.column_stack([np.ones(len(dose)), (dose - dose.mean()) / dose.std()])
-    beta, curvature = steepness.climb(X, 0 * dose, steepness.binomial("logit", killed, exposed))
+    beta, curvature = scoring.fisher_scoring(
+        X, 0 * dose, scoring.binomial("logit", killed, exposed)
+    )
     return dose.std() / np.sqrt(beta[1] ** 2 + np.linalg.pinv(curvature)[1, 1]), information
 
 
 @functools.cache
 def _beetles() -> tuple[float, float]:
-    return _measure(**{name: 1.0 * column for name, column in datasets.beetles().items()})
+    return _width_and_information(
+        **{name: 1.0 * column for name, column in datasets.beetles().items()}
+    )
 
 
-def _words(data: Values) -> tuple[str, dict[str, str]]:
+def _description(data: Values) -> tuple[str, dict[str, str]]:
     curve = "P(death) = logistic((dose − mu) / sigma) ** m1"
     return f"Generalised logit for {len(data['dose'])} doses: {curve}", {
         "mu": "Normal(mean {:.6g}, sd {:.6g})".format(*data["mu_prior"]),

@@ -7,7 +7,7 @@ the levels of the other factors, with each covariate at its mean and all random 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,17 +18,22 @@ from jbayes.models.builtin import BuiltIn, numbers
 from jbayes.numerics.records import Array, Values
 from jbayes.results.draws import Draws
 
-# A covariate with more values than this has no levels of its own, and the most rows of a grid.
-_MOST_VALUES, _MOST_ROWS = 12, 10**6
+if TYPE_CHECKING:
+    import pandas as pd
+
+# A covariate with more distinct values than this needs `at`.
+_MOST_VALUES = 12
+# The largest reference grid.
+_MOST_ROWS = 10**6
 
 
 class Cells(NamedTuple):
     """Draws as (1, cell, ..., draw, chain), and the value of each variable in each cell."""
 
     draws: np.ndarray
-    table: Any
+    table: "pd.DataFrame"
     # The labels of a second axis, if there is one: an ordinal response's categories.
-    categories: Any
+    categories: np.ndarray | None
 
     @property
     def labels(self) -> list[str]:
@@ -49,7 +54,9 @@ class WithFormula(BuiltIn):
         """Weights on beta, from rows of the design and the shares of a large factor's levels."""
         return X
 
-    def cells(self, draws: Draws, names: Sequence[str], at: Any, scale: str) -> Cells:
+    def cells(
+        self, draws: Draws, names: Sequence[str], at: Mapping[str, Any] | None, scale: str
+    ) -> Cells:
         known_names("scale", [scale], ("link", "response"))
         if not self.design.variables or "beta" not in self.params:
             raise InputError(
@@ -83,7 +90,7 @@ class WithFormula(BuiltIn):
         return _contrasted(cells, by, weights)
 
     @property
-    def category_labels(self) -> Any:
+    def category_labels(self) -> np.ndarray | None:
         return None
 
     def covariate_range(self, name: str) -> np.ndarray | None:
@@ -117,8 +124,8 @@ class WithFormula(BuiltIn):
             )
         return list(distinct)
 
-    def _weights(self, table: Any, values: dict[str, list[Any]]) -> np.ndarray:
-        """A term's columns depend on its own variables alone, so each is averaged on its own grid."""
+    def _weights(self, table: "pd.DataFrame", values: dict[str, list[Any]]) -> np.ndarray:
+        """Each mean's weights on β. Each term is averaged over a grid of its own variables only."""
         design, factor, shown = self.design, self.design.large_factor, list(table.columns)
         X: Any = 0.0
         for variables, own in design.encoder.predictors.term_variables:
@@ -137,7 +144,7 @@ class WithFormula(BuiltIn):
             shares = 1.0 * (codes[:, None] == np.arange(size)) if name in shown else shares
         return self.coefficient_rows(X, shares)
 
-    def _estimable(self, X: np.ndarray, table: Any) -> np.ndarray:
+    def _estimable(self, X: np.ndarray, table: "pd.DataFrame") -> np.ndarray:
         """The kept columns, unless a mean would depend on which aliased ones were dropped."""
         import pandas as pd
 
@@ -193,7 +200,7 @@ def _contrast(name: str, given: Any, levels: list[str]) -> np.ndarray:
     return numbers(f"The contrast {name!r}", given, len(levels))
 
 
-def _grid(values: Mapping[str, Sequence[Any]]) -> Any:
+def _grid(values: Mapping[str, Sequence[Any]]) -> "pd.DataFrame":
     import pandas as pd
 
     if math.prod(map(len, values.values())) > _MOST_ROWS:

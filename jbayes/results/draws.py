@@ -208,7 +208,9 @@ class Draws:
 
     def headline(self) -> "Draws":
         """Without `effects`, unless there is nothing else, and with each correlation once."""
-        rest = [name for name in self.shapes if name not in self.effects]
+        # Several traits sample the gaps between cut-points, and report the cut-points too.
+        hidden = self.effects + ["gaps"] * (self.dims.get("gaps") == ("cutpoint",))
+        rest = [name for name in self.shapes if name not in hidden]
         found = self.only(rest) if 0 < len(rest) < len(self.shapes) else self
         for name, (first, *others) in [(n, self.dims.get(n) or ("",)) for n in found.values]:
             if (

@@ -1,12 +1,14 @@
 """`average`: Bayesian model averaging over the terms of a regression."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 from jbayes import priors
+from jbayes.engine.settings import Seed
 from jbayes.errors import (
     InputError,
     known_names,
@@ -15,6 +17,7 @@ from jbayes.errors import (
     warn_unconverged,
     whole_number,
 )
+from jbayes.inputs.annotations import Table
 from jbayes.inputs.collinearity import require_full_rank
 from jbayes.inputs.formulas import INTERCEPT, Design
 from jbayes.models.averaging.enumeration import enumerate_models, trunk_depth
@@ -32,32 +35,34 @@ _PRIORS = priors.G | priors.ZellnerSiow | priors.HyperG | priors.EmpiricalBayesG
 
 
 def average(
-    formula: Any,
-    data: Any,
+    formula: str | ArrayLike,
+    data: Table | ArrayLike,
     *,
     prior: priors.Zellner | None = None,
     model_prior: str | float | tuple[float, float] = "beta-binomial",
     always: str | Sequence[str] = (),
     method: str = "auto",
     missing: str = "error",
-    seed: Any = None,
+    seed: Seed = None,
     chains: int = 64,
     tolerance: float = 0.002,
     max_time: float = 600,
-    device: Any = None,
+    device: str | jax.Device | Sequence[jax.Device] | None = None,
     progress: bool | None = None,
 ) -> Average:
-    """Average over every subset of the terms, from a formula and a table or as `average(X, y)`.
+    """Bayesian model averaging of a linear regression, over every subset of its terms.
 
-    A factor's columns enter together. Models with collinear columns get no weight.
+    The slopes of each model have a g-prior or a mixture of g-priors (Liang et al. 2008). A factor's
+    columns enter together. Models with collinear columns get no weight.
 
     Args:
-        formula: Such as "y ~ a + b + c"; or the matrix X, to which an intercept is added.
-        data: A data frame or a dict of columns; or the vector y.
+        formula: Such as "y ~ a + b + c"; or the matrix X, (row, column), to which an intercept is added.
+        data: A data frame or a dict of columns; or the response y, (row,).
         prior: `ZellnerSiow()`, the default, `G`, `HyperG`, `HyperGOverN` or `EmpiricalBayesG`.
         model_prior: "beta-binomial", under which each number of terms is as likely as any other;
-            "uniform" over models; each term's probability; or the (a, b) of a beta prior on that.
-        always: Terms that every model holds. Like the intercept, they have a flat prior.
+            "uniform" over models; the probability that a term is included; or the (a, b) of a beta
+                prior on that probability.
+        always: Terms that every model includes. Like the intercept, they have a flat prior.
         method: "enumerate", "mcmc", or "auto", which enumerates up to 27 terms.
         missing: "drop" leaves out the rows that lack a predictor; by default they are an error.
         seed: For MCMC, as are the arguments below.
@@ -66,6 +71,15 @@ def average(
         max_time: Seconds after which it stops regardless.
         device: As for `jb.sample`.
         progress: As for `jb.sample`.
+
+    Example:
+        >>> import jbayes as jb
+        >>> table = {"a": range(8), "b": [1, 0] * 4, "y": [0.3, 0.9, 2.2, 3.4, 3.8, 5.1, 6.3, 6.8]}
+        >>> result = jb.average("y ~ a + b", table)
+        >>> result.inclusion.round(2).to_dict()
+        {'a': 1.0, 'b': 0.12}
+        >>> result.best(1)["terms"].tolist()
+        [('a',)]
     """
     known_names("method", [method], ("auto", "enumerate", "mcmc"))
     prior = priors.ZellnerSiow() if prior is None else prior
@@ -82,7 +96,7 @@ def average(
     design = arrays.design_of(formula, data, None, missing)
     held = [always] if isinstance(always, str) else list(always)
     known_names("always", held, design.terms)
-    # Wide terms come first, where the tree of models is narrow.
+    # Terms with many columns come first, where the tree of models has few nodes.
     terms = [term for term in design.terms if term not in (INTERCEPT, *held)]
     terms.sort(key=lambda term: -len(design.terms[term]))
     if not terms or len(design.labels) > MOST_COLUMNS:
@@ -114,7 +128,7 @@ def average(
     return Average(design, terms, space, scale, found, wording)
 
 
-def _model_prior(given: Any, terms: int) -> tuple[np.ndarray, str]:
+def _model_prior(given: str | float | tuple[float, float], terms: int) -> tuple[np.ndarray, str]:
     size = np.arange(terms + 1)
     if isinstance(given, str):
         known_names("model_prior", [given], ("uniform", "beta-binomial"))
@@ -145,7 +159,7 @@ def _standardised(
     if reduction.fits_perfectly(joint[:, :count], joint[:, -1]):
         raise InputError(f"The terms that are always in fit {design.response} perfectly.")
     lengths = np.linalg.norm(joint[count:, count:], axis=0)
-    # A column that those always in explain entirely becomes 0, and so collinear in any model.
+    # A column in the span of the terms in `always` becomes 0, and so collinear in any model.
     lengths[:-1][lengths[:-1] <= 1e-13 * np.linalg.norm(joint[:, count:-1], axis=0)] = np.inf
     unit = joint[count:, count:] / lengths
     score = score_of(prior, len(y), df, min(len(free), df - 1), unit[-1, -1] ** 2)

@@ -1,4 +1,4 @@
-"""Every model at once, at a constant cost for each.
+"""Enumeration of all models, at a constant cost for each.
 
 Going down a binary tree, each term is left out or eliminated from the Gram matrix; a leaf holds its
 model's 1 − R². Coming back up, back-substitution acts on weighted sums of the coefficients and of

@@ -1,13 +1,17 @@
 """The plot of a model average."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
 
 _MOST_TERMS = 50
 
 
-def inclusion_figure(inclusion: Any, best: Any) -> Any:
+def inclusion_figure(inclusion: "pd.Series", best: "pd.DataFrame") -> "Figure":
     """Bars for the terms and, beside them, a column for each model, as wide as it is probable."""
     import matplotlib.pyplot as plt
 

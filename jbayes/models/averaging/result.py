@@ -1,14 +1,18 @@
 """`Average`: the posterior over models, and what follows from it, on the user's scale."""
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from jbayes.engine.settings import Seed
 from jbayes.errors import InputError, whole_number
 from jbayes.inference import printing
 from jbayes.inference.fit import Fit
 from jbayes.inference.posterior import Posterior
+from jbayes.inputs.annotations import Table
 from jbayes.inputs.formulas import Design
 from jbayes.model.model import Model
 from jbayes.model.supports import real
@@ -19,6 +23,7 @@ from jbayes.numerics.mixtures import InBlocks
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 _PREDICTIVE_DRAWS = 20_000
 
@@ -33,7 +38,7 @@ class Scale(NamedTuple):
 
     @staticmethod
     def of(joint: np.ndarray, held: list[int], free: list[int], lengths: np.ndarray) -> "Scale":
-        """`joint` is the triangle of the held columns, the free ones and the response."""
+        """`joint` is the R factor of the columns always in, the candidates and the response."""
         count, total, unit = len(held), len(joint) - 1, lengths[-1]
         inverse = np.linalg.inv(joint[:count, :count])
         origin, slopes, noise = (
@@ -48,7 +53,7 @@ class Scale(NamedTuple):
 
 
 class Average(Posterior):
-    """What `jb.average` returns."""
+    """The posterior over models, with model-averaged coefficients and predictions."""
 
     def __init__(
         self,
@@ -117,18 +122,18 @@ class Average(Posterior):
             }
         )
 
-    def predict(self, new: Any = None, prob: float = 0.95) -> "pd.DataFrame":
+    def predict(self, new: Table | ArrayLike | None = None, prob: float = 0.95) -> "pd.DataFrame":
         """The response in each new row, or in each fitted one: mean, sd, median and interval.
 
         The quantiles come from 20,000 posterior draws, always the same ones.
         """
         return self._predicted(new, prob, 1)
 
-    def fitted(self, new: Any = None, prob: float = 0.95) -> "pd.DataFrame":
+    def fitted(self, new: Table | ArrayLike | None = None, prob: float = 0.95) -> "pd.DataFrame":
         """As `predict`, for the mean response x'beta."""
         return self._predicted(new, prob, 0)
 
-    def sample(self, n: int = 4000, seed: Any = None) -> Fit:
+    def sample(self, n: int = 4000, seed: Seed = None) -> Fit:
         """`n` draws of beta, sigma and `included`, as a `Fit` with one chain."""
         draws = self._draw(generator_of(seed), whole_number("n", n))
         labels = Model(
@@ -139,7 +144,7 @@ class Average(Posterior):
         )
         return independent_fit(draws, labels, "draws from the model average", self.problems)
 
-    def plot(self, models: int = 30) -> Any:
+    def plot(self, models: int = 30) -> "Figure":
         """Inclusion probabilities beside the best models. Returns a Matplotlib figure."""
         from jbayes.models.averaging.figure import inclusion_figure
 
@@ -181,11 +186,11 @@ class Average(Posterior):
         variance = np.maximum(((Z @ cov) * Z).sum(1), 0) + found.variance * spread
         return {"mean": X @ scale.origin + Z @ found.mean, "sd": np.sqrt(variance)}
 
-    def _predicted(self, new: Any, prob: float, noise: int) -> "pd.DataFrame":
+    def _predicted(self, new: Table | ArrayLike | None, prob: float, noise: int) -> "pd.DataFrame":
         X, draws = self._design.X if new is None else self._design.encode(new), self._fixed_draws
         errors = noise * draws["sigma"] * np.random.default_rng(1).normal(size=_PREDICTIVE_DRAWS)
 
-        def block(rows: slice) -> Any:
+        def block(rows: slice) -> "_Drawn":
             return _Drawn(
                 lambda: X[rows] @ draws["beta"].T + errors, **self._moments(X[rows], noise)
             )
@@ -216,7 +221,7 @@ class Average(Posterior):
 class _Drawn(NamedTuple):
     """Exact moments, and quantiles from draws that are made when they are wanted."""
 
-    draws: Any
+    draws: Callable[[], np.ndarray]
     mean: np.ndarray
     sd: np.ndarray
 

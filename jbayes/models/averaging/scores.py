@@ -1,10 +1,12 @@
-"""What a g-prior makes of one model, from its number of columns and its 1 − R² alone.
+"""A model's Bayes factor and shrinkage under a g-prior, from its size and R² alone.
 
-The same code serves NumPy and JAX. With s = g / (1 + g), `slack` is 1 − s.
+The same code serves NumPy and JAX. `width` is the number of columns, and `unexplained` is 1 − R².
+With the shrinkage factor s = g / (1 + g), `slack` is 1 − s.
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from types import ModuleType
 
 import numpy as np
 from scipy import special
@@ -20,7 +22,9 @@ _SPACING = 1 / 40
 _CUBIC = np.linalg.inv(np.vander(np.arange(-1.0, 3), increasing=True))
 
 
-def log_bayes_factor(g: Array, df: Array, width: Array, unexplained: Array, xp: Any = np) -> Array:
+def log_bayes_factor(
+    g: Array, df: Array, width: Array, unexplained: Array, xp: ModuleType = np
+) -> Array:
     """Against the model with no candidate term. `df` is the rows less the columns always in."""
     return (df - width) / 2 * xp.log1p(g) - df / 2 * xp.log1p(g * unexplained)
 
@@ -29,10 +33,10 @@ class Fixed(Record):
     df: Array
     g: Array
 
-    def g_of(self, width: Array, unexplained: Array, xp: Any = np) -> Array:
+    def g_of(self, width: Array, unexplained: Array, xp: ModuleType = np) -> Array:
         return self.g
 
-    def log_factor(self, width: Array, unexplained: Array, xp: Any = np) -> Array:
+    def log_factor(self, width: Array, unexplained: Array, xp: ModuleType = np) -> Array:
         return log_bayes_factor(self.g_of(width, unexplained, xp), self.df, width, unexplained, xp)
 
     def slack(self, width: Array, unexplained: Array) -> tuple[Array, Array]:
@@ -45,9 +49,9 @@ class Fixed(Record):
 
 
 class Estimated(Fixed):
-    """Each model takes the g that suits it best."""
+    """Local empirical Bayes: each model takes the g that maximises its marginal likelihood."""
 
-    def g_of(self, width: Array, unexplained: Array, xp: Any = np) -> Array:
+    def g_of(self, width: Array, unexplained: Array, xp: ModuleType = np) -> Array:
         f_ratio = (1 / unexplained - 1) * (self.df - width) / xp.maximum(width, 1)
         return xp.maximum(f_ratio - 1, 0.0)
 
@@ -77,7 +81,7 @@ class IntegratedG(Record):
         first, second, third = np.ascontiguousarray(np.moveaxis(windows @ _CUBIC.T, -1, 1))
         return IntegratedG(df, mixing, (first, second, third))
 
-    def log_factor(self, width: Array, unexplained: Array, xp: Any = np) -> Array:
+    def log_factor(self, width: Array, unexplained: Array, xp: ModuleType = np) -> Array:
         depth = -xp.log(unexplained)
         (rest,) = self._interpolated(self.tables[:1], width, depth, xp)
         return rest + (self.df - width) / 2 * depth
@@ -92,7 +96,9 @@ class IntegratedG(Record):
         node = (cdf[:, :-1] < generator.random((len(cdf), 1))).sum(1)
         return g[node] * np.exp(step * (generator.random(len(node)) - 0.5))
 
-    def _interpolated(self, tables: Any, width: Array, depth: Array, xp: Any) -> list[Array]:
+    def _interpolated(
+        self, tables: Sequence[Array], width: Array, depth: Array, xp: ModuleType
+    ) -> list[Array]:
         _, widths, intervals = tables[0].shape
         position = xp.clip(xp.log1p(depth * (self.df / 4)) / _SPACING, 0, intervals - 1)
         interval = position.astype(int)

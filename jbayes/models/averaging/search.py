@@ -1,4 +1,4 @@
-"""Many chains over a space too large to enumerate, and what their draws say."""
+"""MCMC over a model space that is too large to enumerate."""
 
 import time
 import warnings
@@ -15,7 +15,8 @@ from jbayes.models.averaging.space import ModelSpace, SearchResult, over_df
 from jbayes.models.averaging.walk import ModelWalk
 
 _WARMUP, _FIRST_DRAWS = 6, 16
-# The models whose exact posterior ratios, with their joint frequency, estimate the total.
+# The normalising constant is estimated from the exact posterior mass, and the visits, of up to this
+# many of the best models.
 _ANCHORS = 1000
 
 
@@ -84,7 +85,7 @@ def _from_visits(space: ModelSpace, visits: np.ndarray, best: int) -> SearchResu
         second += np.bincount(cells.ravel(), products.ravel(), total**2)
         variance += over_df(space, own.sum())
     order = np.argsort(-logs)
-    # Models met once or twice were met by luck, so their frequency overstates their mass.
+    # The frequency of a model that was visited only a few times overstates its probability.
     anchors = order[: np.clip((counts > 5).sum(), 1, _ANCHORS)]
     return SearchResult(
         inclusion=shares @ models,

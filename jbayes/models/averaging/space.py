@@ -1,7 +1,8 @@
-"""The space of models: candidate terms, standardised and freed of the terms that are always in."""
+"""The space of models: candidate terms, standardised, with the terms in `always` regressed out."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,9 @@ class ModelSpace(Record):
     # The log prior probability of one model, by its number of terms.
     log_prior: Array
 
-    def log_posterior(self, size: Array, width: Array, unexplained: Array, xp: Any = np) -> Array:
+    def log_posterior(
+        self, size: Array, width: Array, unexplained: Array, xp: ModuleType = np
+    ) -> Array:
         """Unnormalised. Collinear models, whose 1 − R² is ∞, and saturated ones get no weight."""
         share = xp.clip(unexplained, LEAST_UNEXPLAINED, 1.0)
         value = self.score.log_factor(width, share, xp) + xp.take(self.log_prior, size, mode="clip")
@@ -84,13 +87,13 @@ class SearchResult(NamedTuple):
     best: np.ndarray
     log_total: float
     # `draw(generator, count)` gives models from the posterior.
-    draw: Any
+    draw: Callable[[np.random.Generator, int], np.ndarray]
     remarks: list[str]
     # For MCMC: the Monte Carlo error of `inclusion`, and why it may not be trusted.
     mcse: np.ndarray
     problems: list[str]
 
 
-def over_df(space: ModelSpace, value: Any) -> Any:
+def over_df(space: ModelSpace, value: Array) -> Array:
     """value / (df − 2); NaN where there are too few rows for a variance."""
     return value / (space.score.df - 2) if space.score.df > 2 else value * np.nan

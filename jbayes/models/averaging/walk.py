@@ -1,4 +1,4 @@
-"""A sampler over models that never rejects: a jump process, looked at after fixed times.
+"""A rejection-free sampler over models: a Markov jump process, observed at fixed times.
 
 The swept Gram matrix gives the posterior of every neighbour of a model at once. A term enters or
 leaves at the rate min(1, posterior ratio). Each term that is in is also swapped, at a fixed rate,
@@ -18,7 +18,7 @@ from jbayes.numerics.records import Array, Tree, Values
 from jbayes.samplers.protocol import Clock, Combinator, Cost, Info, chains_a_core
 
 _SWAP_RATE = 0.25
-# The time between looks. In one unit each term has about one chance to enter or leave.
+# The time between draws. In one unit each term has about one chance to enter or leave.
 _DURATION = 16.0
 # Chains take long to shed many useless columns, and hold up the others meanwhile.
 _WIDEST_START = 40
@@ -26,7 +26,7 @@ _WIDEST_START = 40
 
 class ModelState(NamedTuple):
     included: Array
-    # Each term's probability given the others, averaged over time since the last look.
+    # Each term's probability given the others, averaged over time since the last draw.
     inclusion: Array
 
 

@@ -1,32 +1,42 @@
-"""The questions that breeders ask of a posterior."""
+"""Breeding values, the selection index, ranking probabilities and the genetic trend."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.special import ndtr
 
+from jbayes.engine.settings import Seed
 from jbayes.errors import InputError, listing, whole_number
+from jbayes.inference.fit import Fit
+from jbayes.inputs.annotations import Id, Labels
 from jbayes.inputs.formulas import INTERCEPT
-from jbayes.models.core import readings
+from jbayes.models.core import combinations
 from jbayes.models.core.cohorts import cohorts_of
+from jbayes.models.core.combinations import Linear
 from jbayes.models.core.genetic_parts import WithGeneticParts
-from jbayes.models.core.merit import Merit
-from jbayes.models.core.readings import Linear
+from jbayes.models.core.merit import Merit, Weights
 from jbayes.models.core.reliability import reliabilities
 from jbayes.models.equations.blup import Blup
 from jbayes.models.exact import generator_of
 from jbayes.results import plots
 
-# From an exact posterior. A probability then has a standard error of at most 0.005.
-_SIMULATED = 10_000
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+    from scipy import sparse
+
+# Draws from an exact posterior. A probability then has a standard error of at most 0.005.
+_EXACT_DRAWS = 10_000
 
 
 class WithBreedingValues(WithGeneticParts):
     """The part of `CoreModel` that reads its genetic effects."""
 
-    def breeding_values(self, posterior: Any, effect: Any = None) -> Any:
-        """A table by id, for every animal in the pedigree or matrix.
+    def breeding_values(
+        self, posterior: Fit | Blup, effect: str | Sequence[str] | None = None
+    ) -> "pd.DataFrame":
+        """Estimated breeding values: a table by id, for every animal in the pedigree or matrix.
 
         A value is the sum of the animal's additive terms, markers and genetic groups, on the scale
         of the linear predictor. With several traits the index is (animal, trait), and with
@@ -34,12 +44,20 @@ class WithBreedingValues(WithGeneticParts):
 
         The columns are `records`, the breeding value `ebv`, its posterior variance `pev`, the
         `reliability` 1 − pev / (its prior variance, inbreeding included), and for a fit `mcse`.
-        The reliability is that given the variances, averaged over their posterior, and leaves out
-        the groups. A sire model adds `transmitting_ability`, which is half of `ebv`.
+        The reliability is conditional on the variances, then averaged over their posterior. It
+        leaves out genetic groups. A sire model adds `transmitting_ability`, half of `ebv`.
 
         Args:
             posterior: From `jb.sample` or `jb.exact`.
             effect: The name of one genetic term or "genomic", or a list of those to sum.
+
+        Example:
+            >>> import jbayes as jb
+            >>> calves = {"id": [3, 4, 5], "sire": [1, 2, 1], "dam": [0, 0, 4], "y": [45, 29, 50]}
+            >>> genetic, known = {"id": jb.Animal(calves)}, {"id": 20, "residual": 40}
+            >>> model = jb.models.mixed("y ~ (1 | id)", calves, genetic=genetic, variances=known)
+            >>> model.breeding_values(jb.exact(model))["ebv"].round(2).to_dict()
+            {'1': 2.32, '2': -1.41, '3': 1.91, '4': -2.82, '5': 1.58}
         """
         merit = self.merit(effect)
         table = self.values_of(posterior, merit, np.eye(len(merit.labels)))
@@ -50,13 +68,13 @@ class WithBreedingValues(WithGeneticParts):
 
     def selection_index(
         self,
-        posterior: Any,
-        weights: Any = None,
-        candidates: Any = None,
+        posterior: Fit | Blup,
+        weights: Weights | None = None,
+        candidates: Labels | None = None,
         *,
         top: int | None = None,
-        effect: Any = None,
-    ) -> Any:
+        effect: str | Sequence[str] | None = None,
+    ) -> "pd.DataFrame":
         """The animals in order of their `merit`, the sum of weights times breeding values.
 
         The table has the `rank`, and the merit's `pev`, `reliability` and `mcse` as in
@@ -64,11 +82,21 @@ class WithBreedingValues(WithGeneticParts):
 
         Args:
             posterior: From `jb.sample` or `jb.exact`.
-            weights: The worth of one unit of each trait or coefficient, as a dict or a list.
+            weights: The economic value of one unit of each trait or coefficient: a dict, or (trait,).
                 Those that a dict leaves out count 0. For one trait, −1 ranks from the lowest.
             candidates: The ids to rank; by default, all.
-            top: Adds `probability_top`, that of being among so many best of the candidates.
+            top: Adds `probability_top`, the probability of being among the best `top` candidates.
             effect: As for `breeding_values`.
+
+        Example:
+            >>> import jbayes as jb
+            >>> lambs = {"sire": list("aabbcc"), "gain": [9, 8, 6, 7, 9, 9], "fat": [3, 4, 2, 2, 6, 5]}
+            >>> known = {"sire": [[1, 0.2], [0.2, 1]], "residual": [[4, 0], [0, 4]]}
+            >>> formulas, genetic = ["gain ~ (1 | sire)", "fat ~ (1 | sire)"], {"sire": jb.Sire()}
+            >>> model = jb.models.mixed(formulas, lambs, genetic=genetic, variances=known)
+            >>> index = model.selection_index(jb.exact(model), {"gain": 1, "fat": -0.5})
+            >>> index["merit"].round(2).to_dict()
+            {'a': 0.35, 'c': 0.17, 'b': -0.52}
         """
         merit = self.merit(effect)
         animals = merit.locate("candidates", candidates)
@@ -83,14 +111,14 @@ class WithBreedingValues(WithGeneticParts):
 
     def probability_top(
         self,
-        posterior: Any,
+        posterior: Fit | Blup,
         k: int,
-        candidates: Any = None,
-        weights: Any = None,
+        candidates: Labels | None = None,
+        weights: Weights | None = None,
         *,
-        effect: Any = None,
-        seed: Any = 0,
-    ) -> Any:
+        effect: str | Sequence[str] | None = None,
+        seed: Seed = 0,
+    ) -> "pd.DataFrame":
         """Each candidate's `probability` of being among the `k` best of them, with its `mcse`.
 
         Args:
@@ -100,6 +128,14 @@ class WithBreedingValues(WithGeneticParts):
             weights: As for `selection_index`.
             effect: As for `breeding_values`.
             seed: For the draws from an exact posterior.
+
+        Example:
+            >>> import jbayes as jb
+            >>> lambs = {"sire": list("aabbcc"), "y": [9, 8, 6, 7, 12, 11]}
+            >>> genetic, known = {"sire": jb.Sire()}, {"sire": 1, "residual": 4}
+            >>> model = jb.models.mixed("y ~ (1 | sire)", lambs, genetic=genetic, variances=known)
+            >>> model.probability_top(jb.exact(model), 1)["probability"].round(1).to_dict()
+            {'c': 0.8, 'a': 0.2, 'b': 0.0}
         """
         import pandas as pd
 
@@ -109,30 +145,44 @@ class WithBreedingValues(WithGeneticParts):
         animals = merit.locate("candidates", candidates)
         if (k := whole_number("k", k)) > len(animals):
             raise InputError(f"The top {k:,} needs as many candidates, not {len(animals):,}.")
-        forms = self.forms_of(merit, _picking(animals, merit), merit.weights(weights))
+        forms = self.forms_of(merit, _selection_matrix(animals, merit), merit.weights(weights))
         if isinstance(posterior, Blup):
-            drawn = readings.simulated(posterior, forms[-1], _SIMULATED, generator_of(seed))
-            mean = sum(_in_top(values, k).sum(1) for values in drawn) / _SIMULATED
-            error = np.sqrt(mean * (1 - mean) / _SIMULATED)
+            drawn = combinations.simulated(posterior, forms[-1], _EXACT_DRAWS, generator_of(seed))
+            mean = sum(_in_top(values, k).sum(1) for values in drawn) / _EXACT_DRAWS
+            error = np.sqrt(mean * (1 - mean) / _EXACT_DRAWS)
         else:
-            found = readings.of_draws(posterior, _in_top(_joint(_warned(posterior), forms), k))
+            found = combinations.of_draws(posterior, _in_top(_joint(_warned(posterior), forms), k))
             mean, error = found["mean"], np.where(found["sd"] > 0, found["mcse"], 0)
         index = pd.Index(merit.ids[animals], name=merit.column)
         table = pd.DataFrame({"probability": mean, "mcse": error}, index)
         return table.sort_values("probability", ascending=False, kind="stable")
 
     def probability_better(
-        self, posterior: Any, first: Any, second: Any, effect: Any = None, *, weights: Any = None
+        self,
+        posterior: Fit | Blup,
+        first: Id,
+        second: Id,
+        effect: str | Sequence[str] | None = None,
+        *,
+        weights: Weights | None = None,
     ) -> float:
         """The probability that the breeding value of `first` is above that of `second`.
 
         `effect` is as for `breeding_values`, and `weights` as for `selection_index`.
+
+        Example:
+            >>> import jbayes as jb
+            >>> lambs = {"sire": list("aabbcc"), "y": [9, 8, 6, 7, 12, 11]}
+            >>> genetic, known = {"sire": jb.Sire()}, {"sire": 1, "residual": 4}
+            >>> model = jb.models.mixed("y ~ (1 | sire)", lambs, genetic=genetic, variances=known)
+            >>> round(model.probability_better(jb.exact(model), "c", "a"), 3)
+            0.807
         """
         merit = self.merit(effect)
         self.require_own(posterior)
         if len(pair := merit.locate("The pair", [first, second])) == 1:
             raise InputError(f"{first} and {second} are the same animal.")
-        rows = _picking(pair, merit)
+        rows = _selection_matrix(pair, merit)
         forms = self.forms_of(merit, rows[[0]] - rows[[1]], merit.weights(weights))
         if isinstance(posterior, Blup):
             difference = posterior.combination(forms[-1])
@@ -141,13 +191,13 @@ class WithBreedingValues(WithGeneticParts):
 
     def genetic_trend(
         self,
-        posterior: Any,
-        by: Any = None,
-        weights: Any = None,
+        posterior: Fit | Blup,
+        by: "str | pd.Series | Mapping[Any, Any] | None" = None,
+        weights: Weights | None = None,
         *,
-        base: Any = None,
-        effect: Any = None,
-    ) -> Any:
+        base: Id | None = None,
+        effect: str | Sequence[str] | None = None,
+    ) -> "pd.DataFrame":
         """The posterior of each cohort's mean breeding value, with the number of its `animals`.
 
         Where a fit has only running summaries of the animals, all but the `mean` are NaN.
@@ -159,6 +209,14 @@ class WithBreedingValues(WithGeneticParts):
             weights: As for `selection_index`. Without them each trait has its own trend.
             base: A cohort, whose mean is then subtracted in each draw.
             effect: As for `breeding_values`.
+
+        Example:
+            >>> import jbayes as jb
+            >>> calves = {"id": [3, 4, 5], "sire": [1, 2, 1], "dam": [0, 0, 4], "y": [45, 29, 50]}
+            >>> genetic, known = {"id": jb.Animal(calves)}, {"id": 20, "residual": 40}
+            >>> model = jb.models.mixed("y ~ (1 | id)", calves, genetic=genetic, variances=known)
+            >>> model.genetic_trend(jb.exact(model))["mean"].round(2).to_dict()
+            {0: 0.46, 1: -0.46, 2: 1.58}
         """
         import pandas as pd
 
@@ -166,13 +224,17 @@ class WithBreedingValues(WithGeneticParts):
         self.require_own(posterior)
         name, labels, counts, rows = cohorts_of(merit, self.table, by, base)
         each = np.eye(len(merit.labels)) if weights is None else merit.weights(weights)
-        found = readings.of_averages(_warned(posterior), self.forms_of(merit, rows, each))
+        found = combinations.of_averages(_warned(posterior), self.forms_of(merit, rows, each))
         index = self._index(merit, labels, name) if weights is None else pd.Index(labels, name=name)
         return pd.DataFrame({"animals": counts.repeat(len(each))} | found, index)
 
     def plot_trend(
-        self, posterior: Any, by: Any = None, weights: Any = None, **options: Any
-    ) -> Any:
+        self,
+        posterior: Fit | Blup,
+        by: "str | pd.Series | Mapping[Any, Any] | None" = None,
+        weights: Weights | None = None,
+        **options: Any,
+    ) -> "Figure":
         """`genetic_trend` with its 95% band, in a panel for each trait. Returns the figure."""
         table = self.genetic_trend(posterior, by, weights, **options)
         label = "mean breeding value" if weights is None else "mean merit"
@@ -180,15 +242,19 @@ class WithBreedingValues(WithGeneticParts):
         return plots.titled(plots.trend(table, label), posterior.converged)
 
     def values_of(
-        self, posterior: Any, merit: Merit, weights: np.ndarray, animals: np.ndarray | None = None
-    ) -> Any:
+        self,
+        posterior: Fit | Blup,
+        merit: Merit,
+        weights: np.ndarray,
+        animals: np.ndarray | None = None,
+    ) -> "pd.DataFrame":
         """`ebv`, `pev`, `reliability` and any `mcse`, for each animal and each row of weights."""
         import pandas as pd
 
         self.require_own(posterior)
         animals = np.arange(len(merit.ids)) if animals is None else animals
-        rows = _picking(animals, merit)
-        found = readings.summarised(posterior, forms := self.forms_of(merit, rows, weights))
+        rows = _selection_matrix(animals, merit)
+        found = combinations.summarised(posterior, forms := self.forms_of(merit, rows, weights))
         table = {"ebv": found["mean"], "pev": (pev := found["sd"] ** 2)}
         if merit.has_groups:
             forms, pev = self.forms_of(merit, rows, weights, groups=False), None
@@ -197,7 +263,7 @@ class WithBreedingValues(WithGeneticParts):
             table["pev_is_approximate"] = np.ones(len(found["mean"]), bool)
         return pd.DataFrame(table | ({"mcse": found["mcse"]} if "mcse" in found else {}))
 
-    def _index(self, merit: Merit, rows: Any, name: str | None) -> Any:
+    def _index(self, merit: Merit, rows: Labels, name: str | None) -> "pd.Index":
         import pandas as pd
 
         if merit.labels == [INTERCEPT]:
@@ -208,18 +274,18 @@ class WithBreedingValues(WithGeneticParts):
         return pd.MultiIndex([rows, merit.labels], codes, names=[name, inner])
 
 
-def _picking(animals: np.ndarray, merit: Merit) -> Any:
+def _selection_matrix(animals: np.ndarray, merit: Merit) -> "sparse.csr_array":
     from scipy import sparse
 
     return sparse.eye_array(len(merit.ids), format="csr")[animals]
 
 
-def _warned(posterior: Any) -> Any:
+def _warned(posterior: Fit | Blup) -> Any:
     return posterior if isinstance(posterior, Blup) else posterior.warned()
 
 
-def _joint(fit: Any, forms: Sequence[Linear]) -> np.ndarray:
-    if (drawn := readings.stored(fit, forms)) is None:
+def _joint(fit: Fit, forms: Sequence[Linear]) -> np.ndarray:
+    if (drawn := combinations.stored(fit, forms)) is None:
         absent = [name for name in forms[-1] if name not in fit.raw.values]
         raise InputError(
             f"The fit has only running summaries of {listing(absent)}. Name these animals in the "

@@ -1,23 +1,28 @@
 """Each animal's cohort, such as its year of birth, for a genetic trend."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jbayes.errors import InputError, known_names, listing
 from jbayes.inputs import columns, ids
+from jbayes.inputs.annotations import Id
 from jbayes.models.core.merit import Merit
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from scipy import sparse
 
 
 class Cohorts(NamedTuple):
     name: str
-    labels: Any
+    labels: "pd.Index"
     sizes: np.ndarray
     # The sparse matrix that takes the animals' values to the cohorts' means.
-    means: Any
+    means: "sparse.csr_array"
 
 
-def cohorts_of(merit: Merit, records: Any, by: Any, base: Any) -> Cohorts:
+def cohorts_of(merit: Merit, records: "pd.DataFrame", by: Any, base: Id | None) -> Cohorts:
     """`by` and `base` are as for `genetic_trend`."""
     import pandas as pd
     from scipy import sparse
@@ -40,8 +45,8 @@ def _generations(merit: Merit) -> tuple[str, np.ndarray, Any]:
     raise InputError("Without a pedigree there are no generations. Give the cohorts in by=.")
 
 
-def _given(merit: Merit, records: Any, by: Any) -> tuple[str, np.ndarray, Any]:
-    """Their name, the places of the animals that have one, and each one's."""
+def _given(merit: Merit, records: "pd.DataFrame", by: Any) -> tuple[str, np.ndarray, Any]:
+    """The cohorts' name, the positions of the animals that have a cohort, and their cohorts."""
     import pandas as pd
 
     if isinstance(by, str) and merit.column in records.columns:
@@ -65,6 +70,6 @@ def _given(merit: Merit, records: Any, by: Any) -> tuple[str, np.ndarray, Any]:
     return str(by.name or "cohort"), pairs["animal"].to_numpy(), pairs["cohort"]
 
 
-def _is_by_row(index: Any) -> bool:
+def _is_by_row(index: "pd.Index") -> bool:
     """pandas counts rows from 0, which is no animal's id."""
     return columns.is_by_line(index) or (index.name is None and 0 in index)

@@ -1,6 +1,6 @@
 """Random regression: heritabilities and breeding values at chosen values of its covariates."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +9,7 @@ from jbayes.errors import InputError, known_names, listing
 from jbayes.inference.fit import Fit
 from jbayes.inference.mapping import over_draws
 from jbayes.inputs import columns, ids
+from jbayes.inputs.annotations import Labels, Table
 from jbayes.inputs.encoding import with_levels
 from jbayes.inputs.formulas import new_columns
 from jbayes.models.core.breeding import WithBreedingValues
@@ -16,6 +17,12 @@ from jbayes.models.core.records import with_records
 from jbayes.models.predictor.covariances import correlations_of
 from jbayes.models.predictor.terms import complete, random_terms
 from jbayes.numerics.records import Array, Tree, Values
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from jbayes.models.core.merit import Merit
+    from jbayes.models.equations.blup import Blup
 
 # With more points than this, the correlations between them are not reported.
 _MOST_CORRELATED = 20
@@ -26,16 +33,17 @@ class WithCurves(WithBreedingValues):
 
     spec: Any
 
-    def h2_along(self, fit: Fit, at: Any, *, trait: str | None = None) -> Fit:
-        """A fit of `h2`, `var_genetic` and `var_phenotypic` at each point of a curve.
+    def h2_along(self, fit: Fit, at: Table, *, trait: str | None = None) -> Fit:
+        """A `Fit` of `h2`, `var_genetic` and `var_phenotypic` at each point of a random regression.
 
-        For up to 20 points it also has `corr_genetic`, the genetic correlations between them.
+        Each is (chain, draw, point). For up to 20 points it also has `corr_genetic`, the genetic
+        correlations between them.
 
         Args:
             fit: From `jb.sample`.
             at: A row for each point, with the covariates of the random slopes, such as
                 `{"dim": [30, 150, 305]}`; and the column of `residual_by`, if the model has one.
-            trait: Which one, if there are several.
+            trait: The trait's name, if there are several.
         """
         if not isinstance(fit, Fit):
             raise InputError("This needs draws; for an exact posterior, pass its sample().")
@@ -65,21 +73,30 @@ class WithCurves(WithBreedingValues):
 
     def breeding_values_along(
         self,
-        posterior: Any,
-        at: Any,
-        animals: Any = None,
+        posterior: "Fit | Blup",
+        at: Table,
+        animals: Labels | None = None,
         *,
         total: bool = False,
         trait: str | None = None,
-    ) -> Any:
-        """As `breeding_values`, by (animal, point) of a curve.
+    ) -> "pd.DataFrame":
+        """The table of `breeding_values`, by (animal, point) of a random regression.
 
         Args:
             posterior: From `jb.sample` or `jb.exact`.
             at: A row for each point, with the covariates of the genetic slopes.
             animals: Their ids; by default, all.
             total: Give each animal's sum over the points, such as a 305-day yield.
-            trait: Which one, if there are several.
+            trait: The trait's name, if there are several.
+
+        Example:
+            >>> import jbayes as jb
+            >>> tests = {"id": list("aaabbb"), "t": [-1, 0, 1] * 2, "y": [20, 24, 27, 22, 21, 19]}
+            >>> genetic, known = {"id": jb.Animal()}, {"id": [[2, 0], [0, 1]], "residual": 1}
+            >>> model = jb.models.mixed("y ~ t + (t | id)", tests, genetic=genetic, variances=known)
+            >>> values = model.breeding_values_along(jb.exact(model), {"t": [-1, 1]}, ["a"])
+            >>> values["ebv"].round(2).tolist()
+            [-0.38, 2.95]
         """
         import pandas as pd
 
@@ -92,8 +109,8 @@ class WithCurves(WithBreedingValues):
         names = [merit.column, frame.columns[0] if frame.shape[1] == 1 else "point"]
         return table.set_axis(pd.MultiIndex.from_product([merit.ids[chosen], points], names=names))
 
-    def curve_weights(self, at: Any, trait: str | None) -> np.ndarray:
-        """Those of an animal's genetic coefficients, as (point, coefficient)."""
+    def curve_weights(self, at: Table, trait: str | None) -> np.ndarray:
+        """The weights of an animal's genetic coefficients at each point: (point, coefficient)."""
         frame, merit, place = columns.as_frame(at, "at"), self.merit(), self._trait_place(trait)
         widest = self._require_slopes(merit)
         blocks = []
@@ -113,8 +130,8 @@ class WithCurves(WithBreedingValues):
         known_names("trait", [trait] * (trait is not None), self.traits)
         return None if trait is None else list(self.traits).index(trait)
 
-    def _require_slopes(self, merit: Any) -> Any:
-        """Returns the part that has them."""
+    def _require_slopes(self, merit: "Merit") -> Any:
+        """The genetic part that has slopes. It is an error if there is none."""
         widest = max(merit.parts, key=lambda part: len(part.labels))
         sources = [] if widest.term is None else self._sources(widest.term)[1]
         own = [source.model.groupings[source.term] for source in sources]
@@ -150,7 +167,7 @@ def _variances(
     return found
 
 
-def _labels(frame: Any) -> np.ndarray:
+def _labels(frame: "pd.DataFrame") -> np.ndarray:
     each = [[f"{name}={x}" for x in ids.labels(name, column)] for name, column in frame.items()]
     if len(set(labels := [" ".join(row) for row in zip(*each, strict=True)])) < len(labels):
         raise InputError("at repeats a point.")

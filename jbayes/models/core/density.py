@@ -1,7 +1,7 @@
-"""The law of the model, as functions of the parameters `p` and of `data`.
+"""The model's log density, prior draws and simulation, as functions of the parameters `p` and `data`.
 
-`data` holds the `family`, the observed records, the covariates of those that are `unseen`, the
-`terms`, the `known` values, and the priors. With markers it has their `panel` too.
+`data` holds the `family`, the observed records, the covariates of the rows without a response
+(`unseen`), the `terms`, the `known` values, and the priors. With markers it has their `panel` too.
 """
 
 import jax.numpy as jnp
@@ -44,7 +44,7 @@ def draws_unseen(data: Tree) -> bool:
 
 
 def genomic_values(p: Values, data: Tree) -> Array:
-    """Of the records; 0 without markers."""
+    """Each record's genomic value; 0 without markers."""
     return data["panel"].times(p["effect"][:, None])[0] if "panel" in data else 0.0
 
 
@@ -100,7 +100,7 @@ def log_prior_of_scales(p: Values, data: Tree) -> Array:
 
 
 def log_prior_of_beta(p: Values, data: Tree) -> Array:
-    """`p` is complete."""
+    """`p` must have been through `complete`."""
     total = 0.0 if data["beta_prior"] is None else data["beta_prior"].log_density(p["beta"])
     if (term := fixed_term(data)) is not None:
         total += term.log_density(p, term.squares(p)) + term.log_constant()

@@ -15,7 +15,11 @@ HELD_OUT = ("held_out_prediction", "held_out_density")
 
 
 class Sum(Record):
-    """For each part: its quantity, each animal's place in that, and any (Q, places of g in β)."""
+    """The total breeding value in one draw.
+
+    For each genetic part it holds the quantity's name, each animal's position in that quantity, and
+    with genetic groups the pair (Q, the positions of their effects in β).
+    """
 
     names: tuple[str, ...] = static()
     places: tuple[Array, ...]
@@ -136,7 +140,7 @@ def variance_components(p: Values, data: Tree, genomic: Array) -> dict[str, Arra
 
 
 def total_heritabilities(data: Tree) -> dict[str, tuple[int, list[str], str]]:
-    """For each sum of genetic parts: its multiple, the parts, and the name of any lasting effect."""
+    """For each summed h²: its multiple, the parts, and its permanent-environment term."""
     terms = [term for term in data["terms"] if term.multiple and not term.roles]
     if "panel" in data and SUMMED in data:
         summed = [term for term in terms if term.u in data[SUMMED].names]
@@ -152,7 +156,7 @@ def total_heritabilities(data: Tree) -> dict[str, tuple[int, list[str], str]]:
 
 
 def heritabilities(data: Tree) -> dict[str, Term | None]:
-    """The term of each, or None for the markers."""
+    """The genetic term behind each h², by its label; None for the markers."""
     genetic: dict[str, Term | None] = {term.name: term for term in data["terms"] if term.multiple}
     genetic |= {GENOMIC: None} if "panel" in data else {}
     return {"h2" if len(genetic) == 1 else f"h2_{name}": term for name, term in genetic.items()}

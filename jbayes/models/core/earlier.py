@@ -1,4 +1,4 @@
-"""A model as the release that stored a run had it, so that the run can go on."""
+"""Rebuilds a model as an earlier release had it, so that a run stored by that release can resume."""
 
 import copy
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 from jbayes.models.core.density import scale_supports
 from jbayes.models.core.derived import SUMMED, TOTAL
 
-# The samplers that ran where a newer one now does, and their methods.
+# Samplers that were once the default for some models, and the `method` that selects each.
 _METHODS = {
     "MarkerSweep": "gibbs",
     "Interweaved": "gibbs",
@@ -39,7 +39,7 @@ def as_stored(model: Any, stored: Mapping[str, Any]) -> Any:
 
 
 def _may_be_newer(model: Any) -> bool:
-    """HMC is, for a large pedigree with known variances."""
+    """Whether the default has changed. HMC is new only for a large pedigree with known variances."""
     if model.method == "hmc":
         return model._solver is not None and not scale_supports(model.data)
     return model.method in ("spectral", "preconditioned")

@@ -1,23 +1,30 @@
 """Which of a model's terms are genetic, and what its sampler keeps of their sum."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jbayes.errors import InputError, listing
+from jbayes.inputs.annotations import Labels
+from jbayes.models.core.combinations import Linear
 from jbayes.models.core.derived import CANDIDATES, SUMMED, TOTAL
 from jbayes.models.core.merit import Merit, Part
-from jbayes.models.core.readings import Linear
 from jbayes.models.predictor import genetic_groups
 from jbayes.models.predictor.terms import by_coefficient
+from jbayes.numerics.records import Tree
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from scipy import sparse
+
 
 # Quantities with more entries than this get running summaries, not stored draws.
 MOST_STORED = 10_000
 
 
 class Source(NamedTuple):
-    """A model of one trait, its term's place in it, and where its β starts in the whole."""
+    """A single-trait model, the index of a term in it, and where its β starts in the joint β."""
 
     model: Any
     term: int
@@ -32,16 +39,16 @@ class WithGeneticParts:
     traits: Sequence[str] = ()
 
     @property
-    def table(self) -> Any:
-        """Of the records."""
+    def table(self) -> "pd.DataFrame":
+        """The table of records."""
         return self.design.table
 
-    def merit(self, effect: Any = None) -> Merit:
+    def merit(self, effect: str | Sequence[str] | None = None) -> Merit:
         """What the breeding values are made of."""
         merit = Merit.of(self._parts(), effect)
-        if merit.strays:
+        if merit.not_in_pedigree:
             raise InputError(
-                f"The genotyped animals {listing(merit.strays)} are not in the pedigree, so their "
+                f"The genotyped animals {listing(merit.not_in_pedigree)} are not in the pedigree, so their "
                 "values have no sum. Give them rows in it, or name one part in effect=."
             )
         return merit
@@ -57,7 +64,7 @@ class WithGeneticParts:
                 )
 
     def forms_of(
-        self, merit: Merit, rows: Any, weights: np.ndarray, groups: bool = True
+        self, merit: Merit, rows: "sparse.csr_array", weights: np.ndarray, groups: bool = True
     ) -> list[Linear]:
         forms = merit.forms(rows, weights, self.data.get(CANDIDATES), groups)
         for matrix in (form["beta"] for form in forms if "beta" in form):
@@ -90,7 +97,7 @@ class WithGeneticParts:
         return found
 
     def _records(self, merit: Merit) -> np.ndarray:
-        """How many each (animal, coefficient) has."""
+        """The number of records of each (animal, coefficient)."""
         pairs = zip(merit.parts, merit.places, strict=True)
         part, places = max(pairs, key=lambda pair: (len(pair[0].labels), pair[0].term is not None))
         if part.term is None:
@@ -106,7 +113,7 @@ class WithGeneticParts:
         counts = [np.bincount(i, data["family"].repeats(data), len(part.ids)) for i, data in each]
         return np.column_stack(counts)[places].round().astype(int)
 
-    def _breeding_data(self, candidates: Any) -> dict[str, Any]:
+    def _breeding_data(self, candidates: Labels) -> dict[str, Any]:
         """The candidates' places, and the sum if it cannot be had from stored draws of its parts."""
         parts, found = self._parts(), dict[str, Any]()
         if not (len(candidates) or Merit.exists(parts)):
@@ -123,7 +130,7 @@ class WithGeneticParts:
             found[SUMMED] = merit.in_each_draw()
         return found
 
-    def _breeding_labels(self, data: Any, dims: dict) -> tuple[dict, dict]:
+    def _breeding_labels(self, data: Tree, dims: dict) -> tuple[dict, dict]:
         """`dims` are those of the effects."""
         if not {CANDIDATES, SUMMED} & set(data):
             return {}, {}

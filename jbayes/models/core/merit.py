@@ -3,15 +3,24 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError, as_floats, known_names, listing
 from jbayes.inputs import ids
+from jbayes.inputs.annotations import Labels
 from jbayes.inputs.formulas import INTERCEPT
+from jbayes.models.core.combinations import Linear
 from jbayes.models.core.derived import CANDIDATES, GENOMIC, TOTAL, Sum
-from jbayes.models.core.readings import Linear
+
+if TYPE_CHECKING:
+    from scipy import sparse
+
+
+# The economic weights of an index: by trait, or in the traits' order. One trait needs none.
+Weights = Mapping[str, float] | ArrayLike | None
 
 
 class Part(NamedTuple):
@@ -56,12 +65,12 @@ class Merit:
     # Each animal's place in each part.
     places: Sequence[np.ndarray]
     # Genotyped animals that a pedigree lacks.
-    strays: Sequence[str]
+    not_in_pedigree: Sequence[str]
     # Whether it is the sum that the model itself reports.
     is_default: bool
 
     @classmethod
-    def of(cls, parts: Sequence[Part], effect: Any = None) -> Self:
+    def of(cls, parts: Sequence[Part], effect: str | Sequence[str] | None = None) -> Self:
         """`effect` names some of the parts. By default they are all the additive ones."""
         import pandas as pd
 
@@ -84,19 +93,21 @@ class Merit:
             ]
         )
         shared, listed = (places >= 0).all(0), list(map(_has_pedigree, chosen))
-        strays = ~shared & (places[np.logical_not(listed)] >= 0).all(0) & (first.ids != "")
-        strays &= not all(listed)
+        not_in_pedigree = ~shared & (places[np.logical_not(listed)] >= 0).all(0) & (first.ids != "")
+        not_in_pedigree &= not all(listed)
         places = places[:, shared]
-        return cls(chosen, first.ids[shared], list(places), list(first.ids[strays]), is_default)
+        return cls(
+            chosen, first.ids[shared], list(places), list(first.ids[not_in_pedigree]), is_default
+        )
 
     @staticmethod
     def exists(parts: Sequence[Part]) -> bool:
-        """Whether there is one by default."""
+        """Whether the parts have a default sum."""
         return bool(_by_default(parts))
 
     @property
     def labels(self) -> list[str]:
-        """Of the coefficients. A part that has one only adds to the first."""
+        """The coefficients' labels. A part with a single coefficient adds to the first."""
         return max((part.labels for part in self.parts), key=len)
 
     @property
@@ -112,8 +123,8 @@ class Merit:
     def has_groups(self) -> bool:
         return any(part.groups is not None for part in self.parts)
 
-    def locate(self, what: str, animals: Any) -> np.ndarray:
-        """The places of some animals, each once; of all, for None."""
+    def locate(self, what: str, animals: Labels | None) -> np.ndarray:
+        """The positions of some animals, without repeats; of all animals for None."""
         import pandas as pd
 
         if animals is None:
@@ -123,7 +134,7 @@ class Merit:
         return pd.unique(ids.positions(what, animals, ids.labels(what, self.ids), "the model"))
 
     def weights(self, given: Any) -> np.ndarray:
-        """One for each coefficient, as a matrix of one row."""
+        """The index weights, checked, as (1, coefficient)."""
         labels = self.labels
         if given is None and len(labels) > 1:
             raise InputError(
@@ -139,15 +150,20 @@ class Merit:
         return found[None]
 
     def forms(
-        self, rows: Any, weights: np.ndarray, stored: np.ndarray | None, groups: bool = True
+        self,
+        rows: "sparse.csr_array",
+        weights: np.ndarray,
+        stored: np.ndarray | None,
+        groups: bool = True,
     ) -> list[Linear]:
-        """Ways to write each row of animals times each row of weights, the last by the parts.
+        """The values `rows` ⊗ `weights` as linear combinations, in each way that a fit may allow.
 
-        `stored` are the places of the model's candidates. Without `groups`, Q g is left out.
+        The last is in terms of the parts; earlier ones use the stored total or the candidates, whose
+        positions are `stored`. Without `groups`, the genetic groups' part Q g is left out.
         """
         from scipy import sparse
 
-        def on(places: np.ndarray, size: int, own: np.ndarray) -> Any:
+        def on(places: np.ndarray, size: int, own: np.ndarray) -> "sparse.csr_array":
             chosen = sparse.eye_array(size, format="csr")[places]
             return sparse.kron(rows @ chosen, self.factor * sparse.csr_array(own), "csr")
 
@@ -174,7 +190,7 @@ class Merit:
         return found
 
     def in_each_draw(self) -> Sum:
-        """The same, for a sampler to compute."""
+        """The sum as a record that the sampler evaluates in each draw."""
         pairs = list(zip(self.parts, self.places, strict=True))
         return Sum(
             tuple(part.quantity for part in self.parts),
@@ -208,7 +224,7 @@ def _by_default(parts: Sequence[Part]) -> list[Part]:
     return additive if all(_adds_to(part, widest) for part in additive) else markers
 
 
-def _named(parts: Sequence[Part], effect: Any) -> list[Part]:
+def _named(parts: Sequence[Part], effect: str | Sequence[str] | None) -> list[Part]:
     names = [] if effect is None else [effect] if isinstance(effect, str) else list(effect)
     if names and parts:
         known_names("effect", names, [part.name for part in parts])
@@ -219,7 +235,7 @@ def _named(parts: Sequence[Part], effect: Any) -> list[Part]:
     return chosen
 
 
-def _beta_rows(entries: Sequence[tuple[np.ndarray, ...]], count: int) -> Any:
+def _beta_rows(entries: Sequence[tuple[np.ndarray, ...]], count: int) -> "sparse.csr_array":
     from scipy import sparse
 
     value, row, column = map(np.concatenate, zip(*entries, strict=True))

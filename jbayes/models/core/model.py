@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -20,10 +20,10 @@ from jbayes.models.core import (
     density,
     derived,
     earlier,
+    new_data,
     priors,
     records,
     solving,
-    swapping,
     wording,
 )
 from jbayes.models.core.curves import WithCurves
@@ -44,13 +44,20 @@ from jbayes.models.whitened import sampler
 from jbayes.numerics.records import Tree
 from jbayes.results.draws import Draws
 
+if TYPE_CHECKING:
+    from jbayes.models.predictor.grouping import Grouping
+    from jbayes.samplers.protocol import Sampler
+
 _MOST_COEFFICIENTS_STORED = 50_000
-# Draws of the variances at which the equations are solved, where each is costly.
+# However costly a factorisation is, `loo` uses at least this many draws of the variances.
 _FEWEST_FOR_LOO = 400
 
 
 class CoreModel(WithPredictions, WithCurves):
-    """A linear predictor, a family and their priors. `entries` are the response's, for all rows."""
+    """A linear predictor, a family and their priors.
+
+    `entries` holds the response and what goes with it, such as weights, for all rows of the design.
+    """
 
     _beta_words: dict[str, str]
 
@@ -95,7 +102,7 @@ class CoreModel(WithPredictions, WithCurves):
         self._describe()
 
     @property
-    def groupings(self) -> Sequence[Any]:
+    def groupings(self) -> "Sequence[Grouping]":
         return self.spec.groupings
 
     @property
@@ -124,7 +131,7 @@ class CoreModel(WithPredictions, WithCurves):
 
     @property
     def has_variances_of_effects(self) -> bool:
-        """Whether an sd is unknown that effects depend on, which makes a funnel."""
+        """Whether some effects have an unknown sd, which gives the posterior a funnel."""
         unknown = any(term.priors for term in self.data["terms"]) or "panel" in self.data
         return unknown or (bool(self.data["terms"]) and "sigma" in self.params)
 
@@ -160,9 +167,10 @@ class CoreModel(WithPredictions, WithCurves):
         return Integrated(self.data, self._solver.equations, scales)
 
     def held_out_log_likelihood(self, draws: Draws) -> tuple[np.ndarray, int]:
-        """Each record's density given the others and the variances, and the draws' thinning.
+        """Each record's log density given the other records and the variances; and the thinning used.
 
-        Given its own effect, a record is fitted too well for importance sampling to leave it out.
+        The effects are integrated out, because importance sampling cannot leave out a record that
+        has largely determined its own effect.
         """
         if self.data["family"].repeats(self.data).max() > 1:
             raise InputError(
@@ -177,10 +185,10 @@ class CoreModel(WithPredictions, WithCurves):
         return terms.reshape(1, len(terms), -1, draws.chains), step
 
     def deviance_information(self, draws: Draws) -> DIC | None:
-        """With random effects, the deviance is given them, and its penalty is Spiegelhalter's.
+        """With random effects: the DIC conditional on them, with Spiegelhalter's penalty.
 
-        Half its variance is no measure of complexity then: the deviance moves with the share of
-        the variance that the residual gets, however little that changes the predictions.
+        Half the variance of the deviance would be a poor penalty here. The deviance varies with the
+        residual's share of the variance, even where that hardly changes the predictions.
         """
         if not (random_terms(self.data) or "panel" in self.data):
             return None
@@ -232,7 +240,7 @@ class CoreModel(WithPredictions, WithCurves):
     def _swap(self, given: dict[str, Any]) -> None:
         old, spec = self.data, self.spec
         held = {name: given[name] for name in priors.ENTRIES if name in given}
-        data, structural = swapping.checked(spec, old, given)
+        data, structural = new_data.checked(spec, old, given)
         self._take_rows(data.get("X"), data[spec.family.response], spec.hides_intercept)
         self.spec = dataclasses.replace(spec, design=self.design)
         if structural:
@@ -243,7 +251,7 @@ class CoreModel(WithPredictions, WithCurves):
             self._beta_words = {"beta": "as given in data"}
         elif "beta_prior" in held:
             self._beta_words = words
-        others = given.keys() - {*priors.ENTRIES, *swapping.SWAPPED}
+        others = given.keys() - {*priors.ENTRIES, *new_data.SWAPPED}
         changed = [name for name in others if not same_values(given[name], old[name])]
         self._require_unchanged(given, changed)
         self._describe()
@@ -251,13 +259,15 @@ class CoreModel(WithPredictions, WithCurves):
     def _completed(
         self, data: Tree, held: Tree, structural: bool, may_lack_categories: bool = False
     ) -> Tree:
-        """The records, with all that follows from them. `structural` says that X or weights are new."""
+        """`data` with its summaries, priors and equations. `structural` says that X or the weights
+        changed.
+        """
         data = data | priors.summaries(self.spec, data, may_lack_categories)
-        data = as_arrays(swapping.holding(data | self._priors(data, structural), held))
+        data = as_arrays(new_data.holding(data | self._priors(data, structural), held))
         return self._with_system(data, structural, solving.is_gaussian(self.spec, data))
 
     def _with_system(self, data: Tree, structural: bool, gaussian: bool) -> Tree:
-        """With what the sampler works on."""
+        """`data` with the equations, eigenbases or whitening that the sampler needs."""
         if structural:
             self._solver = solving.Solver(data, self.built) if gaussian else None
             self.method = self.method or self._method(data)
@@ -291,7 +301,7 @@ class CoreModel(WithPredictions, WithCurves):
     def _method(self, data: Tree) -> str:
         return solving.method_of(self.spec, data, self._solver)
 
-    def _sampler(self, space: Space, data: Tree) -> Any:
+    def _sampler(self, space: Space, data: Tree) -> "Sampler | None":
         return solving.sampler_of(self.method, space, data)
 
     def _supports(self, data: Tree) -> dict[str, Support]:

@@ -1,14 +1,15 @@
 """Predictions for new rows: of a record, its mean or its predictor, in given groups or over all."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jbayes import random
 from jbayes.errors import InputError, known_names
+from jbayes.inference.fit import Fit
 from jbayes.inference.mapping import over_draws
 from jbayes.inference.prediction import MOST_NUMBERS
 from jbayes.inputs import columns, outcomes
@@ -23,6 +24,9 @@ from jbayes.models.predictor.terms import Rows, rows_of
 from jbayes.numerics.records import Array, Tree, Values
 from jbayes.results.draws import Draws
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 class WithPredictions(WithFormula):
     """The part of `CoreModel` that reads new rows."""
@@ -34,7 +38,7 @@ class WithPredictions(WithFormula):
         return self._data_of(new, self._names, True)
 
     def predictions(
-        self, draws: Draws, new: Any, of: str, groups: Any, key: np.ndarray
+        self, draws: Draws, new: Any, of: str, groups: str | Sequence[str], key: np.ndarray
     ) -> tuple[dict[str, np.ndarray], dict, dict]:
         values = self.over_rows(functools.partial(_predicted, of), draws, new, groups, of, key)
         if of != "mean" or "categories" not in self.data:
@@ -46,7 +50,7 @@ class WithPredictions(WithFormula):
         function: Callable[..., Values],
         draws: Draws,
         new: Any,
-        groups: Any,
+        groups: str | Sequence[str],
         of: str = "mean",
         key: np.ndarray | None = None,
     ) -> dict[str, np.ndarray]:
@@ -60,15 +64,15 @@ class WithPredictions(WithFormula):
 
     @property
     def is_incomplete(self) -> bool:
-        """Whether some records are bounds or intervals, which simulated ones are not."""
+        """Whether some records are censored in a way that simulated ones are not."""
         return bool(np.any(self.data.get("event", 1) == 0) or np.any(self.data.get("width", 0)))
 
-    def check_of_incomplete(self, fit: Any) -> Any:
-        """What `plot_predictive` shows then."""
+    def check_of_incomplete(self, fit: Fit) -> "Figure":
+        """The figure that `plot_predictive` shows if the model `is_incomplete`."""
         raise InputError("Predicted responses cannot be drawn beside ones that are intervals.")
 
     @property
-    def category_labels(self) -> Any:
+    def category_labels(self) -> np.ndarray:
         return np.array(self.spec.response.category_labels())
 
     def from_link(self, p: Values, eta: Array) -> Array:
@@ -86,12 +90,12 @@ class WithPredictions(WithFormula):
 
     @property
     def _names(self) -> list[str]:
-        """Of the random terms."""
+        """The names of the random terms."""
         return [grouping.name for grouping in self.spec.groupings] + [GENOMIC] * (
             "panel" in self.data
         )
 
-    def _given_terms(self, groups: Any) -> list[str]:
+    def _given_terms(self, groups: str | Sequence[str]) -> list[str]:
         if isinstance(groups, str):
             known_names("groups", [groups], ("given", "population", "typical"))
             return self._names * (groups == "given")

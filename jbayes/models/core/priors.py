@@ -44,7 +44,7 @@ class FlatScale(ScalePrior):
 
 
 def summaries(spec: Specification, data: Tree, may_lack_categories: bool) -> dict[str, Any]:
-    """What the priors and samplers read of the response. It refuses one that says nothing."""
+    """Summaries of the response that priors and samplers use. An uninformative one is refused."""
     family = spec.family
     if isinstance(family, Ordinal):
         totals = family.totals(data)
@@ -60,7 +60,7 @@ def summaries(spec: Specification, data: Tree, may_lack_categories: bool) -> dic
 
 
 def entries(spec: Specification, built: Sequence[Built], data: Tree) -> tuple[dict[str, Any], dict]:
-    """Also returns the prior of beta in words."""
+    """The priors as entries of `data`, and a description of the prior of beta."""
     family, scale = spec.family, response_scale(spec, data)
     level = _level(data)
     prior, spread, words = _beta(spec, data, level, scale)
@@ -86,7 +86,7 @@ def nu_prior(name: str, given: Any) -> np.ndarray:
 
 
 def response_scale(spec: Specification, data: Tree) -> float:
-    """How far the predictor could vary between groups."""
+    """The scale of the default priors of the sds, on the scale of the predictor."""
     family, rows = spec.family, rows_of(data)
     if family.precision_weights and spec.options.mean is None and spec.labels:
         return family.unit(data)
@@ -161,7 +161,7 @@ def _sigma(spec: Specification, data: Tree, scale: float) -> ScalePrior | None:
 def _beta(
     spec: Specification, data: Tree, level: float, scale: float
 ) -> tuple[Any, float | None, dict[str, str]]:
-    """Its prior, the scale of that if it is the default, and its words."""
+    """The prior of beta, its scale if it is the default, and its description."""
     family, given, labels = spec.family, spec.beta_prior, spec.column_labels
     if spec.options.mean is not None:
         return None, None, {}
@@ -220,7 +220,7 @@ def _cutpoints(spec: Specification, data: Tree, spread: float) -> CutpointPrior 
 
 
 def axes(spec: Specification, data: Tree) -> JointNormal:
-    """Those along which a sampler of the plain density moves beta."""
+    """The orthogonalised coordinates in which beta is sampled when there are no random terms."""
     family, X = spec.family, rows_of(data).X
     found = coefficients.axes_of(X, family.repeats(data), _level(data) * (not family.has_location))
     unit = data["misfit"] if family.precision_weights and data["misfit"] else 1.0

@@ -19,14 +19,14 @@ from jbayes.models.predictor.term_priors import Built, term_of
 from jbayes.models.predictor.terms import FixedTerm, Rows, Term, by_coefficient
 from jbayes.numerics.records import Tree
 
-# What is known of a record without its response, and what comes with the response.
+# The entries that a record has even without a response, and those that describe the response.
 COVARIATES = ("X", "rows", "offset", "trials", "weights", "stratum", "pattern")
 OUTCOMES = ("y", "time", "event", "width", "censored", "truncated")
 LIMITS = ("censored", "truncated")
 
 
 def traits_of(data: Tree) -> int:
-    """The rows that each record has."""
+    """The number of traits, which is the number of rows that each record has."""
     return data["family"].width if "pattern" in data else 1
 
 
@@ -49,7 +49,7 @@ def design_entries(
     levels: Sequence[Any],
     Z: Sequence[Any],
 ) -> dict[str, Any]:
-    """From the formula's own columns. A large factor's codes are the last of `levels`."""
+    """The design as entries of `data`. A large factor's codes are the last of `levels`."""
     X = X[:, spec.hides_intercept :]
     if not (terms or spec.has_markers):
         return {"X": X}
@@ -68,7 +68,10 @@ def within(values: np.ndarray, level: np.ndarray, weights: np.ndarray) -> np.nda
 
 
 def terms_of(spec: Specification, data: Tree, in_equations: bool) -> list[Built]:
-    """Refuses what the records cannot estimate. `data` has the observed records' weights."""
+    """The model's terms; any that the records cannot estimate is refused.
+
+    `data` has the observed records' weights.
+    """
     family, design, options = spec.family, spec.design, spec.options
     observed, repeats = ~np.isnan(design.y), family.repeats(data)
     if not repeats.any():
@@ -160,7 +163,7 @@ def _estimable_columns(spec: Specification, counted: np.ndarray) -> np.ndarray:
 
 
 def _has_own_residual(spec: Specification, data: Tree) -> bool:
-    """Whether an effect for each record would be lost in the family's own noise."""
+    """Whether an effect for each record would be confounded with the family's residual."""
     family = spec.family
     if family.precision_weights:
         return "sigma" not in spec.known and "weights" not in data

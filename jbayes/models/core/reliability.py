@@ -5,25 +5,29 @@ can exceed its whole prior variance, unless there are very many records.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from jbayes.inference.mapping import flattened
 from jbayes.model.target import each_chain
-from jbayes.models.core import readings
+from jbayes.models.core import combinations
+from jbayes.models.core.combinations import Linear
 from jbayes.models.core.density import scale_supports
 from jbayes.models.core.merit import Merit, Part
-from jbayes.models.core.readings import Linear
 from jbayes.models.equations.blup import Blup
 from jbayes.models.predictor.structures import Rotated
 from jbayes.numerics.programs import precision
 from jbayes.numerics.records import Array, Values
 
-# Draws of the variances at which the equations are solved.
+if TYPE_CHECKING:
+    from jbayes.models.core.model import CoreModel
+    from jbayes.models.predictor.terms import Term
+
+# The fewest and most draws of the variances at which the equations are solved.
 _FEWEST_STRATA, _MOST_STRATA = 8, 256
-# Unknowns in a dense block, which is inverted at each of them.
+# The most unknowns in a dense block, which is inverted at each such draw.
 _LARGEST_DENSE = 3000
 # A regression on the variances needs this many draws for each of them.
 _DRAWS_A_COLUMN = 50
@@ -38,7 +42,7 @@ def reliabilities(
     forms: Sequence[Linear],
     pev: np.ndarray | None,
 ) -> np.ndarray:
-    """Of `forms`, which are each animal's random part times each row of `weights`.
+    """The reliability of each animal's random part times each row of `weights`, given as `forms`.
 
     `pev` is their posterior variance, if that is at hand.
     """
@@ -67,14 +71,14 @@ def reliabilities(
         each = integrated.variances(theta[:, chosen], forms[-1])
         shares = ((v / prior(spreads[..., chosen[at]])).sum(1) for at, v in each)
         return np.clip(1 - sum(shares) / count, 0, 1)
-    if is_drawn and (drawn := readings.stored(posterior, forms)) is not None:
+    if is_drawn and (drawn := combinations.stored(posterior, forms)) is not None:
         standard = drawn.reshape(len(drawn), -1) / np.sqrt(prior(spreads))
-        return np.clip(1 - _given(standard, scales), 0, 1)
-    pev = readings.summarised(posterior, forms)["sd"] ** 2 if pev is None else pev
+        return np.clip(1 - _conditional_variance(standard, scales), 0, 1)
+    pev = combinations.summarised(posterior, forms)["sd"] ** 2 if pev is None else pev
     return np.clip(1 - pev / prior(spreads.mean(-1, keepdims=True))[:, 0], 0, 1)
 
 
-def scales_of(model: Any, posterior: Any) -> dict[str, np.ndarray]:
+def scales_of(model: "CoreModel", posterior: Any) -> dict[str, np.ndarray]:
     """The variance parameters, with draws last. If some were not stored, one typical point."""
     names = [
         name for name in (*scale_supports(model.data), "sd_marker", "pi") if name in model.params
@@ -88,8 +92,8 @@ def scales_of(model: Any, posterior: Any) -> dict[str, np.ndarray]:
     return found
 
 
-def variances(model: Any, part: Part, weights: np.ndarray, scales: Values) -> np.ndarray:
-    """What multiplies a part's relationships, as (row of weights, draw)."""
+def variances(model: "CoreModel", part: Part, weights: np.ndarray, scales: Values) -> np.ndarray:
+    """The variance that multiplies a part's relationship matrix, as (row of weights, draw)."""
     weights = weights[:, : len(part.labels)]
     if part.term is None:
         return weights**2 * scales["sd_marker"] ** 2 * scales.get("pi", 1)
@@ -104,11 +108,11 @@ def variances(model: Any, part: Part, weights: np.ndarray, scales: Values) -> np
 
 
 @jax.jit
-def _covariances(term: Any, known: Values, scales: Values) -> Array:
+def _covariances(term: "Term", known: Values, scales: Values) -> Array:
     return each_chain(lambda p: term.own_covariance({**known, **p}), scales)
 
 
-def _has_selected_inverse(model: Any, merit: Merit) -> bool:
+def _has_selected_inverse(model: "CoreModel", merit: Merit) -> bool:
     """A sparse factor has entries for the coefficients of one level, but not across terms."""
     terms = model.data["terms"]
     if matrices := [term for term in terms if isinstance(term.structure, Rotated)]:
@@ -119,7 +123,7 @@ def _has_selected_inverse(model: Any, merit: Merit) -> bool:
     return dense <= _LARGEST_DENSE and bool(matrices or len(merit.parts) == 1) and model.factorable
 
 
-def _given(standard: np.ndarray, scales: Values) -> np.ndarray:
+def _conditional_variance(standard: np.ndarray, scales: Values) -> np.ndarray:
     """The variance of each row of draws about its regression on the scales and their squares."""
     count = standard.shape[1]
     columns = np.vstack([np.zeros((0, count)), *(x.reshape(-1, count) for x in scales.values())])

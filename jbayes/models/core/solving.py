@@ -34,10 +34,11 @@ from jbayes.samplers.hmc import HMC
 from jbayes.samplers.independence import Independence
 from jbayes.samplers.protocol import Sampler
 
-# A factorisation pays if it costs less than this many flops, or than this many Gibbs sweeps.
+# A factorisation is used if it costs less than this many flops, or than this many Gibbs sweeps.
 _CHEAP, _SWEEPS = 3e8, 60
+# The most unknowns in the dense core, which is what sparse elimination leaves of the equations.
 _LARGEST_CORE = 6000
-# What an effective draw by preconditioned HMC costs for each effect on a pedigree, in those flops.
+# The flops that preconditioned HMC takes for an effective draw, for each effect on a pedigree.
 _DRAW_OF_AN_EFFECT = 1e4
 # Without relatives, HMC is quicker than a factor with a dense core of this many effects.
 _LARGEST_CROSSED = 450
@@ -46,8 +47,8 @@ _MOST_SWEPT = 1000
 _MOST_INVERSION_WORK = 3e11
 # An independence sampler suits this many parameters.
 _FEW = 6
-# Effects on a pedigree: enough to make the variances' posterior nearly normal; too many to consider
-# a factorisation for a fit; and too many even to plan one.
+# Numbers of effects on pedigrees. From the first, the variances' posterior is nearly normal; from
+# the second, no sampler factorises; from the third, even the symbolic factorisation is too costly.
 _MANY_RELATED, _TOO_MANY_TO_SAMPLE, _TOO_MANY_TO_PLAN = 8000, 40_000, 150_000
 # The methods that work in the coordinates of a pilot fit.
 WHITENED = ("hmc", "preconditioned")
@@ -132,7 +133,7 @@ class Solver:
             return Sweep.of(self.equations, rows_of(self._data), self._fixed)
         if self.plan.core > _LARGEST_CORE:
             raise InputError(
-                f"The equations leave a dense core of {self.plan.core:,} unknowns, and the most is "
+                f"The equations leave a dense core of {self.plan.core:,} unknowns, and the limit is "
                 f"{_LARGEST_CORE:,}. Leave method out."
             )
         return Bordered.of(self.equations, self.plan, self._fixed)
@@ -151,14 +152,14 @@ class Solver:
         return Equations.of(data, [each.inverse for each in self._built])
 
     def _widely_crossed(self) -> bool:
-        """Planning to factorise such equations would take longer than the fit."""
+        """Whether large terms are crossed, so that the symbolic factorisation would outlast the fit."""
         levels = sorted(rows_of(self._data).levels, key=lambda level: -level.max())
         many = [level for level in levels[1:] if level.max() > 2 * _LARGEST_CROSSED]
         return any(coarser(level, levels[0]) is None for level in many)
 
 
 def method_of(spec: Specification, data: Tree, solver: Solver | None) -> str:
-    """One that a user may ask for; or "plain", to sample the density as it stands."""
+    """The sampler's `method`: one that a user may ask for, or "plain" for the density as it stands."""
     asked = spec.options.method
     if asked == "preconditioned" and not (data["terms"] and density.scale_supports(data)):
         raise InputError(
@@ -217,7 +218,7 @@ def sampler_of(method: str, space: Space, data: Tree) -> Sampler:
 
 
 def start(key: Array, data: Tree) -> Values:
-    """Of a Gaussian model: the least-squares misfit, shared out at random among the variances."""
+    """A start for a Gaussian model: the least-squares residual variance, split at random among terms."""
     units, share, p = sd_units(data), (len(data["terms"]) + 1) ** -0.5, dict[str, Array]()
     for index, (name, support) in enumerate(density.scale_supports(data).items()):
         spread = random.uniform(key, support.shape, stream=index) - 0.5

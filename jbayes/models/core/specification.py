@@ -9,6 +9,7 @@ import numpy as np
 
 from jbayes.errors import InputError, known_names, listing, number_between
 from jbayes.inputs import columns, outcomes
+from jbayes.inputs.annotations import Table
 from jbayes.inputs.formulas import Design
 from jbayes.inputs.random_effects import grouping_columns, mixed_design
 from jbayes.model.wishart import InverseWishart, covariance_matrix
@@ -106,18 +107,18 @@ class Specification:
 
     @property
     def column_labels(self) -> list[str]:
-        """Of the columns that the model holds."""
+        """The labels of the columns that the model holds."""
         return self.design.labels[self.hides_intercept :]
 
     @property
     def factor_place(self) -> int:
-        """How many of those come before a large factor in the formula."""
+        """How many of those columns come before the large factor in the formula."""
         assert self.design.large_factor is not None
         return sum(map(len, [*self.design.terms.values()][1 : self.design.large_factor.after]))
 
     @property
     def labels(self) -> list[str]:
-        """Of the entries of beta."""
+        """The labels of the entries of beta."""
         if (factor := self.design.large_factor) is None:
             return self.column_labels
         others, place = self.column_labels, self.factor_place
@@ -134,11 +135,11 @@ class Specification:
 
 
 def specified(
-    formula: str, data: Any, options: Options, extra: Sequence[str] = (), codes: bool = True
+    formula: str, data: Table, options: Options, extra: Sequence[str] = (), codes: bool = True
 ) -> tuple[Specification, dict[str, np.ndarray]]:
-    """Also returns the response's entries of data, for all rows of the design.
+    """The specification, and the response's entries of `data` for all rows of the design.
 
-    `codes` allows a large factor to be kept as codes.
+    `codes` allows a large factor to be kept as level codes, without indicator columns.
     """
     response, frame, named = Response.of(options), columns.as_frame(data), grouping_columns(formula)
     priors = by_term("priors", options.priors)
@@ -167,7 +168,7 @@ def specified(
         frame,
         options.missing,
         [*response.needed, *extra],
-        response.gappy,
+        response.optional,
         options.unknown_groups == "own",
         _MOST_DENSE_LEVELS if as_codes else math.inf,
     )
@@ -196,12 +197,12 @@ def by_name(argument: str, given: Any) -> dict[str, Any]:
 
 
 def by_term(argument: str, given: Any) -> dict[str, Any]:
-    """Likewise, with a pair of columns standing for their term."""
+    """As `by_name`, with a pair of columns standing for their term."""
     return {maternal.term_name(key): x for key, x in by_name(argument, given).items()}
 
 
 def known_values(spec: Specification) -> dict[str, Any]:
-    """Also checks the names that priors were given for."""
+    """The parameters whose values were given. It also checks the names in `priors` and `variances`."""
     options, family = spec.options, spec.family
     variances, fixed_residual = by_term("variances", options.variances), options.residual_variance
     if "residual" in spec.priors | variances and (fixed_residual or not family.has_sigma):

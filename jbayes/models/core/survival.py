@@ -1,16 +1,19 @@
 """Survival curves, hazards and median times, and the Kaplan–Meier estimate to check them by."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
 from jax.nn import softmax
+from numpy.typing import ArrayLike
 
 from jbayes import random
 from jbayes.errors import InputError, known_names, number_between
+from jbayes.inference.fit import Fit
 from jbayes.inputs import columns
+from jbayes.inputs.annotations import Table
 from jbayes.models.builtin import numbers, require
 from jbayes.models.core.model import CoreModel
 from jbayes.models.families.base import MASSES, NODES
@@ -19,44 +22,73 @@ from jbayes.numerics.records import Array, Tree, Values
 from jbayes.numerics.student import bisect
 from jbayes.results import figures
 
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 # The draws and times that a curve over all records is computed at.
 _CURVE_DRAWS, _CURVE_POINTS = 400, 101
 
 
 class SurvivalModel(CoreModel):
-    """Its methods take a fit, and a table `new` of covariates, which "time ~ 1" does not need.
+    """A Weibull or exponential model. `jb.models.survival` makes one.
 
-    They return the posterior median and a central interval that holds `prob`, for each new row.
-    With frailties, `groups` is as for `Fit.predict`.
+    Its curves take a fit, `times` of shape (time,), and a table `new` of covariates, which "time ~
+    1" does not need. For each row and time they give the posterior median and a central interval of
+    probability `prob`. With frailties, `groups` is as for `Fit.predict`.
     """
 
     def survivor(
-        self, fit: Any, times: Any, new: Any = None, prob: float = 0.95, groups: Any = "given"
-    ) -> Any:
-        """S(t), the chance of lasting beyond each time. Its `mean` is the predictive chance."""
+        self,
+        fit: Fit,
+        times: ArrayLike,
+        new: Table | None = None,
+        prob: float = 0.95,
+        groups: str | Sequence[str] = "given",
+    ) -> "pd.DataFrame":
+        """The survivor function S(t). The column `mean` is the predictive probability of survival.
+
+        Example:
+            >>> import jbayes as jb
+            >>> trial = {"time": [4, 7, 9, 12, 15, 15], "status": [1, 1, 1, 1, 1, 0]}
+            >>> model = jb.models.survival("time ~ 1", trial, event=("status", 1))
+            >>> curve = model.survivor(jb.sample(model, seed=1), times=[5, 10])
+            >>> list(curve.columns), curve["mean"].is_monotonic_decreasing
+            (['mean', 'q2.5', 'q50', 'q97.5'], True)
+        """
         return self._table(_survivor, fit, new, prob, groups, _times(times), with_mean=True)
 
     def hazard(
-        self, fit: Any, times: Any, new: Any = None, prob: float = 0.95, groups: Any = "given"
-    ) -> Any:
-        """h(t), the rate of events among those who have lasted until each time."""
+        self,
+        fit: Fit,
+        times: ArrayLike,
+        new: Table | None = None,
+        prob: float = 0.95,
+        groups: str | Sequence[str] = "given",
+    ) -> "pd.DataFrame":
+        """The hazard h(t): the rate of events among those who have survived until each time."""
         return self._table(_hazard, fit, new, prob, groups, _times(times))
 
     def median_time(
-        self, fit: Any, new: Any = None, prob: float = 0.95, groups: Any = "given"
-    ) -> Any:
+        self,
+        fit: Fit,
+        new: Table | None = None,
+        prob: float = 0.95,
+        groups: str | Sequence[str] = "given",
+    ) -> "pd.DataFrame":
         """The time by which half have had the event."""
         return self._table(_median, fit, new, prob, groups, None)
 
     def plot(
         self,
-        fit: Any,
-        new: Any = None,
+        fit: Fit,
+        new: Table | None = None,
         show: str = "survivor",
         prob: float = 0.95,
-        ax: Any = None,
-        groups: Any = "given",
-    ) -> Any:
+        ax: "Axes | None" = None,
+        groups: str | Sequence[str] = "given",
+    ) -> "Axes":
         """A "survivor" or "hazard" curve with a pointwise band for each row. Returns the axes."""
         import matplotlib.pyplot as plt
 
@@ -73,7 +105,7 @@ class SurvivalModel(CoreModel):
             ax.legend()
         return ax
 
-    def plot_kaplan_meier(self, fit: Any, by: str | None = None, prob: float = 0.95) -> Any:
+    def plot_kaplan_meier(self, fit: Fit, by: str | None = None, prob: float = 0.95) -> "Figure":
         """The Kaplan–Meier estimate over the model's survivor curve, which is averaged over the same
         records. `by` names a factor or grouping column that splits them. With delayed entry, both
         are given survival to the earliest entry. Returns the figure.
@@ -102,7 +134,7 @@ class SurvivalModel(CoreModel):
         ax.legend(title="Model; steps are Kaplan–Meier")
         return figure
 
-    def check_of_incomplete(self, fit: Any) -> Any:
+    def check_of_incomplete(self, fit: Fit) -> "Figure":
         return (
             super().check_of_incomplete(fit)
             if "width" in self.data
@@ -124,13 +156,13 @@ class SurvivalModel(CoreModel):
     def _table(
         self,
         quantity: Callable[..., Array],
-        fit: Any,
-        new: Any,
+        fit: Fit,
+        new: Table | None,
         prob: float,
-        groups: Any,
+        groups: str | Sequence[str],
         times: np.ndarray | None,
         with_mean: bool = False,
-    ) -> Any:
+    ) -> "pd.DataFrame":
         import pandas as pd
 
         if new is None and (self.design.variables or "offset" in self.data):
@@ -169,7 +201,7 @@ def kaplan_meier(
 
 def _at_nodes(
     quantity: Callable[..., Array],
-    times: Any,
+    times: np.ndarray | None,
     nodes: np.ndarray,
     key: Array,
     p: Values,
@@ -233,7 +265,7 @@ def _quantiles(values: np.ndarray, prob: float) -> tuple[list[str], np.ndarray]:
     return [f"q{100 * level:.10g}" for level in levels], found
 
 
-def _times(given: Any) -> np.ndarray:
+def _times(given: ArrayLike) -> np.ndarray:
     times = numbers("times", np.atleast_1d(given))
     require("times", times >= 0, "is negative")
     return times

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from jbayes.models.predictor.covariances import Covariance
 from jbayes.models.predictor.term_priors import Built
 from jbayes.models.predictor.terms import Term, fixed_term, random_terms
 from jbayes.numerics.records import Tree
+
+if TYPE_CHECKING:
+    from jbayes.models.predictor.grouping import Grouping
 
 
 def kind(spec: Specification) -> str:
@@ -90,7 +93,7 @@ def priors(spec: Specification, built: Sequence[Built], data: Tree, beta: dict) 
 def of_covariance(
     term: Covariance, labels: Sequence[str], known: Tree, prefix: str = ""
 ) -> dict[str, str]:
-    """Its priors in words. `labels` are those of its unknown sds."""
+    """The priors of a covariance matrix, in words. `labels` are those of its unknown sds."""
     matrix = f"{prefix}covariance of {term.name}"
     if term.wishart is not None:
         return {matrix: str(term.wishart)}
@@ -115,7 +118,7 @@ def flat_terms(spec: Specification, data: Tree) -> list[str]:
     return spec.labels * flat
 
 
-def normalized(spec: Specification, data: Tree) -> Any:
+def normalized(spec: Specification, data: Tree) -> bool | str:
     """True, or the name of the improper part of the prior. Models that share it have Bayes factors."""
     names = flat_terms(spec, data) + ["sigma"] * isinstance(data["sigma_prior"], FlatScale)
     names += ["cutpoints"] * (data.get("cutpoint_prior", "") is None)
@@ -126,7 +129,7 @@ def normalized(spec: Specification, data: Tree) -> Any:
 
 def remarks(spec: Specification, data: Tree) -> list[str]:
     family, terms, columns = spec.family, random_terms(data), spec.response.columns
-    found = [*spec.response.census(data), *spec.design.remarks, *family.remarks(data)]
+    found = [*spec.response.event_counts(data), *spec.design.remarks, *family.remarks(data)]
     for grouping in spec.groupings:
         if grouping.relatives and (genotyped := grouping.relatives.genotyped):
             found.append(f"Single step for {grouping.name}: {genotyped.words}")
@@ -162,7 +165,7 @@ def remarks(spec: Specification, data: Tree) -> list[str]:
             repeated = np.bincount(each.level[~np.isnan(spec.design.y)]).max() > 1
             if term.multiple == 1 and term.priors and alone and repeated:
                 found.append(
-                    f"Some levels of {each.name} have several records, and their lasting "
+                    f"Some levels of {each.name} have several records, and their permanent "
                     f"environment counts as genetic. A second (1 | {each.kernel_of or each.name}) "
                     "separates it."
                 )
@@ -173,7 +176,7 @@ def remarks(spec: Specification, data: Tree) -> list[str]:
     return found
 
 
-def _on_interaction(grouping: Any, related: list[str]) -> list[str]:
+def _on_interaction(grouping: "Grouping", related: list[str]) -> list[str]:
     """`related` are the columns whose own effects have relatives."""
     if isinstance(cells := grouping.relatives, Cells):
         parts = (

@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
 
 from jbayes.errors import InputError
+from jbayes.inputs.annotations import Table
 from jbayes.models.core import density
 from jbayes.models.core.records import traits_of, with_records
 from jbayes.models.equations.henderson import (
@@ -28,27 +29,35 @@ from jbayes.models.predictor.terms import (
     random_terms,
     rows_of,
 )
-from jbayes.numerics.records import Tree
+from jbayes.numerics.records import Array, Tree
+
+if TYPE_CHECKING:
+    from scipy import sparse
+
+    from jbayes.models.core.model import CoreModel
 
 _SOLVES_AT_ONCE = 128
-# So many quantities can have a solution each, however large the equations are.
+# Up to this many quantities get exact variances, by one solve each, however large the equations are.
 FEW_ROWS = 32
 
 
 class NormalEffects(NamedTuple):
-    mean: Any
-    sd: Any
+    mean: Array
+    sd: Array
 
-    def quantile(self, probability: float) -> Any:
+    def quantile(self, probability: float) -> Array:
         return self.mean + self.sd * ndtri(probability)
 
 
 class Blup(Exact):
-    """Every quantity is a linear map of the equations' unknowns, held as a sparse matrix."""
+    """The exact normal posterior of a mixed model with known variances.
+
+    Every quantity is a linear map of the unknowns of Henderson's equations, held as a sparse matrix.
+    """
 
     model: Any
 
-    def __init__(self, model: Any, equations: Equations) -> None:
+    def __init__(self, model: "CoreModel", equations: Equations) -> None:
         from scipy import sparse
         from scipy.sparse.linalg import splu
 
@@ -70,8 +79,8 @@ class Blup(Exact):
         self._solution = self._factor.solve(information)
         self._squares -= self._solution @ information
 
-    def _lay_out(self, model: Any) -> Tree:
-        """Returns the standardised data."""
+    def _lay_out(self, model: "CoreModel") -> Tree:
+        """Sets the order of the unknowns, and returns the standardised data."""
         Exact.__init__(self, model)
         data = standardised(model.data)
         self._terms, self._known, self._basis = (
@@ -86,27 +95,29 @@ class Blup(Exact):
         return data
 
     def approximates(self, rows: int) -> bool:
-        """Whether the sds of so many quantities at once are approximate."""
+        """Whether the sds are approximate when `rows` quantities are asked for at once."""
         return False
 
     def marginals(self) -> dict[str, NormalEffects]:
         return self._marginals
 
-    def combination(self, weights: Mapping[str, Any]) -> NormalEffects:
-        """The law of the sum over some parameters of a sparse matrix times their entries."""
+    def combination(self, weights: "Mapping[str, sparse.sparray]") -> NormalEffects:
+        """The posterior of a linear combination. `weights` has a sparse (row, entry) matrix by
+        parameter.
+        """
         return self._law(*self._combined(weights), 0.0)
 
-    def joint(self, weights: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    def joint(self, weights: "Mapping[str, sparse.sparray]") -> tuple[np.ndarray, np.ndarray]:
         """The mean and the covariance matrix of a `combination`."""
         matrix, offset = self._combined(weights)
-        solved = (self._turned(found) for _, found in self._solved(matrix))
+        solved = (self._rotated(found) for _, found in self._solved(matrix))
         return self._mean(matrix, offset), np.hstack([matrix @ found for found in solved])
 
-    def predictive(self, new: Any) -> NormalEffects:
+    def predictive(self, new: Table | None) -> NormalEffects:
         return self.response(self.model.data if new is None else self.model.data_for(new))
 
     def response(self, data: Tree) -> NormalEffects:
-        """The law of each row of `data`."""
+        """The predictive distribution of each row of `data`."""
         return self._law(*self._response(data))
 
     @property
@@ -129,7 +140,7 @@ class Blup(Exact):
         factor = self._factor
         noise = generator.standard_normal((len(self._solution), count))
         noise = (factor.L @ (np.sqrt(factor.U.diagonal())[:, None] * noise))[factor.perm_r]
-        unknowns = self._turned(self._solution[:, None] + factor.solve(noise))
+        unknowns = self._rotated(self._solution[:, None] + factor.solve(noise))
         return {
             name: (
                 offset
@@ -186,41 +197,41 @@ class Blup(Exact):
         design = self._design(Rows(rows.X, tuple(levels), tuple(Z)))
         return design, rows.X @ self._centre + offset_of(data), own
 
-    def _design(self, rows: Rows) -> Any:
+    def _design(self, rows: Rows) -> "sparse.csr_array":
         from scipy import sparse
 
         return sparse.hstack(design_parts(self.model.data, rows), "csr")
 
-    def _select(self, part: int, matrix: Any) -> Any:
+    def _select(self, part: int, matrix: "np.ndarray | sparse.sparray") -> "sparse.csr_array":
         from scipy import sparse
 
         identity = sparse.eye_array(self._size, format="csr")
         return sparse.csr_array(matrix) @ identity[self._parts[part]]
 
-    def _combined(self, weights: Mapping[str, Any]) -> tuple[Any, Any]:
+    def _combined(self, weights: "Mapping[str, sparse.sparray]") -> tuple[Any, Any]:
         matrix, offset = 0, 0.0
         for name, own in weights.items():
             matrix += own @ self._maps[name][0]
             offset += own @ np.broadcast_to(self._maps[name][1], own.shape[1])
         return matrix, offset
 
-    def _law(self, matrix: Any, offset: Any, own: Any) -> NormalEffects:
+    def _law(self, matrix: "sparse.sparray", offset: Array, own: Array) -> NormalEffects:
         variances = [(columns * found).sum(0) for columns, found in self._solved(matrix)]
         return NormalEffects(self._mean(matrix, offset), np.sqrt(own + np.concatenate(variances)))
 
-    def _mean(self, matrix: Any, offset: Any) -> np.ndarray:
-        return offset + matrix @ self._turned(self._solution.copy())
+    def _mean(self, matrix: "sparse.sparray", offset: Array) -> np.ndarray:
+        return offset + matrix @ self._rotated(self._solution.copy())
 
-    def _solved(self, matrix: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _solved(self, matrix: "sparse.sparray") -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Some rows at a time, as columns on the unknowns, and the equations' solutions for them."""
         for start in range(0, matrix.shape[0], _SOLVES_AT_ONCE):
-            columns = self._turned(matrix[start : start + _SOLVES_AT_ONCE].toarray().T, back=True)
+            columns = self._rotated(matrix[start : start + _SOLVES_AT_ONCE].toarray().T, back=True)
             yield columns, self._factor.solve(columns)
 
-    def _transposed(self, matrix: Any, weights: np.ndarray) -> np.ndarray:
-        return self._turned(matrix.T @ weights.T, back=True)
+    def _transposed(self, matrix: "sparse.sparray", weights: np.ndarray) -> np.ndarray:
+        return self._rotated(matrix.T @ weights.T, back=True)
 
-    def _turned(self, x: np.ndarray, back: bool = False) -> np.ndarray:
+    def _rotated(self, x: np.ndarray, back: bool = False) -> np.ndarray:
         """In place: from unknowns to effects, or the transpose of that."""
         for term, part in zip(self._terms, self._parts, strict=False):
             if isinstance(term.structure, Rotated):

@@ -1,4 +1,4 @@
-"""A model with random terms, for the least-squares residuals in units of their own size."""
+"""For float32: a mixed model restated for its least-squares residuals, in units of their sd."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -82,7 +82,10 @@ def centred(data: Tree, names: Iterable[str]) -> tuple[dict[str, Any], dict[str,
 
 
 def _require_conditioned(term: Term, data: Tree) -> None:
-    """With known variances, or in undoing a centring, no density would show the rounding."""
+    """Refuses rounding errors that no check of the density would reveal.
+
+    They come with known variances, and when centred slopes are mapped back.
+    """
     known, cause = data["known"], ""
     if term.bases is not None:
         sizes = np.sqrt(np.diagonal(term.leverage))

@@ -1,4 +1,6 @@
-"""Moves the variances with every effect integrated out, then draws the effects exactly."""
+"""The collapsed sampler: Metropolis for the variances with all effects integrated out, then an exact
+draw of the effects.
+"""
 
 from typing import Any, NamedTuple
 
@@ -57,7 +59,7 @@ class Candidate(NamedTuple):
     # What `Strata` takes, and the log prior. None without strata.
     covariances: Array
     log_prior: Array
-    # The log of the density by which it is screened, and that less the log of the proposal's.
+    # The approximate log density that screens it, and its log importance weight under that density.
     screened: Array
     log_weight: Array
 
@@ -86,7 +88,7 @@ class Collapsed(Combinator):
 
     @property
     def steps(self) -> int:
-        """In an iteration: about as many as make its draw independent of the last."""
+        """Metropolis steps in an iteration: about enough to make successive draws independent."""
         return -(-self.size // (2 if self.strata is None else 10))
 
     @property
@@ -128,7 +130,7 @@ class Collapsed(Combinator):
         period = 2 + 2 * tuning.learnt.of_entries.is_fitted
 
         def move(before: Tree, index: Array) -> tuple[Tree, Tree]:
-            (position, height, unknowns, own_step), own = before, bits.fold_in(key, index)
+            (position, log_density, unknowns, own_step), own = before, bits.fold_in(key, index)
             walking = (clock.gain > 0) & ((clock.iteration * self.steps + index) % period == 0)
             normals = variates.normal(own, position.shape, stream=3)
             walked = position + tuning.metric.color(normals * own_step.factor * tuning.step_size)
@@ -139,7 +141,7 @@ class Collapsed(Combinator):
             there, correction = choose(moves, (there, correction), (here, 0.0))
             exact, drawn = marginal.log_density_and_draw(there.position, noise)
             proposed = _Point(exact, drawn, there)
-            point, info = accept(own, _Point(height, unknowns, here), proposed, correction)
+            point, info = accept(own, _Point(log_density, unknowns, here), proposed, correction)
             acceptance, wanted = info["acceptance"] * moves, 0.234 + 0.206 / self.size
             own_step = step_size.adjust(own_step, acceptance, wanted, walking * clock.gain, moves)
             after = point.candidate
@@ -162,7 +164,7 @@ class Collapsed(Combinator):
         walked: Array,
         walking: Array,
     ) -> tuple[Candidate, Candidate, Array]:
-        """The present point, the one to try, and what the log acceptance ratio adds to theirs."""
+        """The current point, the proposal, and the multiple-try correction to the log acceptance ratio."""
         chains = position.shape[-1]
         drawn: jax.Array = proposals.draw(key, self.scales, tuning, self.candidates * chains)
         drawn = drawn.at[:, :chains].set(jnp.where(walking, walked, drawn[:, :chains]))

@@ -1,9 +1,9 @@
 """Henderson's mixed-model equations, as sparse entries whose weights follow the variances."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ from jbayes.numerics.elimination import add_to_rows
 from jbayes.numerics.elimination import rows_of as looked_up
 from jbayes.numerics.least_squares import triangle
 from jbayes.numerics.records import Array, Record, Tree, Values
+
+if TYPE_CHECKING:
+    from scipy import sparse
 
 _FEW_COLUMNS = 8
 
@@ -56,7 +59,7 @@ class Coordinates(Record):
             return cls(centre, np.diag(1 / lengths), root.T @ root)
         return cls(centre, np.linalg.inv(root) / lengths[:, None], np.eye(X.shape[1]))
 
-    def prior_rows(self, prior: Any) -> Array:
+    def prior_rows(self, prior: tuple[Array, Array]) -> Array:
         """A normal prior on β as extra records [design | response] of unit variance."""
         mean, sd = prior
         return jnp.column_stack([self.basis, mean - self.centre]) / sd[:, None]
@@ -78,16 +81,16 @@ class Equations:
     """The unknowns are each term's, level by level, and then γ. Both matrices are SciPy's."""
 
     # W′W. With several traits it only says where `coupled` has entries.
-    gram: Any
+    gram: "sparse.coo_array"
     # K⁻¹ ⊗ a matrix of ones, and which entry of `precisions` multiplies each of its entries.
-    prior: Any
+    prior: "sparse.coo_array"
     which: np.ndarray
     # A matrix with an entry wherever `gram` would have one under other weights.
-    outline: Any = None
+    outline: "sparse.coo_array | None" = None
     coupled: Coupled | None = None
 
     @classmethod
-    def of(cls, data: Tree, inverses: Sequence[Any]) -> Self:
+    def of(cls, data: Tree, inverses: "Sequence[sparse.sparray]") -> Self:
         from scipy import sparse
 
         data = standardised(data)
@@ -116,11 +119,11 @@ class Equations:
     def size(self) -> int:
         return self.gram.shape[0]
 
-    def pattern(self) -> Any:
+    def pattern(self) -> "sparse.csr_array":
         found = self.gram.astype(bool) + self.prior.astype(bool)
         return (found if self.outline is None else found + self.outline.astype(bool)).tocsr()
 
-    def matrix(self, of_terms: np.ndarray, of_residuals: np.ndarray) -> Any:
+    def matrix(self, of_terms: np.ndarray, of_residuals: np.ndarray) -> "sparse.csr_array":
         """W′R⁻¹W + K⁻¹ ⊗ Σ⁻¹ on the host, from `precisions` and `residual_precisions`."""
         from scipy import sparse
 
@@ -132,8 +135,10 @@ class Equations:
         lower = sparse.csr_array(entries, (self.size + 1,) * 2)[:-1, :-1]
         return (lower + sparse.tril(lower, -1).T + prior).tocsr()
 
-    def entries(self, slot_of: Any, slots: int) -> "Entries":
-        """Laid out by `slot_of(rows, columns)`."""
+    def entries(
+        self, slot_of: Callable[[np.ndarray, np.ndarray], np.ndarray], slots: int
+    ) -> "Entries":
+        """The entries in the slots of a factorisation, which `slot_of(rows, columns)` gives."""
         gram, prior, which = np.zeros(slots), np.zeros(slots), np.zeros(slots, np.int32)
         row, column = (index.astype(int) for index in self.prior.coords)
         nonzero = self.prior.data != 0
@@ -204,7 +209,7 @@ def design_parts(data: Tree, rows: Rows) -> list[Any]:
     return [*map(incidence, data["terms"], rows.levels, rows.Z), fixed]
 
 
-def incidence(term: Term, level: np.ndarray, Z: np.ndarray) -> Any:
+def incidence(term: Term, level: np.ndarray, Z: np.ndarray) -> "sparse.csr_array":
     from scipy import sparse
 
     columns = (by_coefficient(level) * term.width + np.arange(term.width)).ravel()
@@ -212,7 +217,7 @@ def incidence(term: Term, level: np.ndarray, Z: np.ndarray) -> Any:
     return sparse.csr_array((Z.ravel(), (np.arange(len(level)).repeat(term.width), columns)), shape)
 
 
-def _coupled(data: Tree, design: Any) -> Coupled:
+def _coupled(data: Tree, design: "sparse.csr_array") -> Coupled:
     from scipy import sparse
 
     rest = data["y"] - data["rows"].X @ data["known"].get("beta", data["coordinates"].centre)
@@ -231,8 +236,8 @@ def _coupled(data: Tree, design: Any) -> Coupled:
     return jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *found)
 
 
-def _rotated(gram: Any, terms: Sequence[Term]) -> Any:
-    """A symmetric matrix of the effects, as one of the unknowns that a `Rotated` term has instead."""
+def _rotated(gram: "sparse.sparray", terms: Sequence[Term]) -> "sparse.coo_array":
+    """A symmetric matrix on the effects, transformed to the unknowns R⁻¹u of any `Rotated` term."""
     from scipy import sparse
 
     start, parts, plain = 0, list[tuple[np.ndarray, Any]](), np.ones(gram.shape[0], bool)
@@ -259,7 +264,7 @@ def _rotated(gram: Any, terms: Sequence[Term]) -> Any:
     return sparse.coo_array((value, (row, column)), gram.shape)
 
 
-def _diagonal(block: Any, root: np.ndarray) -> np.ndarray | None:
+def _diagonal(block: "sparse.sparray", root: np.ndarray) -> np.ndarray | None:
     """The diagonal of root′ block root, if it has no other entry."""
     diagonal = np.einsum("ij,ij->j", root, block @ root)
     probe = np.random.default_rng(0).standard_normal(len(root))

@@ -31,7 +31,7 @@ from jbayes.numerics.records import Array, Tree
 from jbayes.numerics.threads import single_threaded_blas
 from jbayes.results.draws import Draws
 
-# The work that one question may take, in floating-point operations: some seconds' worth.
+# The most work for one call such as `loo`, in floating-point operations: some seconds' worth.
 _BUDGET = 4e10
 _BATCH_ENTRIES = 2**20
 _WIDEST = 256
@@ -60,7 +60,7 @@ class Integrated:
         self.space, self._equations = names, equations
 
     def affordable(self, least: int) -> int:
-        """At how many points to evaluate."""
+        """The number of points that fit in the budget, and at least `least`."""
         work = self._plan.cost + 100 * len(self.data["y"])
         work += self._dense * len(self.data["y"]) * self._plan.size
         return max(int(_BUDGET / work), least)
@@ -76,7 +76,7 @@ class Integrated:
 
     @single_threaded_blas()
     def log_density(self, theta: np.ndarray) -> np.ndarray:
-        """Of the variances and the response, with every constant. A flat prior's density is 1."""
+        """The normalised log joint density of variances and response. A flat prior counts as 1."""
         data, basis = self.data, self.data["coordinates"].basis
         constant = np.linalg.slogdet(basis)[1] - data["count"] * math.log(2 * math.pi) / 2
         constant += np.log(self._weights[self._weights > 0]).sum() / 2

@@ -127,7 +127,7 @@ def draw_beta(key: Array, p: Values, data: Tree) -> Values:
 
 
 def shift(key: Array, p: Values, data: Tree) -> Values:
-    """Trade the mean of each term's effects for β, which leaves the fit as it is."""
+    """A Gibbs step that moves the mean of each term's effects into β, and leaves the fit unchanged."""
     p = complete(p, data)
     beta, moved = p["beta"], {}
     for index, (term, directions) in enumerate(
@@ -191,7 +191,7 @@ def rescale(key: Array, p: Values, data: Tree) -> Values:
 def stretch(
     key: Array, part: Array, residuals: Array, sigma: Array, log_prior: Callable[[Array], Array]
 ) -> Array:
-    """A factor for an sd and its effects, whose `part` of the fit grows with it.
+    """The non-centred update: a factor that multiplies an sd, its effects and their `part` of the fit.
 
     The sd is the slope of the response on the standardised effects, so that regression proposes it.
     """
@@ -205,7 +205,10 @@ def stretch(
 def walk(
     key: Array, space: Space, p: Values, spreads: Array, log_density: Callable[[Values], Array]
 ) -> dict[str, Array]:
-    """Enough random-walk steps to forget the start. `spreads` are rough unconstrained sds."""
+    """Enough random-walk Metropolis steps for a nearly independent draw.
+
+    `spreads` are rough sds on the unconstrained scale.
+    """
 
     def at(theta: Array) -> tuple[Array, Array]:
         values, log_jacobian = space.constrain(theta, None)

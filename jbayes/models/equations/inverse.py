@@ -28,18 +28,18 @@ def selected_inverse(elimination: Elimination, factor: Factor) -> Array:
     root = factor.core[:, :-1, :-1]
     core = jax.scipy.linalg.cho_solve((root, True), jnp.broadcast_to(jnp.eye(size - 1), root.shape))
     core = jnp.pad(jnp.triu(core) + jnp.triu(core, 1), ((0, 0), (0, 1), (0, 1)))
-    slopes = jnp.zeros_like(v).at[: elimination.pivots].set(1 / v[: elimination.pivots])
-    slopes = slopes.at[-1 - size**2 : -1].set(core.reshape(len(core), -1).T)
+    adjoints = jnp.zeros_like(v).at[: elimination.pivots].set(1 / v[: elimination.pivots])
+    adjoints = adjoints.at[-1 - size**2 : -1].set(core.reshape(len(core), -1).T)
 
-    def undo(slopes: Array, chunk: Array) -> tuple[Array, None]:
+    def undo(adjoints: Array, chunk: Array) -> tuple[Array, None]:
         left, right, pivot = (rows_of(v, index) for index in chunk[1:])
-        pull = rows_of(slopes, chunk[0]) / pivot
+        pull = rows_of(adjoints, chunk[0]) / pivot
         steps = jnp.concatenate([-pull * right, -pull * left, pull * left * right / pivot])
-        return add_to_rows(slopes, chunk[1:].ravel(), steps), None
+        return add_to_rows(adjoints, chunk[1:].ravel(), steps), None
 
     if not elimination.pivots:
-        return slopes
-    return jax.lax.scan(undo, slopes, elimination.updates, reverse=True)[0]
+        return adjoints
+    return jax.lax.scan(undo, adjoints, elimination.updates, reverse=True)[0]
 
 
 def sparse_forms(plan: Plan, parts: Sequence[Any]) -> Forms:

@@ -6,7 +6,7 @@ Those of many are exact in what the fixed effects add, and by approximate peelin
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,17 +19,22 @@ from jbayes.models.predictor.terms import Rows, fixed_term
 from jbayes.models.whitened import nesting, peeling
 from jbayes.models.whitened.nesting import weighted
 from jbayes.models.whitened.newton import Newton, Problem
-from jbayes.numerics.records import Tree
+from jbayes.numerics.records import Array, Tree
 from jbayes.numerics.threads import in_parallel, single_threaded_blas
 
-# The residual that is left, as a share of the right-hand side: for means, and for variances.
+if TYPE_CHECKING:
+    from scipy import sparse
+
+    from jbayes.models.core.model import CoreModel
+
+# The relative tolerance of conjugate gradients: for means, and for variances.
 _OF_MEANS, _OF_VARIANCES = 1e-8, 1e-4
 _MOST_STEPS = 5000
 _TOO_LARGE = "These equations are too large to {}. Use jb.sample(model){}."
 
 
 class IterativeBlup(Blup):
-    def __init__(self, model: Any, built: Sequence[Built]) -> None:
+    def __init__(self, model: "CoreModel", built: Sequence[Built]) -> None:
         data = self._lay_out(model)
         if any(isinstance(term.structure, Rotated) for term in self._terms):
             raise InputError(_TOO_LARGE.format("invert", ""))
@@ -66,7 +71,7 @@ class IterativeBlup(Blup):
             f"PEVs and reliabilities of more than {FEW_ROWS} effects at once are approximate."
         )
 
-    def _law(self, matrix: Any, offset: Any, own: Any) -> NormalEffects:
+    def _law(self, matrix: "sparse.sparray", offset: Array, own: Array) -> NormalEffects:
         if self.approximates(matrix.shape[0]):
             of_fixed, given_fixed = self._approximation
             variances = ((matrix @ of_fixed) ** 2).sum(1) + ((matrix @ given_fixed) * matrix).sum(1)
@@ -76,8 +81,10 @@ class IterativeBlup(Blup):
             variances = np.diagonal(self._each_solution(matrix, lambda x: matrix @ x))
         return NormalEffects(self._mean(matrix, offset), np.sqrt(own + variances))
 
-    def _each_solution(self, matrix: Any, summary: Callable[[np.ndarray], Any]) -> list[Any]:
-        """Of the covariance times each row."""
+    def _each_solution(
+        self, matrix: "sparse.sparray", summary: Callable[[np.ndarray], Any]
+    ) -> list[Any]:
+        """`summary` of the posterior covariance times each row of `matrix`."""
 
         def solved(row: int) -> Any:
             return summary(self._system.solve(matrix[[row]].toarray()[0], _OF_VARIANCES))
@@ -127,13 +134,13 @@ class _System:
         problem = Problem(terms, built, rows.replace(X=X), 0.0, prior, prior[:0], np.zeros(0))
         self.equations = Newton(problem)
         self.precisions = [np.asarray(term.precision(data["known"])[0]) for term in terms]
-        fixed, self._rough, diagonals = weighted(self.weights, X).T @ X + prior, [], []
+        fixed, self._preconditioners, diagonals = weighted(self.weights, X).T @ X + prior, [], []
         for index, precision in enumerate(self.precisions):
             one = slice(index, index + 1)
             alone = Rows(X, rows.levels[one], rows.Z[one])
             nodes = nesting.nodes_of(terms[one], built[one], alone, self.weights.shape[1])
             own = nesting.information(nodes, [], self.weights, X[:, :0], None)[0].own
-            self._rough.append(_rough_inverse(nodes[0], own, precision))
+            self._preconditioners.append(_preconditioner(nodes[0], own, precision))
             diagonals.append((own + precision).diagonal(0, 1, 2).ravel())
         self._fixed = np.linalg.inv(fixed)
         # So that the residual's norm does not depend on the traits' units.
@@ -148,13 +155,13 @@ class _System:
         def times(x: np.ndarray) -> np.ndarray:
             return scale * equations.times(scale * x, self.weights, self.precisions)
 
-        def roughly(x: np.ndarray) -> np.ndarray:
-            parts = zip(self._rough, equations.split(x := x / scale), strict=True)
+        def preconditioned(x: np.ndarray) -> np.ndarray:
+            parts = zip(self._preconditioners, equations.split(x := x / scale), strict=True)
             effects = (inverse(own).ravel() for inverse, own in parts)
             return np.concatenate([*effects, self._fixed @ x[equations.ends[-1] :]]) / scale
 
         matrix, inverse = (
-            LinearOperator((len(right),) * 2, f, dtype=float) for f in (times, roughly)
+            LinearOperator((len(right),) * 2, f, dtype=float) for f in (times, preconditioned)
         )
         found, failed = cg(matrix, scale * right, rtol=tolerance, maxiter=_MOST_STEPS, M=inverse)
         if failed:
@@ -185,10 +192,13 @@ class _System:
         return [found[index] for index in sorted(found)]
 
 
-def _rough_inverse(
+def _preconditioner(
     node: nesting.Node, own: np.ndarray, precision: np.ndarray
 ) -> Callable[..., Any]:
-    """Of a term's block. On a pedigree it passes information up and effects down, as whitening does."""
+    """An approximate inverse of a term's block of the equations.
+
+    On a pedigree it passes information up to ancestors and effects down, as whitening does.
+    """
     from scipy import sparse
 
     if node.generations is None:

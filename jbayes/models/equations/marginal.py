@@ -1,4 +1,4 @@
-"""The posterior of the variances with every effect integrated out, by a sparse factorisation."""
+"""The marginal posterior of the variances, with all effects integrated out by a sparse Cholesky factor."""
 
 from typing import Self
 
@@ -99,7 +99,7 @@ class Marginal(Record):
         return variates.normal(key, (len(self.data["system"].elimination.places) - 1, chains))
 
     def log_density_and_draw(self, theta: Array, noise: Array) -> tuple[Array, Array]:
-        """With a draw of the equations' unknowns given the variances, from the same factor."""
+        """The log density, and from the same factor a draw of the unknowns given the variances."""
         elimination, (slots, rest) = self.data["system"].elimination, self._slots_and_rest(theta)
         factor = elimination.factor(slots)
         return self._total(factor, rest), elimination.draw(factor, noise)

@@ -1,8 +1,8 @@
-"""Independence proposals for (co)variances, from t laws on two scales.
+"""Independence proposals for (co)variances: a mixture of t distributions on two scales.
 
-On the unconstrained scale a t law covers variances near 0. But records fix sums of variances, so the
-posterior has ridges that are straight only on the scale of the (co)variances themselves. A chain
-that a proposal on one scale alone had taken to the end of a ridge would seldom leave it.
+On the unconstrained scale a t distribution covers variances near 0. But the records determine sums
+of variances, so the posterior has ridges that are straight only on the scale of the (co)variances
+themselves. With proposals on one scale alone, a chain would stick at the end of such a ridge.
 """
 
 import math
@@ -27,9 +27,9 @@ from jbayes.numerics.metric import Dense
 from jbayes.numerics.records import Array, Record, static
 from jbayes.samplers.protocol import Addition
 
-# Each law's degrees of freedom, which are even; its share; and whether it is for the (co)variances.
-_LAWS = ((4, 0.25, False), (12, 0.4, False), (8, 0.35, True))
-# A law has the variance (df − this) / (df − 2) times the posterior's.
+# Each component's degrees of freedom (even), its weight, and whether it is on the (co)variances' scale.
+_COMPONENTS = ((4, 0.25, False), (12, 0.4, False), (8, 0.35, True))
+# A component has the variance (df − this) / (df − 2) times the posterior's.
 _NARROWING = 0.75
 
 
@@ -53,7 +53,7 @@ class Scales(Record):
     blocks: tuple[Block, ...] = static()
 
     def entries(self, theta: Array) -> tuple[Array, Array]:
-        """Also returns the log of the Jacobian."""
+        """The matrices' entries, and the log Jacobian."""
 
         def of_block(block: Block, free: Array) -> tuple[Array, Array]:
             width = block.width
@@ -72,7 +72,7 @@ class Scales(Record):
         return each_chain(of_chain, theta)
 
     def points(self, entries: Array) -> Array:
-        """NaN unless every matrix is positive definite."""
+        """The inverse of `entries`. It is NaN unless every matrix is positive definite."""
 
         def of_block(block: Block, own: Array) -> Array:
             softened, places = Softened((block.width,), 1.0), np.zeros((block.width,) * 2, int)
@@ -110,7 +110,7 @@ class Learnt(Addition):
 
 
 class ProposalTuning(NamedTuple):
-    """A `WalkTuning`, and more."""
+    """The fields of a `WalkTuning`, and what the collapsed sampler learns besides."""
 
     mean: Array
     metric: Dense
@@ -121,11 +121,11 @@ class ProposalTuning(NamedTuple):
 
 def draw(key: Array, scales: Scales, tuning: ProposalTuning, count: int) -> Array:
     """Proposals, as (size, count). One that is no covariance is NaN."""
-    second, halves = tuning.learnt.of_entries, max(df for df, *_ in _LAWS) // 2
+    second, halves = tuning.learnt.of_entries, max(df for df, *_ in _COMPONENTS) // 2
     noise = variates.normal(key, (len(tuning.mean), count))
     chooser, *uniforms = variates.uniform(key, (1 + halves, count), stream=1)
-    law = (chooser * _shares(second).sum() > jnp.cumsum(_shares(second))[:-1, None]).sum(0)
-    df, of_entries = (jnp.array([each[part] for each in _LAWS])[law] for part in (0, 2))
+    component = (chooser * _shares(second).sum() > jnp.cumsum(_shares(second))[:-1, None]).sum(0)
+    df, of_entries = (jnp.array([each[part] for each in _COMPONENTS])[component] for part in (0, 2))
     chi_square = -2 * log(math.prod(jnp.where(2 * i < df, u, 1) for i, u in enumerate(uniforms)))
     white = noise * jnp.sqrt((df - _NARROWING) / chi_square)
     other = scales.points(second.mean[:, None] + second.metric.color(white))
@@ -133,7 +133,7 @@ def draw(key: Array, scales: Scales, tuning: ProposalTuning, count: int) -> Arra
 
 
 def log_density(theta: Array, scales: Scales, tuning: ProposalTuning) -> tuple[Array, Array]:
-    """That of `draw`, up to a constant. Also returns the entries."""
+    """The log density of `draw`, up to a constant; and the matrices' entries."""
     second, (entries, log_jacobian), size = (
         tuning.learnt.of_entries,
         scales.entries(theta),
@@ -144,12 +144,12 @@ def log_density(theta: Array, scales: Scales, tuning: ProposalTuning) -> tuple[A
         (second.metric.whiten(entries - second.mean[:, None]) ** 2).sum(0),
     ]
     each = []
-    for df, _, of_entries in _LAWS:
+    for df, _, of_entries in _COMPONENTS:
         scale, power = df - _NARROWING, (df + size) / 2
         constant = math.lgamma(power) - math.lgamma(df / 2) - size * math.log(scale) / 2
         own = constant - power * log(1 + squares[of_entries] / scale)
         each.append(own + log_jacobian - second.log_volume if of_entries else own)
-    # Far in a tail, rounding can leave the entries' law undefined.
+    # Far in a tail, rounding can leave the entries' density undefined.
     logs = jnp.where(_shares(second)[:, None] > 0, jnp.fmax(jnp.stack(each), -jnp.inf), -jnp.inf)
     top = logs.max(0)
     return top + log(_shares(second) @ jnp.exp(logs - top)), entries
@@ -157,5 +157,5 @@ def log_density(theta: Array, scales: Scales, tuning: ProposalTuning) -> tuple[A
 
 def _shares(second: OfEntries) -> Array:
     return jnp.stack(
-        [share * (second.is_fitted if own else jnp.ones(())) for _, share, own in _LAWS]
+        [share * (second.is_fitted if own else jnp.ones(())) for _, share, own in _COMPONENTS]
     )

@@ -1,4 +1,4 @@
-"""A cheap likelihood of the (co)variances, fitted to some values of the exact one.
+"""A cheap surrogate for the likelihood of the (co)variances, fitted to some values of the exact one.
 
 In a balanced design the restricted likelihood is a sum over strata of −(df log det V + tr(V⁻¹S)) / 2,
 where V is the residual covariance plus a multiple of each term's. Any design is close to such a sum.
@@ -165,7 +165,7 @@ def _inverted(matrices: Array) -> tuple[Array, Array]:
 
 
 def sources_of(data: Tree) -> tuple[list[Source], int]:
-    """Also returns the number of traits."""
+    """A `Source` for each random term, and the number of traits."""
     terms, shares = random_terms(data), data.get("traits", ())
     widths = [[0] * len(shares) if shares else [term.width] for term in terms]
     for share in shares:

@@ -1,6 +1,6 @@
 """What the collapsed sampler learns in warm-up: its proposals, and the strata that screen them."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -12,6 +12,9 @@ from jbayes.numerics.metric import Dense, outer_mean
 from jbayes.numerics.records import Array, Tree, static
 from jbayes.samplers.protocol import Adaptation, Addition, Guess, Window
 from jbayes.samplers.walk_adaptation import WalkAdaptation, WalkTuning
+
+if TYPE_CHECKING:
+    from jbayes.models.equations.collapsed import CollapsedState
 
 _MOST_POINTS = 800
 # Strata screen proposals if their error is at most this share of the log density's spread.
@@ -45,10 +48,12 @@ class FittedLaws(Adaptation):
         unfitted = OfEntries(ones, Dense.diagonal(ones), zeros, zeros)
         return ProposalTuning._make((*walk, Learnt(unfitted, strata, zeros)))
 
-    def observe(self, state: Any) -> Tree:
+    def observe(self, state: "CollapsedState") -> Tree:
         return state.position, state.extra.seen
 
-    def update(self, state: Any, tuning: ProposalTuning, window: Window) -> tuple[Any, Tree]:
+    def update(
+        self, state: "CollapsedState", tuning: ProposalTuning, window: Window
+    ) -> tuple[Any, Tree]:
         (positions, seen), learnt = window.observed, tuning.learnt
         longer = window.replace(observed=positions, iterations=window.iterations * self.steps)
         state, walk = WalkAdaptation(True).update(state, WalkTuning(*tuning[:4]), longer)
@@ -80,17 +85,21 @@ class FittedLaws(Adaptation):
         return OfEntries(xp.nan_to_num(mean), metric, log_volume, sound.astype(mean.dtype))
 
     def _refitted(self, old: Strata, tried: np.ndarray) -> tuple[Strata, float]:
-        """Also returns 1 if they are good enough to use."""
+        """The strata fitted to the points `tried`, and 1 if they are accurate enough to use."""
         tried = np.moveaxis(tried, 2, 0).reshape(tried.shape[2], -1)
         tried = np.unique(tried[:, np.isfinite(tried).all(0)][:, -_MOST_POINTS:], axis=1)
-        entries, values, depths = tried[:-2], tried[-2], tried[-1].max(initial=-np.inf) - tried[-1]
+        entries, values, deficits = (
+            tried[:-2],
+            tried[-2],
+            tried[-1].max(initial=-np.inf) - tried[-1],
+        )
         if len(values) < 8 * self.size:
             return old, 0.0
-        # Far below the top, an error matters only beside the depth.
-        weights = 1 / (depths + self.size + 2)
+        # Far below the highest log density, only an error relative to that deficit matters.
+        weights = 1 / (deficits + self.size + 2)
         try:
             new, errors = old.fitted(entries, values, weights)
         except (np.linalg.LinAlgError, RuntimeError, ValueError):
             return old, 0.0
-        spread = np.std((depths - np.average(depths, weights=weights**2)) * weights)
+        spread = np.std((deficits - np.average(deficits, weights=weights**2)) * weights)
         return new, float(errors < _LARGEST_ERROR * spread)

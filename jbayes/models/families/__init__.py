@@ -1,1 +1,1 @@
-"""What each kind of response says of its linear predictor."""
+"""Response distributions: the likelihood of a record given its linear predictor."""

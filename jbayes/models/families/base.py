@@ -1,4 +1,4 @@
-"""What a family does, and the part of it that all families share.
+"""The interface of a response family, and what all families share.
 
 Its methods take the parameters `p`, the linear predictor `eta`, and the model's `data`. That holds
 the response, any `weights`, and the priors of the family's own parameters.
@@ -14,17 +14,17 @@ import numpy as np
 
 from jbayes.inputs import columns
 from jbayes.model.supports import Support, positive
-from jbayes.models.predictor.steepness import Likelihood
+from jbayes.models.predictor.scoring import Likelihood
 from jbayes.numerics import student
 from jbayes.numerics.records import Array, Record, Tree, Values, static
 
-# Standard normal nodes and weights, close enough for a link whose whole rise is a tenth of an sd.
+# A quadrature rule for a standard normal, fine enough for a link that rises within a tenth of an sd.
 NODES = np.linspace(-8, 8, 129)
 MASSES = np.exp(-(NODES**2) / 2) / np.exp(-(NODES**2) / 2).sum()
 
 
 class Places(NamedTuple):
-    """What the user calls each entry of the data, and its rows."""
+    """For error messages: the user's name for each entry of the data, and the rows' labels."""
 
     names: Mapping[str, str]
     index: Any
@@ -54,7 +54,7 @@ class Family(Record):
 
     @property
     def scale(self) -> str:
-        """That of the predictor, in words."""
+        """The scale of the linear predictor, in words."""
         return f"the {self.link} link"
 
     # --- Its own parameters
@@ -73,15 +73,15 @@ class Family(Record):
         return {name: data["sigma_prior"].sample(key, s.shape) for name, s in own.items()}
 
     def reported(self, p: Values, data: Tree) -> dict[str, Array]:
-        """Derived quantities."""
+        """The family's derived quantities."""
         return {}
 
     def free_supports(self, data: Tree) -> dict[str, Support]:
-        """Its parameters apart from any location."""
+        """The family's parameters without their common location, such as the gaps between cut-points."""
         return self.supports(data)
 
     def located(self, free: Values, location: Array, data: Tree) -> dict[str, Array]:
-        """The parameters that act as `location` would if it were added to the predictor."""
+        """The family's parameters, from `free` ones and a `location` that is added to the predictor."""
         return dict(free)
 
     def freed(self, p: Values, data: Tree) -> tuple[dict[str, Array], Array]:
@@ -89,12 +89,12 @@ class Family(Record):
         return dict(p), 0.0
 
     def precision(self, p: Values) -> Array:
-        """What a record's information is proportional to."""
+        """The factor by which the family's parameters scale a record's Fisher information."""
         if not self.scales_errors:
             return 1.0
         return jnp.exp(-2 * jnp.log(p.get("sigma", 1.0)).mean())
 
-    # --- The law of a record
+    # --- The distribution of a record
 
     def log_kernel(self, p: Values, eta: Array, data: Tree) -> Array:
         """The log likelihood of one record in each row, less `log_constant`."""
@@ -110,7 +110,7 @@ class Family(Record):
         raise NotImplementedError
 
     def forecast(self, p: Values, eta: Array, data: Tree) -> Array:
-        """One number for each row."""
+        """A point prediction for each row."""
         return self.mean(p, eta, data)
 
     def residual_variance(self, p: Values, data: Tree) -> Array:
@@ -118,7 +118,7 @@ class Family(Record):
         raise NotImplementedError
 
     def counted(self, terms: Array, data: Tree) -> Array:
-        """Each row's term, as many times as the row stands for."""
+        """Each row's term, times the number of records that the row stands for."""
         if (weights := data.get("weights")) is None:
             return terms
         return jnp.where(weights > 0, terms if self.precision_weights else weights * terms, 0)
@@ -134,13 +134,16 @@ class Family(Record):
         return jnp.tensordot(MASSES, means, 1)
 
     def log_likelihood_over(self, p: Values, eta: Array, variance: Array, data: Tree) -> Array:
-        """Likewise. The nodes crowd around the mode, however sharp the likelihood is there."""
+        """The log likelihood with a normal effect of this variance integrated out.
 
-        def height(z: Array) -> Array:
+        The quadrature is adaptive: its nodes concentrate around the mode, however sharp that is.
+        """
+
+        def log_integrand(z: Array) -> Array:
             return self.log_likelihood(p, eta + z * jnp.sqrt(variance), data) - z**2 / 2
 
         def slope(z: Array) -> Array:
-            return jax.jvp(height, (z,), (jnp.ones_like(z),))[1]
+            return jax.jvp(log_integrand, (z,), (jnp.ones_like(z),))[1]
 
         def is_past(z: Array) -> Array:
             return jnp.where(jnp.isnan(found := slope(z)), z > 0, found < 0)
@@ -149,7 +152,7 @@ class Family(Record):
         width = jnp.fmax(-jax.jvp(slope, (mode,), (jnp.ones_like(mode),))[1], 1) ** -0.5
         reach = jnp.arcsinh((jnp.abs(mode) + 9) / width)
         steps = np.linspace(-1, 1, len(NODES))[:, None] * reach
-        logs = jax.vmap(height)(mode + width * jnp.sinh(steps)) + jnp.log(jnp.cosh(steps))
+        logs = jax.vmap(log_integrand)(mode + width * jnp.sinh(steps)) + jnp.log(jnp.cosh(steps))
         spacing = 2 * reach / (len(NODES) - 1) * width / math.sqrt(2 * math.pi)
         return jax.nn.logsumexp(jnp.fmax(logs, -jnp.inf), 0) + jnp.log(spacing)
 
@@ -167,7 +170,7 @@ class Family(Record):
         return 1.0
 
     def working(self, data: Tree) -> Likelihood | None:
-        """The likelihood, or one like it, by which a default prior judges the size of effects."""
+        """A likelihood for Fisher scoring, by which the default prior judges the size of the effects."""
         return None
 
     def start(self, data: Tree) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Responses that are the predictor plus sigma × an error, or whose log is. They may be censored.
+"""Location-scale families: the response, or its log, is the predictor plus sigma × an error.
 
 In `data`, "censored" and "truncated" hold limits as (2, rows). A record lies between its response
 and that plus its "width", which is 0 if it is exact and ±∞ if it is only bounded.
@@ -22,8 +22,8 @@ from jbayes.numerics.records import Array, Tree, Values, static
 LOWEST_NU = 1.0
 INCOMPLETE = frozenset({"censored", "truncated", "width"})
 _LOG_2PI = math.log(2 * math.pi)
-# An infinite limit is made merely remote, so that gradients stay finite.
-_REMOTE = 1e30
+# This replaces an infinite limit, so that gradients stay finite.
+_HUGE = 1e30
 
 
 def censored_side(y: Array, data: Tree) -> Array:
@@ -59,7 +59,7 @@ class Normal(Family):
         values = self._linear(values)
         finite = jnp.isfinite(values)
         standard = (jnp.where(finite, values, 0) - eta) * self._inverse_sd(p, data)
-        return jnp.where(finite, standard, jnp.sign(values) * _REMOTE)
+        return jnp.where(finite, standard, jnp.sign(values) * _HUGE)
 
     def log_kernel(self, p: Values, eta: Array, data: Tree) -> Array:
         y, sigma = data[self.response], p.get("sigma", 1.0)
@@ -76,7 +76,7 @@ class Normal(Family):
         return terms
 
     def log_constant(self, data: Tree) -> Array:
-        """What the unit of an exact record adds."""
+        """The log Jacobian from a standardised error to the response, for uncensored records."""
         y = data[self.response]
         exact = (censored_side(y, data) == 0) & (data.get("width", 0) == 0)
         return jnp.where(exact, self._log_jacobian(y, data), 0)
@@ -88,7 +88,7 @@ class Normal(Family):
         return -((data["y"] - eta) ** 2 / total + jnp.log(total) + _LOG_2PI) / 2
 
     def simulate(self, key: Array, p: Values, eta: Array, data: Tree) -> dict[str, Array]:
-        """Limits apply, but no record is known only by an interval or by its lack of an event."""
+        """Fixed limits of censoring and truncation apply. Intervals and event indicators do not."""
         if "truncated" in data:
             low, high = self.errors(data["truncated"], p, eta, data)
             z = self._draw_within(key, low, high, p)
@@ -165,7 +165,7 @@ class Normal(Family):
         return inverse
 
     def _log_point(self, z: Array, log_sigma: Array, p: Values, data: Tree) -> Array:
-        """Of exact records, and of those that are bounded on one side."""
+        """The log likelihood of records that are exact, or censored on one side."""
         terms = self._log_pdf(z, p) - log_sigma
         if not {"censored", "width", "event"} & set(data):
             return terms
@@ -198,7 +198,7 @@ class Normal(Family):
         return random.normal(key, shape)
 
     def _draw_within(self, key: Array, low: Array, high: Array, p: Values) -> Array:
-        low, high = (jnp.where(abs(x) < _REMOTE, x, x * jnp.inf) for x in (low, high))
+        low, high = (jnp.where(abs(x) < _HUGE, x, x * jnp.inf) for x in (low, high))
         return random.truncated_normal(key, low=low, high=high)
 
     def _variance_words(self) -> str:

@@ -10,8 +10,8 @@ from jax.scipy.special import gammaln
 from jbayes import random
 from jbayes.errors import InputError, is_count
 from jbayes.models.families.base import Family, Places
-from jbayes.models.families.links import LINKS, log_chances
-from jbayes.models.predictor import steepness
+from jbayes.models.families.links import LINKS, log_probabilities
+from jbayes.models.predictor import scoring
 from jbayes.numerics import tails
 from jbayes.numerics.counts import poisson
 from jbayes.numerics.records import Array, Tree, Values, static
@@ -32,7 +32,7 @@ class Binomial(Family):
         y, failures = data["y"], data["trials"] - data["y"]
         if self.binary and self.link == "probit":
             return tails.log_normal_cdf((2 * y - 1) * eta)
-        log_p, log_q = log_chances(self.link, eta)
+        log_p, log_q = log_probabilities(self.link, eta)
         if self.link == "logit":
             return data["trials"] * log_p - failures * eta
         return y * log_p + jnp.where(failures > 0, failures * log_q, 0)
@@ -72,9 +72,9 @@ class Binomial(Family):
     def unit(self, data: Tree) -> float:
         return LINKS[self.link].variance ** 0.5
 
-    def working(self, data: Tree) -> steepness.Likelihood:
+    def working(self, data: Tree) -> scoring.Likelihood:
         repeats = self.repeats(data)
-        return steepness.binomial(self.link, repeats * data["y"], repeats * data["trials"])
+        return scoring.binomial(self.link, repeats * data["y"], repeats * data["trials"])
 
 
 class Poisson(Family):
@@ -113,8 +113,8 @@ class Poisson(Family):
         total, records = np.bincount(level, repeats * data["y"]), np.bincount(level, repeats)
         return np.log((total + 0.5) / np.where(records > 0, records, 1))
 
-    def working(self, data: Tree) -> steepness.Likelihood:
-        return steepness.poisson(data["y"], self.repeats(data))
+    def working(self, data: Tree) -> scoring.Likelihood:
+        return scoring.poisson(data["y"], self.repeats(data))
 
     def _mean_count(self, data: Tree) -> Array:
         weights = data.get("weights", data["trials"])

@@ -1,4 +1,4 @@
-"""The laws of a liability's residual, whose distribution functions are the inverse links."""
+"""Links, each given by the distribution of a liability's residual, whose CDF is the inverse link."""
 
 import math
 from collections.abc import Callable
@@ -30,7 +30,7 @@ LINKS = {
 }
 
 
-def log_chances(link: str, eta: Array) -> tuple[Array, Array]:
+def log_probabilities(link: str, eta: Array) -> tuple[Array, Array]:
     """log p and log(1 − p), each accurate far into both tails."""
     log_p = LINKS[link].log_cdf(eta)
     if link == "cloglog":

@@ -13,14 +13,14 @@ from jbayes import random
 from jbayes.errors import listing
 from jbayes.model.supports import Support, positive
 from jbayes.models.families.base import Family, Places
-from jbayes.models.families.links import LINKS, log_chances
-from jbayes.models.predictor import steepness
+from jbayes.models.families.links import LINKS, log_probabilities
+from jbayes.models.predictor import scoring
 from jbayes.numerics import student
 from jbayes.numerics.records import Array, Record, Tree, Values
 
 
 class Increasing(Support):
-    """As `jb.ordered`, without the second that NumPyro takes to import."""
+    """As `jb.ordered`, but without importing NumPyro, which takes a second."""
 
     def constrain(self, free: Array) -> tuple[Array, Array]:
         return jnp.cumsum(jnp.concatenate([free[:1], jnp.exp(free[1:])])), free[1:].sum()
@@ -33,7 +33,7 @@ class Increasing(Support):
 
 
 class CutpointPrior(Record):
-    """The cut-points less the predictor at the columns `at` are draws from `law`, put in order."""
+    """The cut-points minus `at` @ β are the order statistics of independent draws from `law`."""
 
     law: Any
     at: Array
@@ -63,7 +63,8 @@ class Ordinal(Family):
 
     def located(self, free: Values, location: Array, data: Tree) -> dict[str, Array]:
         points = jnp.cumsum(jnp.concatenate([jnp.zeros(1), free.get("gaps", jnp.zeros(0))]))
-        # The best known cut-points hold the location, so that it hardly depends on the gaps.
+        # The location is a mean weighted to the best-determined cut-points, so that it is nearly
+        # independent of the gaps.
         weights = data["cumulative"] * (1 - data["cumulative"])
         others = {name: value for name, value in free.items() if name != "gaps"}
         return others | {"cutpoints": points - weights @ points / weights.sum() - location}
@@ -125,14 +126,14 @@ class Ordinal(Family):
     def unit(self, data: Tree) -> float:
         return LINKS[self.link].variance ** 0.5
 
-    def working(self, data: Tree) -> steepness.Likelihood:
-        """That of lying above the median."""
+    def working(self, data: Tree) -> scoring.Likelihood:
+        """The binomial likelihood of lying above the median category."""
         above = self.codes(data) > np.abs(data["cumulative"] - 0.5).argmin()
-        return steepness.binomial(self.link, self.repeats(data) * above, self.repeats(data))
+        return scoring.binomial(self.link, self.repeats(data) * above, self.repeats(data))
 
     def start(self, data: Tree) -> dict[str, Any]:
         gaps = np.diff(LINKS[self.link].quantile(data["cumulative"]))
         return dict.fromkeys(self.free_supports(data), gaps)
 
     def _beyond(self, p: Values, eta: Array) -> Array:
-        return jnp.exp(log_chances(self.link, eta[:, None] - p["cutpoints"])[0])
+        return jnp.exp(log_probabilities(self.link, eta[:, None] - p["cutpoints"])[0])

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +23,12 @@ from jbayes.models.families.counts import (
 )
 from jbayes.models.families.ordinal import Ordinal
 from jbayes.models.families.times import Exponential, Weibull
+from jbayes.numerics.records import Tree
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from jbayes.models.core.specification import Options
 
 FAMILIES: dict[str, type[Family]] = {
     "normal": Normal,
@@ -34,11 +40,11 @@ FAMILIES: dict[str, type[Family]] = {
     "weibull": Weibull,
     "exponential": Exponential,
 }
-# Arguments that name a column. No row may lack one of the first kind.
+# Arguments that name a column: those that every row needs, and those that may have blanks.
 _NEEDED = ("trials", "offset", "exposure", "residual_by")
-_GAPPY = ("weights", "residual_variance", "upper", "entry")
+_OPTIONAL = ("weights", "residual_variance", "upper", "entry")
 _MOST_CATEGORIES = 100
-# The log of a ratio that no exposures have.
+# An offset with a wider range than this cannot be the log of an exposure.
 _WIDEST_OFFSET = 50
 _LIMITS = ("censored", "truncated")
 _CLASHES = (
@@ -70,7 +76,7 @@ class Response:
     strata: Any = None
 
     @classmethod
-    def of(cls, options: Any) -> "Response":
+    def of(cls, options: "Options") -> "Response":
         """`options` has an attribute for each argument."""
         if not isinstance(options.family, str) or options.family not in FAMILIES:
             raise InputError(f"family must be one of {listing(FAMILIES)}, not {options.family!r}.")
@@ -89,7 +95,7 @@ class Response:
         for pair in _CLASHES:
             if set(pair) <= set(given):
                 raise InputError("{}= and {}= do not go together; choose one.".format(*pair))
-        named = {role: given[role] for role in (*_NEEDED, *_GAPPY) if role in given}
+        named = {role: given[role] for role in (*_NEEDED, *_OPTIONAL) if role in given}
         if wrong := [role for role, column in named.items() if not isinstance(column, str)]:
             raise InputError(f"{wrong[0]} must be the name of a column of data.")
         marks = None
@@ -112,17 +118,17 @@ class Response:
 
     @property
     def needed(self) -> list[str]:
-        return [column for role, column in self.columns.items() if role not in _GAPPY]
+        return [column for role, column in self.columns.items() if role not in _OPTIONAL]
 
     @property
-    def gappy(self) -> list[str]:
-        named = [column for role, column in self.columns.items() if role in _GAPPY]
+    def optional(self) -> list[str]:
+        named = [column for role, column in self.columns.items() if role in _OPTIONAL]
         return named + outcomes.limit_columns(self.limits)
 
     def read(
         self, design: Design, categories: Any
     ) -> tuple["Response", Design, dict[str, np.ndarray]]:
-        """With its levels settled; the design with every record observed that is; and all rows."""
+        """The response with its levels, the design with the response as fitted, and all rows' entries."""
         table = {role: design.extra[column] for role, column in self.columns.items()}
         self._check_scales(design, table)
         if "residual_by" in table:
@@ -151,8 +157,10 @@ class Response:
         design = dataclasses.replace(design, y=y, remarks=remarks + missing_responses(y))
         return self, design, entries
 
-    def read_new(self, frame: Any, y: np.ndarray, of_records: bool) -> dict[str, np.ndarray]:
-        """Of new rows, to which no limits apply. A mean needs fewer columns than a record does."""
+    def read_new(
+        self, frame: "pd.DataFrame", y: np.ndarray, of_records: bool
+    ) -> dict[str, np.ndarray]:
+        """The entries of new rows, to which no limits apply. A mean needs fewer columns than a record."""
         needed = (
             "offset",
             *("trials", "exposure", "residual_variance", "residual_by") * of_records,
@@ -168,14 +176,14 @@ class Response:
         return self._entries(y, {role: table[column] for role, column in named.items()}, False)
 
     def places(self, design: Design) -> Places:
-        """Of the rows that have a response."""
+        """The names and labels, for messages, of the rows that have a response."""
         names = self.columns | {self.family.response: design.response}
         names |= {"width": self.columns.get("upper", "")}
         if "entry" in self.columns:
             names |= {"early": f"is before {names['entry']}", "truncated": names["entry"]}
         return Places(names, design.index[~np.isnan(design.y)])
 
-    def _check_scales(self, design: Design, table: Mapping[str, Any]) -> None:
+    def _check_scales(self, design: Design, table: "Mapping[str, pd.Series]") -> None:
         for role in {"upper", "entry"} & set(table):
             if design.response not in design.table.columns:
                 raise InputError(
@@ -190,7 +198,9 @@ class Response:
                     f"{self.family.scale}. Take its log, or give it as exposure=."
                 )
 
-    def _entries(self, y: np.ndarray, table: Mapping[str, Any], fitted: bool) -> dict[str, Any]:
+    def _entries(
+        self, y: np.ndarray, table: "Mapping[str, pd.Series]", fitted: bool
+    ) -> dict[str, Any]:
         family, count = self.family, len(y)
         found = {
             role: columns.numeric(column).to_numpy()
@@ -210,7 +220,7 @@ class Response:
             lowest = entry if isinstance(family, Weibull) else None
             y, entries["width"] = outcomes.intervals(y, table["upper"], event, lowest)
         for role in CHECKS.keys() & found.keys():
-            found[role] = checked(role, table[role], fitted and role in _GAPPY and np.isnan(y))
+            found[role] = checked(role, table[role], fitted and role in _OPTIONAL and np.isnan(y))
         if isinstance(family, Binomial | Poisson):
             entries["trials"] = found.get("trials", np.ones(count))
             found.setdefault("offset", np.zeros(count))
@@ -229,7 +239,7 @@ class Response:
         found |= {} if self.categories is None else {"categories": outcomes.scores(self.categories)}
         return found | ({} if self.strata is None else {"strata": np.arange(len(self.strata))})
 
-    def census(self, data: Any) -> list[str]:
+    def event_counts(self, data: Tree) -> list[str]:
         if not isinstance(self.family, Weibull) or ("width" in data and self.marks is None):
             return []
         repeats = self.family.repeats(data)
@@ -241,7 +251,7 @@ class Response:
         return list(ids.labels("categories", self.categories))
 
 
-def checked(role: str, column: Any, unneeded: Any = False) -> np.ndarray:
+def checked(role: str, column: "pd.Series", unneeded: np.ndarray | bool = False) -> np.ndarray:
     """A tidy column as numbers. It may be blank where it is `unneeded`, and is 1 there."""
     values, (fine, fault) = columns.numeric(column).to_numpy(), CHECKS[role]
     values = np.where(unneeded & np.isnan(values), 1, values)

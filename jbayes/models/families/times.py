@@ -12,13 +12,13 @@ from jbayes import random
 from jbayes.errors import InputError
 from jbayes.models.families.base import Places
 from jbayes.models.families.continuous import Normal, censored_side
-from jbayes.models.predictor import steepness
+from jbayes.models.predictor import scoring
 from jbayes.numerics import tails
 from jbayes.numerics.records import Array, Tree, Values
 
 
 class Weibull(Normal):
-    """log(time) has errors of the smallest extreme-value law. "event" is 0 for a time still running."""
+    """log(time) has minimum extreme-value errors. "event" is 0 for a right-censored time."""
 
     title: ClassVar[str] = "Weibull"
     links: ClassVar[tuple[str, ...]] = ("log",)
@@ -42,7 +42,7 @@ class Weibull(Normal):
         return {"shape": 1 / p["sigma"]} if self.has_sigma else {}
 
     def residual_variance(self, p: Values, data: Tree) -> Array:
-        """That of log time, as in Ducrocq, Besbes and Protais (2000)."""
+        """The variance of log time, as in Ducrocq, Besbes and Protais (2000)."""
         return p.get("sigma", 1.0) ** 2 * math.pi**2 / 6
 
     def residual_words(self, data: Tree) -> tuple[str, str]:
@@ -72,14 +72,14 @@ class Weibull(Normal):
     def unit(self, data: Tree) -> float:
         return math.pi / math.sqrt(6)
 
-    def working(self, data: Tree) -> steepness.Likelihood:
+    def working(self, data: Tree) -> scoring.Likelihood:
         """Under the exponential model, an event is a Poisson count with the mean time / exp(eta)."""
         repeats, log_time = self.repeats(data), np.log(data["time"])
-        counts = steepness.poisson(self._events(data) / repeats.clip(1e-300), repeats)
+        counts = scoring.poisson(self._events(data) / repeats.clip(1e-300), repeats)
 
         def at(eta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-            height, score, weight = counts(log_time - eta)
-            return height, -score, weight
+            value, score, weight = counts(log_time - eta)
+            return value, -score, weight
 
         return at
 

@@ -1,6 +1,6 @@
 """Updating the markers of one block in turn, through its Gram matrix.
 
-As a loop of XLA's, that is three kernel launches a marker, so on a GPU it is one Pallas kernel.
+As an XLA loop that takes three kernel launches for each marker, so on a GPU it is one Pallas kernel.
 """
 
 import functools
@@ -21,16 +21,19 @@ _CHAINS_A_PROGRAM = 16
 
 
 class Conditional(NamedTuple):
-    """Each effect as a function of r = x'(the residuals without that marker), its noise drawn."""
+    """A draw from each effect's full conditional, as a function of r = x'(residuals without it).
+
+    The random numbers are drawn beforehand, as `noise` and `threshold`.
+    """
 
     gain: Array
     noise: Array
     # The effect is 0 unless r² is above this. None if every marker is in.
-    bar: Array
+    threshold: Array
 
     def draw(self, r: Array) -> Array:
         effect = self.gain * r + self.noise
-        return effect if self.bar is None else jnp.where(r * r > self.bar, effect, 0)
+        return effect if self.threshold is None else jnp.where(r * r > self.threshold, effect, 0)
 
 
 def block_solver() -> Callable[..., tuple[Array, Array]]:
@@ -95,7 +98,7 @@ def in_a_kernel(
 
 
 @functools.cache
-def kernel_works(device: Any) -> bool:
+def kernel_works(device: jax.Device) -> bool:
     """Whether this card gives the loop's answer by the kernel. Triton needs an A100 or later."""
 
     def draw(shape: tuple[int, ...]) -> Any:

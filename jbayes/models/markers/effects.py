@@ -1,4 +1,4 @@
-"""The conditional law of each marker's effect, and a move of pi that carries a whole sweep."""
+"""The full conditional of each marker's effect, and a joint move of pi with a whole sweep."""
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +14,24 @@ from jbayes.samplers.metropolis import choose, metropolis_test
 def draw_effects(
     key: Array, p: Values, weights: Array, residuals: Array, data: Tree
 ) -> tuple[dict[str, Array], Array, Array]:
-    """Each effect in turn, its inclusion decided with it integrated out. Also the residuals and r."""
+    """One Gibbs sweep. Returns the parameters, the residuals and each marker's r.
+
+    Each marker's inclusion is drawn with its effect integrated out.
+    """
     sd, shrinkage = _conditional(p, weights, data)
-    noise, bar = p["sigma"] * sd * random.normal(key, sd.shape), None
+    noise, threshold = p["sigma"] * sd * random.normal(key, sd.shape), None
     if "pi" in p:
-        chance = random.uniform(key, sd.shape, stream=1)
-        odds = chance * (1 / p["pi"] - 1) / ((1 - chance) * shrinkage)
-        bar = 2 * _log(odds) * p["sigma"] ** 2 / sd**2
-    each = Conditional(sd**2, noise, bar)
+        uniform = random.uniform(key, sd.shape, stream=1)
+        odds = uniform * (1 / p["pi"] - 1) / ((1 - uniform) * shrinkage)
+        threshold = 2 * _log(odds) * p["sigma"] ** 2 / sd**2
+    each = Conditional(sd**2, noise, threshold)
     residuals, r = data["panel"].sweep(
         bits.fold_in(key, 0), data["grams"], data.get("weights"), residuals, p["effect"], each
     )
     return {**p, "effect": each.draw(r)}, residuals, r
 
 
-def draw_effects_and_share(
+def draw_effects_and_pi(
     key: Array, p: Values, weights: Array, residuals: Array, data: Tree, step: Array
 ) -> tuple[dict[str, Array], Array, Array, Array]:
     """Add `step` to log(pi), at the same genomic variance, sweep, and accept or reject the two.
@@ -40,8 +43,8 @@ def draw_effects_and_share(
     Also returns whether pi moved, and whether its step was reflected at 1.
     """
     (first, second), prior = bits.split(key), data["marker_prior"]
-    aim = jnp.log(p["pi"]) + step
-    pi = jnp.exp(-jnp.abs(aim))
+    proposed_log_pi = jnp.log(p["pi"]) + step
+    pi = jnp.exp(-jnp.abs(proposed_log_pi))
     new = {**p, "pi": pi, "sd_marker": p["sd_marker"] * jnp.sqrt(p["pi"] / pi)}
     new, after, r = draw_effects(second, new, weights, residuals, data)
     log_ratio = log_marginal_ratio(new, p, weights, r, data)
@@ -49,11 +52,11 @@ def draw_effects_and_share(
     log_ratio += jnp.log(pi / p["pi"]) / 2  # The Jacobians of log(pi) and log(sd_marker).
     moves, _ = metropolis_test(random.uniform(first, step.shape, stream=1), log_ratio)
     moves = elementary.computed_once(moves.astype(r.dtype)) > 0
-    return *choose(moves, (new, after), (dict(p), residuals)), moves, aim > 0
+    return *choose(moves, (new, after), (dict(p), residuals)), moves, proposed_log_pi > 0
 
 
 def log_marginal_ratio(new: Values, old: Values, weights: Array, r: Array, data: Tree) -> Array:
-    """Of the products over markers of 1 − pi + pi × the Bayes factor for being in."""
+    """The log ratio, new to old, of the product over markers of 1 − pi + pi × its Bayes factor."""
 
     def parts(p: Values) -> tuple[Array, Array]:
         sd, shrinkage = _conditional(p, weights, data)

@@ -1,10 +1,12 @@
 """Regression on all markers at once: Bayesian ridge, BayesA, BayesB, BayesC and the lasso."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from jbayes.errors import InputError, known_names, listing, number_between, whole_number
 from jbayes.inputs import columns
+from jbayes.inputs.annotations import Table
 from jbayes.inputs.genotypes import as_genotypes
 from jbayes.model.scale_priors import scale_prior
 from jbayes.models.builtin import numbers
@@ -15,6 +17,9 @@ from jbayes.models.markers.model import SCALED, TITLES, Genotyped, MarkerModel
 from jbayes.models.markers.results import individuals_of
 from jbayes.models.markers.slabs import LaplaceSlab, MarkerPrior, NormalSlab, StudentSlab
 
+if TYPE_CHECKING:
+    from jbayes.inputs.genotypes import GenotypesLike
+
 
 class SurvivalMarkerModel(MarkerModel, SurvivalModel):
     """A regression of survival times on all markers."""
@@ -22,30 +27,47 @@ class SurvivalMarkerModel(MarkerModel, SurvivalModel):
 
 def markers(
     formula: str,
-    data: Any,
-    genotypes: Any,
+    data: Table,
+    genotypes: "GenotypesLike",
     *,
     id: str | None = None,
     prior: str = "bayes_c",
-    priors: Any = None,
+    priors: Mapping[Any, Any] | None = None,
     df: int = 5,
     **options: Any,
 ) -> MarkerModel:
-    """A linear predictor Xβ + Σ Z u + (centred genotypes) × effect, for a response of any family.
+    """Whole-genome regression, with the predictor Xβ + Σ Z u + (centred genotypes) × effect.
+
+    The priors of the effects are BayesA and BayesB (Meuwissen et al. 2001), BayesCπ (Habier et al.
+    2011), the Bayesian lasso (Park and Casella 2008) and ridge. The response may be of any family.
 
     Args:
         formula: Fixed and grouped effects, as for `mixed`; "y ~ 1" for a mean alone.
-        data: A data frame or a dict of columns. A missing response is predicted.
-        genotypes: A `jb.Genotypes`, an array or data frame that it accepts, or the path of a PLINK
-            .bed file. Individuals without a record get predictions.
+        data: A data frame or a dict of columns, each (row,). A missing response is predicted.
+        genotypes: A `jb.Genotypes`, an array or data frame (individual, marker), or the path of a
+            PLINK .bed file. Individuals without a record get predictions.
         id: The column of `data` that holds the genotypes' ids. Without it, rows join by position.
         prior: "ridge" (normal), "bayes_a" (Student t) or "lasso" (Laplace); or "bayes_c" and
             "bayes_b", which are normal and t for a share `pi` of the markers and 0 for the rest.
         priors: As for `mixed`; the two shapes of a beta prior as "pi"; and one of "genomic" (the sd
             of genomic values that the prior implies), "marker" (`sd_marker`) and "marker/residual"
             (`sd_marker / sigma`). By default pi is uniform and "genomic" half-t.
-        df: The degrees of freedom of BayesA's and BayesB's t law, from 3 to 30.
+        df: The degrees of freedom of BayesA's and BayesB's t prior, from 3 to 30.
         **options: As for `mixed`, such as `family`, `weights`, `genetic` and `missing`.
+
+    Example:
+        >>> import jbayes as jb
+        >>> lines = {"y": [4.1, 5.3, 6.2, 4.8]}
+        >>> genotypes = [[0, 1, 2], [1, 1, 0], [2, 0, 1], [0, 2, 1]]
+        >>> print(jb.models.markers("y ~ 1", lines, genotypes, prior="bayes_c"))
+        BayesC for 4 records and 3 markers: y ~ 1
+        h2 = var_genomic / (var_genomic + var_residual)
+        Priors:
+          beta ~ flat
+          sigma ~ half-t(3 df, scale 0.7649)
+          effect ~ normal, sd sd_marker, with probability pi; otherwise 0
+          sd_marker × √(pi × 1.6875) ~ half-t(3 df, scale 0.7649)
+          pi ~ Beta(1, 1)
     """
     known_names("prior", [prior], TITLES)
     if options.get("method") not in (None, "gibbs"):
@@ -81,7 +103,7 @@ def _marker_prior(kind: str, given: dict[str, Any], df: int) -> MarkerPrior:
     if kind in ("bayes_b", "bayes_c"):
         pi = numbers("priors['pi']", given.pop("pi", (1, 1)))
         if len(pi) != 2 or pi.min() <= 0:
-            raise InputError("priors['pi'] must be the two shapes of a beta law, both above 0.")
+            raise InputError("priors['pi'] must be the two shapes of a beta prior, both above 0.")
     if len(given) > 1:
         raise InputError(f"priors has {listing(given)}, which all set sd_marker's. Choose one.")
     on, scale = given.popitem() if given else ("genomic", None)

@@ -1,6 +1,6 @@
 """`MarkerModel`: the core model with an effect for each marker."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,16 +12,20 @@ from jbayes.model.space import Space
 from jbayes.model.supports import Support, interval, positive, real
 from jbayes.models.core import density, derived, priors, solving
 from jbayes.models.core.specification import Specification
-from jbayes.models.markers.beside import SpectralSweep
 from jbayes.models.markers.panel import Panel
 from jbayes.models.markers.results import WithMarkerResults
 from jbayes.models.markers.ridge import MarkerBasis, SpectralRidge
 from jbayes.models.markers.slabs import MarkerPrior
+from jbayes.models.markers.spectral_sweep import SpectralSweep
 from jbayes.models.markers.sweep import MarkerSweep
 from jbayes.models.markers.working import WorkingSweep
 from jbayes.models.predictor.terms import fixed_term
 from jbayes.models.spectral import bases
 from jbayes.numerics.records import Tree
+
+if TYPE_CHECKING:
+    from jbayes.models.spectral.bases import Eigenbasis
+    from jbayes.samplers.protocol import Sampler
 
 TITLES = {
     "ridge": "Bayesian ridge",
@@ -48,8 +52,8 @@ class Genotyped(NamedTuple):
 class MarkerModel(WithMarkerResults):
     """A regression on all markers. `jb.models.markers` makes one.
 
-    Its `data` adds the `panel` of the records, that of the `others`, who have none, each
-    individual's `place` in the two, and the individual of each unseen row.
+    Its `data` also holds the genotypes of the records (`panel`) and of the individuals without a
+    record (`others`), each individual's `place` in the two, and the individual of each unseen row.
     """
 
     _ridge: bool | None = None
@@ -58,7 +62,7 @@ class MarkerModel(WithMarkerResults):
         self, spec: Specification, entries: dict[str, Any], genotyped: Genotyped, prior: MarkerPrior
     ) -> None:
         genotypes, individual, self.id, self._kind = genotyped
-        observed, (mean, gaps, varies) = ~np.isnan(spec.design.y), genotypes.tally()
+        observed, (mean, missing_counts, varies) = ~np.isnan(spec.design.y), genotypes.tally()
         recorded = individual[observed]
         others = np.setdiff1d(np.arange(len(genotypes)), recorded)
         if not len(used := np.flatnonzero(varies)):
@@ -81,7 +85,7 @@ class MarkerModel(WithMarkerResults):
         names = np.arange(len(genotypes)) if genotypes.ids is None else genotypes.ids
         self._coords = {"marker": genotypes.markers[used], "individual": names}
         counts = {
-            "missing genotypes were set to the marker's mean.": gaps[used].sum(),
+            "missing genotypes were set to the marker's mean.": missing_counts[used].sum(),
             "markers have one value and were left out.": (~varies).sum(),
             "individuals have no record and are predicted.": len(others),
         }
@@ -119,7 +123,9 @@ class MarkerModel(WithMarkerResults):
 
     def _method(self, data: Tree) -> str:
         if solving.is_gaussian(self.spec, data) and fixed_term(data) is None:
-            return self.spec.options.method or ("spectral" if self._in_bases(data) else "gibbs")
+            return self.spec.options.method or (
+                "spectral" if self._suits_spectral(data) else "gibbs"
+            )
         if self.spec.options.method:
             raise InputError("This marker model has one sampler; leave method out.")
         if self._prior.on == "marker/residual":
@@ -129,26 +135,26 @@ class MarkerModel(WithMarkerResults):
             )
         return "hmc"
 
-    def _sampler(self, space: Space, data: Tree) -> Any:
+    def _sampler(self, space: Space, data: Tree) -> "Sampler":
         if self.method == "spectral":
-            return SpectralRidge() if self._as_a_term(data) else SpectralSweep()
+            return SpectralRidge() if self._is_spectral_ridge(data) else SpectralSweep()
         return MarkerSweep() if self.method == "gibbs" else WorkingSweep()
 
-    def _in_bases(self, data: Tree) -> bool:
-        """Whether the markers or some related term have an eigenbasis that pays for itself."""
+    def _suits_spectral(self, data: Tree) -> bool:
+        """Whether the markers or a related term are worth an eigendecomposition."""
         related = any(grouping.related for grouping in self.groupings)
         most = np.clip(4 * data["panel"].codes.size, 1e6, bases.MOST_ENTRIES)
-        return (related or self._as_a_term(data)) and bases.decomposable(data, most)
+        return (related or self._is_spectral_ridge(data)) and bases.decomposable(data, most)
 
-    def _as_a_term(self, data: Tree) -> bool:
-        """The first data decide, so that other weights keep the sampler."""
+    def _is_spectral_ridge(self, data: Tree) -> bool:
+        """Whether the markers are sampled in their eigenbasis. Other weights do not change it."""
         if self._ridge is None:
             affordable = MarkerBasis.affordable(data["panel"], bases.weights_of(data))
             self._ridge = self._kind == "ridge" and affordable
         return self._ridge
 
-    def _further_bases(self, data: Tree) -> list[Any]:
-        if not self._as_a_term(data):
+    def _further_bases(self, data: Tree) -> "list[Eigenbasis]":
+        if not self._is_spectral_ridge(data):
             return []
         return [MarkerBasis.of_panel(data["panel"], bases.weights_of(data))]
 

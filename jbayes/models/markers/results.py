@@ -1,10 +1,12 @@
 """What a marker model reads from a fit, and how it finds the genotypes of new rows."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jbayes.errors import InputError, known_names, listing
+from jbayes.inference.fit import Fit
 from jbayes.inputs import columns, ids
 from jbayes.inputs.formulas import INTERCEPT
 from jbayes.inputs.genotypes import (
@@ -24,6 +26,12 @@ from jbayes.models.core.reliability import scales_of, variances
 from jbayes.models.markers.panel import Panel
 from jbayes.numerics.records import Tree
 
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+    from jbayes.inputs.genotypes import GenotypesLike
+
 
 class WithMarkerResults(CoreModel):
     # The column that joins records to genotypes, if one does.
@@ -37,10 +45,10 @@ class WithMarkerResults(CoreModel):
     map: dict[str, np.ndarray]
     _coords: dict[str, np.ndarray]
 
-    def marker_effects(self, fit: Any) -> Any:
-        """By marker: the effect's `mean`, `sd` and `mcse`, and any `inclusion` probability.
+    def marker_effects(self, fit: Fit) -> "pd.DataFrame":
+        """A table by marker: the effect's `mean`, `sd` and `mcse`, and any `inclusion` probability.
 
-        Where the alleles are known, the effect is that of one more `allele` for an `other_allele`.
+        Where the alleles are known, it is the effect of substituting `allele` for `other_allele`.
         """
         table = fit.summary("effect")[["mean", "sd", "mcse"]]
         if "pi" in self.params:
@@ -51,14 +59,18 @@ class WithMarkerResults(CoreModel):
         return table.assign(**self.map).set_axis(self.coords["marker"]).rename_axis("marker")
 
     def breeding_values(  # type: ignore[override]
-        self, fit: Any, genotypes: Any = None, *, effect: Any = None
-    ) -> Any:
+        self,
+        fit: Fit,
+        genotypes: "GenotypesLike | None" = None,
+        *,
+        effect: str | Sequence[str] | None = None,
+    ) -> "pd.DataFrame":
         """A table by individual, as from a mixed model: its genomic value plus its additive terms.
 
         Args:
             fit: From `jb.sample`.
-            genotypes: Those of new individuals, for their genomic values alone. They have a `pev`
-                and a `reliability` only if the fit kept the draws of `effect`.
+            genotypes: Of new individuals, (individual, marker), for their genomic values alone.
+                They have a `pev` and a `reliability` only if the fit kept the draws of `effect`.
             effect: "genomic" or the name of a genetic term, for that part alone.
         """
         import pandas as pd
@@ -93,8 +105,8 @@ class WithMarkerResults(CoreModel):
         ]
         return np.concatenate(squares)[self.data["place"]]
 
-    def plot_manhattan(self, fit: Any, show: str | None = None, ax: Any = None) -> Any:
-        """Each marker along the genome. Returns the Matplotlib axes.
+    def plot_manhattan(self, fit: Fit, show: str | None = None, ax: "Axes | None" = None) -> "Axes":
+        """A Manhattan plot of the markers along the genome. Returns the Matplotlib axes.
 
         Args:
             fit: From `jb.sample`.
@@ -196,7 +208,7 @@ class WithMarkerResults(CoreModel):
 
 
 def individuals_of(
-    frame: Any, column: str | None, known: np.ndarray | None, count: int
+    frame: "pd.DataFrame", column: str | None, known: np.ndarray | None, count: int
 ) -> np.ndarray:
     """The row of the genotypes that belongs to each row of `frame`."""
     if column is not None:

@@ -1,7 +1,7 @@
-"""Moving sd_marker, pi and sigma given the effects, and sd_marker together with them.
+"""Updates of sd_marker, pi and sigma given the effects, and of sd_marker jointly with them.
 
-Given thousands of effects each can move only a little, so they cross to the other side of their
-conditional law. That about halves the time in which they forget where they were.
+Given thousands of effects, each has a narrow full conditional. So they are over-relaxed: reflected
+in its mode. That about halves their autocorrelation time.
 """
 
 import math
@@ -26,12 +26,17 @@ _NEWTON_STEPS = 2
 
 
 def sums_of(effects: Array, weights: Array) -> tuple[Array, Array]:
-    """The count and the sum of squares, which are all that the effects say of their prior."""
+    """The number of non-zero effects and their sum of squares, which are sufficient for their prior."""
     return column_sums((effects != 0).astype(effects.dtype)), column_sums(effects**2 / weights)
 
 
 def draw_scales(
-    key: Array, p: Values, sums: tuple[Array, Array], space: Space, data: Tree, errors: Any = None
+    key: Array,
+    p: Values,
+    sums: tuple[Array, Array],
+    space: Space,
+    data: Tree,
+    errors: Tree = None,
 ) -> dict[str, Any]:
     """One chain's sd_marker and pi, given the `sums_of` its effects.
 
@@ -59,8 +64,8 @@ def draw_scales(
     space, (first, second) = space.subset(information), bits.split(key)
     precisions = jnp.stack([information[name] for name in space.names])
     walked = interweaved.walk(first, space, p, precisions**-0.5, log_density)
-    crossed = reflect(second, space, p, guess, precisions, log_density)
-    return choose(random.uniform(second, stream=1) < _REFLECTED_SHARE, crossed, walked)
+    reflected = reflect(second, space, p, guess, precisions, log_density)
+    return choose(random.uniform(second, stream=1) < _REFLECTED_SHARE, reflected, walked)
 
 
 def reflect(
@@ -71,7 +76,10 @@ def reflect(
     precisions: Array,
     log_density: Callable[[Values], Array],
 ) -> dict[str, Array]:
-    """Propose the mirror image in the mode. The `guess` at it must not depend on what moves."""
+    """A Metropolis step that proposes the mirror image in the mode.
+
+    The `guess` at the mode must not depend on the parameters that move.
+    """
 
     def at(theta: Array) -> Array:
         values, log_jacobian = space.constrain(theta, None)
@@ -79,8 +87,8 @@ def reflect(
 
     def newton(_: Array, theta: Array) -> Array:
         # The parameters are nearly independent, so a row of the Hessian sums to its diagonal.
-        slope, bend = jax.jvp(jax.grad(at), (theta,), (jnp.ones_like(theta),))
-        return theta + jnp.clip(slope / jnp.maximum(-bend, precisions), -1, 1)
+        gradient, second_derivative = jax.jvp(jax.grad(at), (theta,), (jnp.ones_like(theta),))
+        return theta + jnp.clip(gradient / jnp.maximum(-second_derivative, precisions), -1, 1)
 
     mode = jax.lax.fori_loop(0, _NEWTON_STEPS, newton, space.unconstrain(guess, None))
     here = space.unconstrain(p, None)

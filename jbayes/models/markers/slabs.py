@@ -94,7 +94,7 @@ class MarkerPrior(Record):
         return 1 / p["sigma"] if self.on == "marker/residual" else 1.0
 
     def log_density(self, p: Values) -> Array:
-        """Of sd_marker and pi, given sigma."""
+        """The log prior of sd_marker and pi, given sigma."""
         unit = self.unit(p)
         total = self.scale.log_density(p["sd_marker"] * unit) + jnp.log(unit)
         return total if self.pi is None else total + stats.beta.logpdf(p["pi"], *self.pi)
@@ -112,12 +112,12 @@ class MarkerPrior(Record):
         )
 
     def log_density_of_all(self, p: Values) -> Array:
-        """With that of the effects, if all markers have one."""
+        """`log_density` plus the log prior of the effects, for priors without a point mass at 0."""
         sd = p["sd_marker"]
         return self.log_density(p) + (self.slab.log_density(p["effect"] / sd) - jnp.log(sd)).sum()
 
     def start(self, key: Array, misfit: Array) -> dict[str, Array]:
-        """Values at which the markers explain some of the misfit."""
+        """Starting values at which the markers explain part of the residual sd, `misfit`."""
         spread = random.uniform(key, 2, stream=1)
         p = {} if self.pi is None else {"pi": (self.pi[0] + 6 * spread[0]) / (self.pi.sum() + 6)}
         sd = misfit * (0.3 + 0.5 * spread[1]) / jnp.sqrt(self.spread * p.get("pi", 1))

@@ -18,13 +18,13 @@ from jbayes.models.core import density, derived
 from jbayes.models.equations import interweaved
 from jbayes.models.equations.henderson import standardised
 from jbayes.models.markers import scales
-from jbayes.models.markers.effects import draw_effects, draw_effects_and_share
+from jbayes.models.markers.effects import draw_effects, draw_effects_and_pi
 from jbayes.models.predictor.terms import offset_of, predictor
 from jbayes.numerics import bits, elementary
 from jbayes.numerics.records import Array, Tree, Values
 from jbayes.samplers.protocol import Clock, Cost, Info, Sampler
 
-# A rejected pi takes its sweep with it, so most should be accepted.
+# Rejecting a new pi discards the whole sweep, so most should be accepted.
 _ACCEPTANCE = 0.8
 # Iterations between fresh sums of the genomic values, whose rounding errors `stretch` compounds.
 _REFRESH_EVERY = {"float64": 128, "float32": 4}
@@ -34,7 +34,8 @@ class MarkerState(NamedTuple):
     values: dict[str, Array]
     # The genomic value of each record.
     fitted: Array
-    # The log of the step for log(pi), which is below 0; with its sign turned while pi goes up.
+    # The log of the step size for log(pi). That is negative, so its sign also stores the direction:
+    # it is flipped while pi is moving up.
     log_step: Array
 
 
@@ -64,7 +65,7 @@ class MarkerSweep(Sampler):
         if "pi" in p:
             upward, size = log_step > 0, -jnp.abs(log_step)
             step = jnp.exp(size) * (0.5 + random.uniform(keys[1], size.shape))
-            p, residuals, moves, reflected = draw_effects_and_share(
+            p, residuals, moves, reflected = draw_effects_and_pi(
                 keys[2], p, weights, residuals, data, jnp.where(upward, step, -step)
             )
             upward, size = upward == (moves & ~reflected), adjusted(size, moves, clock)
@@ -92,7 +93,7 @@ class MarkerSweep(Sampler):
         return with_derived(key, state.values, state.fitted, target.data)
 
     def predictor(self, p: Values, data: Tree) -> Array:
-        """Without the markers, as (record, chain)."""
+        """The linear predictor without the markers, as (record, chain)."""
         return each_chain(lambda one: offset_of(data) + predictor(one, data), p)
 
     def draw_terms(self, key: Array, p: Values, y: Array, target: Target) -> dict[str, Array]:
@@ -111,7 +112,7 @@ class MarkerSweep(Sampler):
 
 
 def with_derived(key: Array, p: Values, fitted: Array, data: Tree) -> Values:
-    """With all that would otherwise take another pass over the markers."""
+    """`p` with the derived quantities and missing responses, from the genomic values at hand."""
 
     def one(key: Array, p: Values, fitted: Array, genomic: Array) -> Values:
         return derived.given_markers(p, data, fitted, genomic) | density.draw_unseen(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jbayes import random
 from jbayes.model.target import Target, each_chain
 from jbayes.models.markers import scales, sweep
-from jbayes.models.markers.effects import draw_effects, draw_effects_and_share
+from jbayes.models.markers.effects import draw_effects, draw_effects_and_pi
 from jbayes.models.whitened import likelihood
 from jbayes.models.whitened.sampler import FromStandardNormal, Whitened, WhitenedLaw
 from jbayes.numerics import bits
@@ -38,6 +38,8 @@ class WorkingState(NamedTuple):
 
 
 class OfOthers(FromStandardNormal):
+    """HMC's adaptation, for the parameters other than the markers' effects and pi."""
+
     def observe(self, state: WorkingState) -> Tree:
         return self.inner.observe(state.others)
 
@@ -64,7 +66,7 @@ class WorkingSweep(Whitened):
         rest = likelihood.predictor(of_terms, p, data)
         own = state.values | {"sd_marker": p["sd_marker"]}
         weights = data["marker_prior"].slab.weights_given(keys[0], own["effect"] / own["sd_marker"])
-        own, fitted, moves, chance = draw_markers(keys[1], p, own, weights, rest, state, plain)
+        own, fitted, moves, acceptance = draw_markers(keys[1], p, own, weights, rest, state, plain)
         effects = own.pop("effect")
         fitted = sweep.refreshed(fitted, effects, data, clock)
 
@@ -72,7 +74,7 @@ class WorkingSweep(Whitened):
             return scales.draw_scales(key, own, sums, target.space, data)
 
         sums = scales.sums_of(effects, weights)
-        own = each_chain(draw_scales, bits.split(keys[2], len(chance)), own, sums)
+        own = each_chain(draw_scales, bits.split(keys[2], len(acceptance)), own, sums)
         sd, whitening = own.pop("sd_marker"), data["whitening"]
         row, support = whitening.space.slices()["sd_marker"].start, whitening.space["sd_marker"]
         position = position.at[row].set(
@@ -82,13 +84,13 @@ class WorkingSweep(Whitened):
         others = HMC().refresh(keys[3], state.others, position, posterior)
         others, info = HMC().step(keys[4], others, posterior, tuning, clock)
         factor = plain.constrain(others.position)[1]["sd_marker"] / sd
-        reach = jnp.clip(state.log_reach + clock.gain * (chance - _ACCEPTANCE), -12, 4)
+        reach = jnp.clip(state.log_reach + clock.gain * (acceptance - _ACCEPTANCE), -12, 4)
         log_step = state.log_step if moves is None else sweep.adjusted(state.log_step, moves, clock)
         state = WorkingState(
             others, own | {"effect": effects * factor}, fitted * factor, log_step, reach
         )
         return state, {name: x for name, x in info.items() if name != "evaluations"} | {
-            "acceptance": chance
+            "acceptance": acceptance
         }
 
     def emit(self, key: Array, state: WorkingState, target: Target) -> Values:
@@ -116,7 +118,7 @@ def draw_markers(
     state: WorkingState,
     plain: WhitenedLaw,
 ) -> tuple[dict[str, Array], Array, Array, Array]:
-    """The markers' parameters and genomic values; whether pi moved; and the chance of acceptance."""
+    """The markers' parameters and genomic values; whether pi moved; and the acceptance probability."""
     data, family, (first, second) = plain.data, plain.data["family"], bits.split(key)
     working, reach = data["whitening"].working, jnp.exp(state.log_reach)
     weight = (
@@ -150,15 +152,15 @@ def draw_markers(
     given = {**own, "sigma": sigma}, weights, combined - eta, data | {"weights": working[0]}
     if "pi" in own:
         step = jnp.exp(state.log_step) * random.normal(first, reach.shape, stream=3)
-        new, residuals, moves, _ = draw_effects_and_share(second, *given, step)
+        new, residuals, moves, _ = draw_effects_and_pi(second, *given, step)
     else:
         (new, residuals, _), moves = draw_effects(second, *given), None
     moved = combined - residuals
     log_ratio = correction(moved, *remainder(moved)) - correction(eta, *here)
-    accepted, chance = metropolis_test(random.uniform(first, reach.shape, stream=2), log_ratio)
+    accepted, acceptance = metropolis_test(random.uniform(first, reach.shape, stream=2), log_ratio)
     del new["sigma"]
     new, fitted = choose(accepted, (new, moved - rest), (dict(own), state.fitted))
-    return new, fitted, moves, chance
+    return new, fitted, moves, acceptance
 
 
 def _given_markers(target: Target, values: Values, genomic: Array) -> Any:

@@ -14,18 +14,21 @@ from jbayes.errors import InputError, known_names, listing
 from jbayes.model.labels import in_label_order
 from jbayes.model.supports import Support
 from jbayes.models.builtin import numbers
-from jbayes.models.predictor import steepness
+from jbayes.models.predictor import scoring
 from jbayes.numerics import student
 from jbayes.numerics.records import Array, Record
 
-# The default prior's least scale for each orthogonal part of the predictor, on the link's scale.
+# What `beta_prior` takes: a prior, "flat" or "normal", (mean, sd), or a dict of these by term.
+BetaPrior = priors.Normal | priors.StudentT | priors.Prior | str | Sequence[Any] | Mapping[Any, Any]
+
+# The default prior's smallest scale for each orthogonal part of the predictor, on the link's scale.
 SPREAD = 5.0
 # Heavy tails that still leave separated data a mean and a variance (Ghosh, Li and Mitra 2018).
 DEGREES = 7.0
-# The scale is at least this many times the size of the effects that the data establish.
-_ROOM = 3.0
-# An effect counts by half towards that size when it is this many standard errors from 0.
-_ESTABLISHED = 3.0
+# The scale is at least this many times the size of the effects that are clearly not 0.
+_SCALE_MARGIN = 3.0
+# An effect gets half weight in that size when it is this many standard errors from 0.
+_HALF_WEIGHT_Z = 3.0
 
 
 class Independent(NamedTuple):
@@ -102,7 +105,7 @@ class JointT(JointNormal):
 
 
 class Orthogonalised(Support):
-    """Real numbers that samplers move along orthogonal columns, whatever the user's units."""
+    """Real coefficients, sampled as those of orthogonalised columns, so that units do not matter."""
 
     axes: JointNormal
 
@@ -162,7 +165,7 @@ def by_term(name: str, values: Any, labels: Sequence[str]) -> np.ndarray:
 
 
 def axes_of(X: np.ndarray, repeats: np.ndarray, level: float) -> JointNormal:
-    """Coefficients that are standard normal when orthogonal parts of X beta are, around `level`."""
+    """The normal prior of β with covariance n (X'X)⁻¹, centred so that Xβ is about `level`."""
     root_repeats, total = np.sqrt(repeats)[:, None], np.sqrt(repeats.sum())
     orthonormal, triangle = np.linalg.qr(X * root_repeats / total)
     root = np.linalg.inv(triangle)
@@ -170,24 +173,26 @@ def axes_of(X: np.ndarray, repeats: np.ndarray, level: float) -> JointNormal:
 
 
 def default_scale(
-    axes: JointNormal, X: np.ndarray, offset: Any, working: steepness.Likelihood
+    axes: JointNormal, X: np.ndarray, offset: Array, working: scoring.Likelihood
 ) -> float:
-    """`SPREAD`, doubled until it leaves room for the orthogonal effects that the data establish.
+    """`SPREAD`, doubled until it is well above the size of the significant orthogonal effects.
 
     Heavy tails are not enough: with a skewed predictor, even Cauchy tails pull an estimate by half
-    its sd. Separated data establish nothing along the direction that separates them.
+    its sd. Under separation the estimate is large but not significant, so it does not count.
     """
-    effects, information = steepness.climb(X @ axes.root, X @ axes.mean + offset, working)
+    effects, information = scoring.fisher_scoring(X @ axes.root, X @ axes.mean + offset, working)
     size = effects @ effects
-    if size * _ROOM**2 <= SPREAD**2:
+    if size * _SCALE_MARGIN**2 <= SPREAD**2:
         return SPREAD
     values, vectors = np.linalg.eigh(information)
     z_squared = values.clip(0) * size
-    established = np.linalg.norm(effects @ vectors * z_squared / (z_squared + _ESTABLISHED**2))
-    return SPREAD * 2.0 ** math.ceil(math.log2(max(_ROOM * established / SPREAD, 1)))
+    significant = np.linalg.norm(effects @ vectors * z_squared / (z_squared + _HALF_WEIGHT_Z**2))
+    return SPREAD * 2.0 ** math.ceil(math.log2(max(_SCALE_MARGIN * significant / SPREAD, 1)))
 
 
-def described(name: str, prior: Any, labels: Sequence[str]) -> dict[str, str]:
+def described(
+    name: str, prior: Independent | IndependentT | None, labels: Sequence[str]
+) -> dict[str, str]:
     """A flat or independent prior in words."""
     laws = ["flat"] if prior is None else prior.laws()
     if len(set(laws)) == 1:

@@ -17,7 +17,7 @@ from jbayes.numerics.records import Array, Values
 
 
 class Covariance:
-    """The part of a record that is about its Σ."""
+    """A mixin for a term or a residual that has a covariance matrix Σ of order `width`."""
 
     name: str
     width: int
@@ -38,7 +38,7 @@ class Covariance:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the parameter `sd`."""
+        """The shape of the parameter `sd`."""
         return () if self.width == 1 else (self.width,)
 
     @property
@@ -135,7 +135,7 @@ def root_of(sds: Array, partials: Array) -> Array:
 
 
 def log_jacobian_of_entries(sds: Array, partials: Array) -> Array:
-    """Of Σ's distinct entries, with respect to its sds and partial correlations."""
+    """The log Jacobian of Σ's distinct entries, with respect to its sds and partial correlations."""
     of_sds = len(sds) * (jnp.log(sds).sum() + math.log(2))
     return of_sds + (_vine_powers(len(sds)) * jnp.log1p(-(partials**2))).sum()
 
@@ -159,7 +159,7 @@ def sds_and_partials(covariance: Array) -> tuple[Array, Array]:
 
 
 def correlations_of(covariance: Array) -> Array:
-    """With a diagonal of exactly 1."""
+    """The correlation matrix, with a diagonal of exactly 1."""
     variances = jnp.diagonal(covariance)
     found = covariance / jnp.sqrt(jnp.outer(variances, variances))
     return jnp.where(np.eye(len(variances), dtype=bool), 1, found)

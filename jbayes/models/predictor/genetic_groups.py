@@ -5,14 +5,20 @@ The columns Z Q join the design, so the groups take the prior of β, in every fa
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jbayes.errors import InputError, listing
 from jbayes.inputs import columns
+from jbayes.inputs.annotations import Table
 from jbayes.inputs.formulas import INTERCEPT, Design
 from jbayes.models.predictor.grouping import Grouping
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from jbayes.models.core.specification import Options
 
 
 def places(grouping: Grouping, labels: Sequence[str], first: int) -> np.ndarray:
@@ -22,7 +28,7 @@ def places(grouping: Grouping, labels: Sequence[str], first: int) -> np.ndarray:
     return np.array([[known.get(label, -1) for label in row] for row in own], np.int32)
 
 
-def with_columns(design: Design, groupings: Sequence[Grouping], options: Any) -> Design:
+def with_columns(design: Design, groupings: Sequence[Grouping], options: "Options") -> Design:
     """The design with columns for the groups."""
     import pandas as pd
 
@@ -47,7 +53,9 @@ def with_columns(design: Design, groupings: Sequence[Grouping], options: Any) ->
     return design
 
 
-def with_shares(frame: Any, design: Design, grouping: Grouping, level: np.ndarray | None) -> Any:
+def with_shares(
+    frame: "pd.DataFrame", design: Design, grouping: Grouping, level: np.ndarray | None
+) -> "pd.DataFrame":
     """New rows with their animals' shares of the groups; for no animal, the records' mean."""
     if not has_groups(grouping):
         return frame
@@ -88,11 +96,11 @@ def _identified(
     assert grouping.relatives is not None
     names, observed = grouping.relatives.groups, ~np.isnan(design.y)
     X, fixed = X[observed], design.X[observed]
-    if (barren := (~X.any(0) & ~dropped)).any():
+    if (unrecorded := (~X.any(0) & ~dropped)).any():
         raise InputError(
-            f"The genetic group {listing(names[barren.any(1)])} has no descendant with a record of "
+            f"The genetic group {listing(names[unrecorded.any(1)])} has no descendant with a record of "
             f"{design.response}, so it cannot be estimated. Merge it with another in the pedigree, "
-            f"or hold it at 0 with drop={_labels(grouping)[barren].tolist()}."
+            f"or hold it at 0 with drop={_labels(grouping)[unrecorded].tolist()}."
         )
     # If the fixed effects can take up what all groups share, only their differences are known.
     total = (X * ~dropped).sum(1)
@@ -112,20 +120,20 @@ def _identified(
 
 
 class _Encoder(NamedTuple):
-    """It reads the shares as covariates, which marginal means hold at their means."""
+    """Encodes the group shares of new rows as covariates, which marginal means hold at their means."""
 
     inner: Any
     grouping: Grouping
     free: np.ndarray
     places: list[int]
 
-    def __call__(self, new: Any) -> np.ndarray:
+    def __call__(self, new: Table) -> np.ndarray:
         frame = columns.as_frame(new, "new")
         shares = frame[_shares_named(self.grouping)].to_numpy(float)
         X = shares[:, :, None] * self.grouping.effect.encode(frame)[:, None]
         return np.column_stack([self.inner(new), X[:, self.free]])
 
-    def responses(self, new: Any) -> Any:
+    def responses(self, new: Table) -> Any:
         return self.inner.responses(new)
 
     @property

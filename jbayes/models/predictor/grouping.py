@@ -8,6 +8,7 @@ import numpy as np
 
 from jbayes.errors import InputError, listing
 from jbayes.inputs import ids
+from jbayes.inputs.annotations import Table
 from jbayes.inputs.columns import require_one_spelling
 from jbayes.inputs.formulas import INTERCEPT
 from jbayes.inputs.kernels import Cells
@@ -21,7 +22,7 @@ from jbayes.models.predictor.kernels import Kernels
 
 @dataclass(frozen=True)
 class Grouping:
-    """What the host knows of one term."""
+    """One random term before it is compiled: its name, levels and relationships."""
 
     name: str
     # A `RandomEffect`, or `maternal.Roles`.
@@ -34,7 +35,7 @@ class Grouping:
     parents: tuple[ParentColumn, ...] = ()
     # For direct and maternal effects, the grouping of each. `level` then has a column for each.
     roles: tuple["Grouping", ...] = ()
-    # Where the traits of one model leave their structure, so that it is built once.
+    # A cache that the traits of one model share, so that the term's structure is built once.
     shared: dict[str, Any] | None = None
     # Its column, if that has several kernels.
     kernel_of: str = ""
@@ -52,7 +53,7 @@ class Grouping:
             else np.ones(len(self.ids))
         )
 
-    def locate(self, new: Any, own_if_unknown: bool) -> np.ndarray:
+    def locate(self, new: Table, own_if_unknown: bool) -> np.ndarray:
         """The levels of new rows. New groups are numbered after the known ones."""
         import pandas as pd
 
@@ -70,7 +71,7 @@ class Grouping:
             return self.relatives.of_rows(parts)
         found = group_ids(parts)
         if self.relatives is not None and self.related:
-            unknown, level = _is_own(found), np.empty(len(found), int)
+            unknown, level = _is_unknown_group(found), np.empty(len(found), int)
             level[~unknown] = self.relatives.locate(self.name, found[~unknown])
             level[unknown] = len(self.ids) + np.arange(unknown.sum())
             return level
@@ -125,7 +126,7 @@ class Grouping:
 
 
 def coarser(level: np.ndarray, finer: np.ndarray, size: int = 0) -> np.ndarray | None:
-    """The level of each of the `size` finer ones, if each lies within one."""
+    """The level that each of the `size` finer levels is nested in; None if they are not nested."""
     found = np.zeros(max(size, finer.max() + 1), np.int32)
     found[finer] = level
     return found if np.array_equal(found[finer], level) else None
@@ -138,7 +139,7 @@ def groupings(effects: Sequence[RandomEffect], genetic: Mapping[Any, Animal]) ->
     table = {name: labels for effect in effects for name, labels in effect.parts.items()}
     for column in (each for columns in correlated for each in columns[1:] if each in table):
         # A blank dam is the unknown dam of that animal, as 0 is.
-        table[column] = np.where(_is_own(table[column]), "0", table[column])
+        table[column] = np.where(_is_unknown_group(table[column]), "0", table[column])
     parents, found = _parent_columns(effects, table, kernels.one_a_column), dict[str, Grouping]()
     filled = table | {name: column.filled(table) for name, column in parents.items()}
     _check_spelling(effects, kernels.one_a_column)
@@ -198,7 +199,7 @@ def _with_levels(
     return relatives, levels, level.astype(np.int32)
 
 
-def _correlated(roles: Sequence[Grouping], given: Any) -> Grouping:
+def _correlated(roles: Sequence[Grouping], given: Animal) -> Grouping:
     """One term for the effects of several columns, whose animals are in one pedigree."""
     import pandas as pd
 
@@ -251,7 +252,7 @@ def _parent_columns(
         and name not in sires
         and side_named(name) is None
         and not any(map(is_unknown, set(table[name])))
-        and not _is_own(table[name]).any()
+        and not _is_unknown_group(table[name]).any()
     }
     declared = {name for effect in effects for name in effect.in_calls}
     others = [name for name in table if known and name not in {*animals, *sires, *declared}]
@@ -272,13 +273,13 @@ def _with_unknown_dams(
     return _with_founders(relatives, dams, offspring)
 
 
-def _is_own(labels: np.ndarray) -> np.ndarray:
+def _is_unknown_group(labels: np.ndarray) -> np.ndarray:
     return np.array([label.startswith(UNKNOWN_GROUP) for label in labels], bool)
 
 
 def _with_unknown_groups(column: str, relatives: Animal, labels: np.ndarray) -> Animal:
     """Each record of an unknown animal adds a founder to the pedigree."""
-    if not len(founders := labels[_is_own(labels)]):
+    if not len(founders := labels[_is_unknown_group(labels)]):
         return relatives
     if relatives.pedigree is None:
         raise InputError(

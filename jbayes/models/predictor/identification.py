@@ -1,4 +1,4 @@
-"""Whether the records can tell (co)variances apart.
+"""Whether the (co)variances are identified.
 
 Each multiplies a matrix in the covariance of the records. They are identified if those matrices are
 linearly independent once the fixed effects are taken out, which their products with a few random
@@ -30,7 +30,7 @@ class Component(NamedTuple):
     left: Loading
     right: Loading
     relatives: Any
-    # Whether a model may be refused for its sake.
+    # Whether the model is refused if this component is not identified.
     checked: bool
 
     def times(self, x: np.ndarray) -> np.ndarray:

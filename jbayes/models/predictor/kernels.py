@@ -27,7 +27,7 @@ class Kernels:
 
     @property
     def one_a_column(self) -> dict[str, Animal]:
-        """The pedigree, if there is one."""
+        """One set of relatives for each column: its pedigree, if it has one."""
         return {
             column: max(own.values(), key=lambda each: each.pedigree is not None)
             for column, own in self._named.items()
@@ -63,7 +63,10 @@ class Kernels:
         return ":" in column and isinstance(given, str | list | tuple) and len(given) > 0
 
     def _is_product(self, group: Sequence[str]) -> bool:
-        """A plain `Animal` alone makes none, for its interactions are often litters or plots."""
+        """Whether an interaction has a product kernel.
+
+        A plain `Animal` alone gives none, because its interactions are often litters or plots.
+        """
         column = ":".join(group)
         if len(group) == 1 or column in self._given:
             return self._chooses(column)

@@ -1,14 +1,17 @@
-"""Effects of one animal that act on several records' roles, such as its own and its offspring's."""
+"""Direct and maternal effects: an animal acts on its own records, and as a dam on its offspring's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jbayes.errors import InputError, listing
 from jbayes.inputs.columns import clean_name
 from jbayes.inputs.relatives import Animal
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True)
@@ -27,16 +30,16 @@ class Roles:
     def Z(self) -> np.ndarray:
         return np.ones((self.rows, len(self.group)))
 
-    def encode(self, new: Any) -> np.ndarray:
+    def encode(self, new: "pd.DataFrame") -> np.ndarray:
         return np.ones((len(new), len(self.group)))
 
 
-def columns_of(key: Any) -> tuple[str, ...]:
+def columns_of(key: str | tuple[str, ...]) -> tuple[str, ...]:
     """The columns in a key of `genetic`, `variances` or `priors`."""
     return tuple(map(clean_name, key)) if isinstance(key, tuple) else (clean_name(key),)
 
 
-def term_name(key: Any) -> Any:
+def term_name(key: str | tuple[str, ...]) -> str:
     """("id", "dam") names the term id_dam."""
     return "_".join(columns_of(key)).replace("/", "_") if isinstance(key, tuple) else key
 

@@ -1,4 +1,4 @@
-"""The columns on which a term's prior is put, so that origins and baseline levels do not matter."""
+"""Centred columns for random slopes, so that their prior depends on no origin or baseline level."""
 
 from typing import NamedTuple
 

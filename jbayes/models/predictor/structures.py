@@ -1,6 +1,6 @@
 """The covariance K between the levels of a random effect. Effects are (level, coefficient)."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jbayes.inputs.single_step import Genotyped, inverse_of_root
 from jbayes.numerics import eigen
 from jbayes.numerics.records import Array, Record, static
 
-# Relative to the largest eigenvalue: what stands in for 0.
+# The smallest eigenvalue that is used, as a share of the largest.
 _FLOOR = 1e-10
 
 
@@ -154,7 +154,7 @@ class Rotated(Unrelated):
     def log_determinant(self) -> Array:
         return self.log_det
 
-    def project(self, totals: Any) -> Array:
+    def project(self, totals: Array) -> Array:
         return self.root.T @ totals
 
     def effects(self, unknowns: Array) -> Array:

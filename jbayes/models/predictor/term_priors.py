@@ -1,6 +1,6 @@
-"""A grouping's term, and the sizes by which its default priors are divided."""
+"""Builds a random term from its grouping, with the scales of its default priors."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,17 +11,22 @@ from jbayes.models.predictor.grouping import Grouping
 from jbayes.models.predictor.structures import Descent, Rotated, SingleStep, Unrelated
 from jbayes.models.predictor.terms import Term, by_coefficient
 
+if TYPE_CHECKING:
+    from scipy import sparse
+
 # A covariate whose mean is more sds than this from 0 has an intercept that no record is near.
 _REMOTE = 5.0
 
 
 class Built(NamedTuple):
-    # Its priors are left to the default, unless they were given.
+    """A term, with what only the host needs of it."""
+
+    # It has the priors that were given. Default ones are added later.
     term: Term
     # The sparse K⁻¹.
-    inverse: Any
+    inverse: "sparse.sparray"
     columns: slopes.Columns
-    # The response's scale over these is the scale of each default prior; None if there are none.
+    # Each sd's default prior has the response's scale divided by this; None without defaults.
     sizes: np.ndarray | None
     # With a pedigree, each animal's generation.
     generations: np.ndarray | None = None
@@ -38,7 +43,7 @@ def term_of(
     free_mean: bool,
     known: np.ndarray | None = None,
 ) -> Built:
-    """`prior` is None for the default, and `known` is the covariance if there is no need of one.
+    """`prior` is None for the default, and `known` is the covariance matrix if it was given.
 
     Each observed row stands for `repeats` records, and has `weights` in the equations, if the model
     has any. `free_mean` says that the fixed effects can take up whatever all levels share.
@@ -95,7 +100,7 @@ def term_of(
 def _structure(
     grouping: Grouping, level: np.ndarray, weights: np.ndarray | None
 ) -> tuple[Unrelated, Any, np.ndarray | None]:
-    """Also returns the inverse and the generations of `Built`."""
+    """The term's structure, its sparse K⁻¹, and with a pedigree the animals' generations."""
     from scipy import sparse
 
     size, relatives = len(grouping.ids), grouping.relatives

@@ -5,7 +5,7 @@ is no term.
 """
 
 import math
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,9 @@ from jbayes.models.predictor.covariances import Covariance, outer_square
 from jbayes.models.predictor.structures import Rotated, Unrelated
 from jbayes.numerics.arrays import namespace
 from jbayes.numerics.records import Array, Record, Tree, Values, static
+
+if TYPE_CHECKING:
+    from scipy import sparse
 
 
 class Rows(Record):
@@ -34,7 +37,7 @@ class Rows(Record):
 
 
 class Uncentred(Support):
-    """Effects that samplers move as those of the centred columns. `bases` is as in `Term`."""
+    """Effects for the user's columns, sampled as those of the centred ones. `bases` is as in `Term`."""
 
     bases: Array
 
@@ -46,9 +49,10 @@ class Uncentred(Support):
 
 
 class Softened(Support):
-    """An sd on a scale that is linear around `unit`, and logarithmic only far from it.
+    """An sd, unconstrained by a softplus: about linear around `unit`, and logarithmic far from it.
 
-    Where the data allow an sd near 0, its log has a long tail on one side and a wall on the other.
+    The log would mix badly where the data allow an sd near 0: it then has a long left tail, and
+    falls steeply on the right.
     """
 
     unit: Array
@@ -158,17 +162,17 @@ class Term(Covariance, Record):
         return (Z @ (self.covariance(p) * kinship) * Z).sum(1)
 
     def prior_variance(self, p: Values, Z: Array) -> Array:
-        """The same for new levels, which have no relatives."""
+        """As `population_variance`, for new levels, which have no relatives."""
         covariance = self.covariance(p)
         return (Z @ (covariance * np.eye(self.width) if self.roles else covariance) * Z).sum(1)
 
     def squares(self, p: Values) -> Array:
-        """U'K⁻¹U, which is all that the effects say of Σ."""
+        """U'K⁻¹U, the sufficient statistic of the effects for Σ."""
         white = self.structure.whiten(self.effects(p))
         return (white**2).sum().reshape(1, 1) if self.width == 1 else white.T @ white
 
     def log_density(self, p: Values, squares: Array) -> Array:
-        """Of the effects, without `log_constant`."""
+        """The log prior density of the effects, without `log_constant`."""
         precision, log_determinant = self.precision(p)
         return (self.structure.size * log_determinant - (precision * squares).sum()) / 2
 
@@ -213,7 +217,7 @@ class FixedTerm(Term):
         before, after = others[: self.place], others[self.place :]
         return jnp.concatenate([cells[:1], before, cells[1:] - cells[0], after])
 
-    def joining(self) -> Any:
+    def joining(self) -> "sparse.csr_array":
         """The linear part of `joined`, as a sparse matrix on the effects and then the others."""
         from scipy import sparse
 
@@ -240,7 +244,7 @@ class FixedTerm(Term):
 
 
 def fixed_term(data: Tree) -> FixedTerm | None:
-    """It is the last, if there is one."""
+    """The large fixed factor, if there is one. It is the last term."""
     return next((term for term in data["terms"] if isinstance(term, FixedTerm)), None)
 
 
@@ -261,7 +265,7 @@ def complete(p: Values, data: Tree) -> dict[str, Array]:
 
 
 def as_declared(p: Values, data: Tree) -> dict[str, Array]:
-    """With a `FixedTerm` put back into beta."""
+    """The parameters with a `FixedTerm` put back into beta."""
     found = dict(p)
     if (term := fixed_term(data)) is not None:
         found["beta"] = term.joined(found.get("beta", jnp.zeros(0)), found.pop(term.u))
@@ -276,7 +280,7 @@ def misfit_of(data: Tree) -> Array:
 
 
 def sd_units(data: Tree) -> dict[str, Array]:
-    """The value at which each sd would explain the whole least-squares misfit."""
+    """The value at which each sd would explain the whole least-squares residual variance."""
     if "sd_units" in data:
         return data["sd_units"]
     found = {t.sd: jnp.diagonal(t.leverage).reshape(t.shape) ** -0.5 for t in random_terms(data)}

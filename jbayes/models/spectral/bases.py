@@ -6,7 +6,7 @@ R'WR is diagonal. All is found once, on the host; arrays that samplers pass have
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,8 +19,11 @@ from jbayes.numerics import eigen
 from jbayes.numerics.products import product, transposed_product
 from jbayes.numerics.records import Array, Record, Tree, static
 
-# Eigenvalues below this share of the largest are 0. If no level has over `_UNEVEN` times the weight
-# of another, that drops only what the matrix itself all but lacks.
+if TYPE_CHECKING:
+    from jbayes.models.predictor.grouping import Grouping
+
+# Eigenvalues below this share of the largest are 0. That drops only directions in which the matrix
+# itself is nearly singular, provided that no level has over `_UNEVEN` times the weight of another.
 _NEGLIGIBLE, _UNEVEN = 1e-9, 1e3
 # The largest matrix that is decomposed for the sampler's sake alone, and the most entries of one.
 LARGEST, MOST_ENTRIES = 4000, 4e7
@@ -80,7 +83,7 @@ class Eigenbasis(Record):
         return over(self.rotated(effects[self.level], weights_of(data)), self.sizes[:, None])
 
     def effects(self, key: Array, x: Array, sd: Array, data: Tree) -> Array:
-        """With what the records say nothing of drawn from the prior."""
+        """The effects for coordinates `x`. Directions that no record informs are drawn from the prior."""
         if self.root is None or self.structure is None:
             x = jnp.where(self.sizes[:, None] > 0, x, sd * random.normal(key, x.shape))
             return x if self.root is None else product(self.root, x)
@@ -141,7 +144,7 @@ class Spectra(Record):
     overlaps: tuple[Overlap, ...]
 
     @classmethod
-    def of(cls, data: Tree, groupings: Sequence[Any], *others: Eigenbasis) -> Self:
+    def of(cls, data: Tree, groupings: "Sequence[Grouping]", *others: Eigenbasis) -> Self:
         """For the terms of a model that is `decomposable`, and any further bases."""
         rows, weights = rows_of(data), weights_of(data)
         terms = zip(data["terms"], groupings, rows.levels, strict=True)
@@ -203,7 +206,7 @@ def weights_of(data: Tree) -> Array:
 
 
 def over(top: Array, bottom: Array) -> Array:
-    """0 where `bottom` is."""
+    """`top` / `bottom`, and 0 where `bottom` is 0."""
     return top * ((bottom > 0) / (bottom + (bottom == 0)))
 
 

@@ -1,7 +1,8 @@
-"""Gibbs sampling in eigenbases, which factorises nothing as it goes.
+"""Blocked Gibbs sampling in each term's eigenbasis, with no factorisation during the run.
 
-Each term shares out its sum with the residuals anew, and then each pair of terms does. In the basis
-of such a pair the sum has independent entries, so the two sds first move with the split integrated out.
+Each term is redrawn given its sum with the residuals, and then each pair of terms given their sum.
+In the pair's basis that sum has independent entries, so the two sds are first updated with the
+effects integrated out.
 """
 
 from typing import NamedTuple
@@ -82,7 +83,7 @@ def updated(key: Array, values: Values, y: Array, data: Tree) -> dict[str, Array
 def against_residuals(
     key: Array, p: Values, basis: Eigenbasis, rest: Array, data: Tree
 ) -> dict[str, Array]:
-    """A term's sd and sigma, then β and the term, given the `rest` that it and the residuals make."""
+    """Updates a term's sd and sigma, then β and the term, given the term plus the residuals (`rest`)."""
     keys, weights, sizes = bits.split(key, 3), weights_of(data), basis.sizes[:, None]
     seen, outside = basis.rotated(rest, weights), (weights > 0).sum() - basis.rank
     counts = (basis.sizes > 0).astype(seen.dtype)
@@ -105,7 +106,7 @@ def against_residuals(
 
 
 def between_terms(key: Array, p: Values, overlap: Overlap, data: Tree) -> dict[str, Array]:
-    """Two terms' sds, and then the terms, given all that the records see of them."""
+    """Updates two terms' sds, and then the terms, given their sum in the records."""
     keys, bases = bits.split(key), [data["system"].bases[index] for index in overlap.terms]
     turns, shares = (overlap.first, overlap.second), (overlap.share, 1 - overlap.share)
     own = [transposed_product(turn, p[b.name]) for turn, b in zip(turns, bases, strict=True)]
@@ -127,7 +128,7 @@ def between_terms(key: Array, p: Values, overlap: Overlap, data: Tree) -> dict[s
 
 
 def _change_of_beta(given: Tree, basis: Eigenbasis, data: Tree) -> Array:
-    """Of one chain, with a term integrated out."""
+    """One chain's draw of the change in β, with a term integrated out."""
     (key, beta, information, within, sigma), coordinates = given, data["coordinates"]
     precision = basis.outside.T @ basis.outside / sigma**2
     precision += basis.fixed.T @ (within[:, None] * basis.fixed)

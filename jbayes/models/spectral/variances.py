@@ -1,4 +1,4 @@
-"""Moving two sds given independent normal values, whose variances are sums of their squares."""
+"""Updates two sds given independent normal values, whose variances are linear in the two variances."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from jbayes.numerics.records import Array, Tree, Values
 from jbayes.samplers.metropolis import choose, metropolis_test
 
 _STEPS = 16
-# Of the log of the ratio, whose tail is long where an sd may be 0.
+# The longest step in the log of their ratio, whose tail is long where an sd may be 0.
 _LONGEST_STEP = 3.0
 
 
@@ -34,9 +34,9 @@ class Squares(NamedTuple):
 def draw_sds(
     key: Array, p: Values, names: tuple[str, str], squares: Squares, data: Tree
 ) -> dict[str, Array]:
-    """A walk on the log of their ratio, with steps of many lengths, so that it needs no tuning.
+    """Random-walk Metropolis on the log ratio of the sds, with random step sizes in place of tuning.
 
-    Their common scale follows it, to where the values have the same size as before.
+    Their common scale moves with the ratio, so as to keep the standardised sum of squares.
     """
     free = [name not in data["known"] for name in names]
     if not any(free):
@@ -55,11 +55,11 @@ def draw_sds(
         return logs, form, total + log_prior({**p, **sds}, data) + logs.sum(0)
 
     def step(here: Tree, noise: Tree) -> tuple[Tree, None]:
-        (logs, form, height), (jump, scale_jump, uniform) = here, noise
+        (logs, form, log_density), (jump, scale_jump, uniform) = here, noise
         found = at_ratio(logs[0] - logs[1] + jump)
         shift = jnp.log(found[1] / form) / 2 + scale_jump if all(free) else -jump * free[1]
         there = point(logs + jnp.stack([jump + shift, shift]), *found)
-        return choose(metropolis_test(uniform, there[2] - height)[0], there, here), None
+        return choose(metropolis_test(uniform, there[2] - log_density)[0], there, here), None
 
     logs, shortest = jnp.log(jnp.stack([p[name] for name in names])), (2 * count) ** -0.5
     shape = _STEPS, logs.shape[1]
@@ -73,7 +73,7 @@ def draw_sds(
 
 
 def log_prior(p: Values, data: Tree) -> Array:
-    """Of all the sds, without its constant."""
+    """The log prior of all the sds, up to a constant."""
     total = sum(prior.log_kernel(p[term.sd]) for term in data["terms"] for prior in term.priors)
     if data["sigma_prior"] is not None:
         total += data["sigma_prior"].log_kernel(p["sigma"])

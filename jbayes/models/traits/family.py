@@ -1,4 +1,4 @@
-"""The law of a record's traits given their predictors: a normal vector, some of it seen in categories.
+"""The likelihood of several traits: a multivariate normal, with some entries seen only as categories.
 
 Rows are (record, trait), flattened. In `data`, a trait that a record lacks has the weight 0, and
 "pattern" says for each row which traits its record has.
@@ -25,7 +25,7 @@ from jbayes.numerics.elimination import rows_of
 from jbayes.numerics.records import Array, Record, Tree, Values, static
 
 _LOG_2PI = math.log(2 * math.pi)
-_REMOTE = 1e30
+_HUGE = 1e30
 
 
 class Residual(Covariance, Record):
@@ -75,8 +75,8 @@ class Threshold(Record):
         return jnp.cumsum(jnp.concatenate([jnp.zeros(1), gaps]))
 
     def bounds(self, p: Values, y: Array) -> tuple[Array, Array]:
-        """Of each record's liability."""
-        ends = jnp.concatenate([jnp.full(1, -_REMOTE), self.cutpoints(p), jnp.full(1, _REMOTE)])
+        """The lower and upper bound of each record's liability."""
+        ends = jnp.concatenate([jnp.full(1, -_HUGE), self.cutpoints(p), jnp.full(1, _HUGE)])
         code = (y[:, None] > self.categories[:-1]).sum(1)
         chosen = 1.0 * (code[:, None] == np.arange(len(self.categories)))
         return chosen @ ends[:-1], chosen @ ends[1:]
@@ -135,7 +135,7 @@ class Traits(Family):
         return (weighted[..., None] * regression[:, :, None]).sum(1), -xp.log(variances).sum(1)
 
     def log_kernel(self, p: Values, eta: Array, data: Tree) -> Array:
-        """Each normal trait's given the earlier ones, and the others' given all of those."""
+        """By factorisation: each normal trait given the earlier ones, then threshold traits given all."""
         y, eta, weights = (
             jnp.unstack(jnp.reshape(x, (-1, self.width)), axis=1)
             for x in (data["y"], eta, data["weights"])
@@ -158,7 +158,7 @@ class Traits(Family):
         for each in self.thresholds:
             t, seen = each.trait, weights[each.trait] > 0
             low, high = ((x - eta[t]) * of_records(scales[t]) + z[t] for x in each.bounds(p, y[t]))
-            bounds.append((jnp.where(seen, low, -_REMOTE), jnp.where(seen, high, _REMOTE)))
+            bounds.append((jnp.where(seen, low, -_HUGE), jnp.where(seen, high, _HUGE)))
             if len(each.categories) == 2:
                 margin = jnp.where(y[t] > each.categories[0], -bounds[-1][0], bounds[-1][1])
                 terms[t] = tails.log_normal_cdf(margin)

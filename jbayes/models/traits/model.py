@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jbayes.inference.mapping import over_draws
 from jbayes.inference.outcome import Outcome
 from jbayes.inference.prediction import MOST_NUMBERS
 from jbayes.inputs import columns
+from jbayes.inputs.annotations import Table
 from jbayes.model.data import as_arrays
 from jbayes.model.model import Observations
 from jbayes.model.space import Space
@@ -35,6 +36,14 @@ from jbayes.models.whitened import sampler
 from jbayes.numerics.records import Array, Tree, Values
 from jbayes.results.draws import Draws
 
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+    from jbayes.models.equations.blup import Blup
+    from jbayes.models.exact import MarginalLaw
+    from jbayes.models.predictor.grouping import Grouping
+
 _OF_ONE_TRAIT = "{} is for one trait at a time. Call it on model.trait(fit, name)."
 
 
@@ -46,7 +55,11 @@ class SeveralTraits(CoreModel):
     is_incomplete = True
 
     def __init__(
-        self, formulas: Sequence[str], table: Any, options: Options, correlated: Any
+        self,
+        formulas: Sequence[str],
+        table: Table,
+        options: Options,
+        correlated: Mapping[Any, bool] | None,
     ) -> None:
         read = reading.read(formulas, table, options)
         each, joints = parts.parts_of(read, options, correlated)
@@ -91,7 +104,7 @@ class SeveralTraits(CoreModel):
         self._describe()
 
     @property
-    def groupings(self) -> Sequence[Any]:
+    def groupings(self) -> "Sequence[Grouping]":
         return list(self._stack.reading.groupings.values())
 
     @property
@@ -99,11 +112,11 @@ class SeveralTraits(CoreModel):
         return ()
 
     @property
-    def observed_rows(self) -> Any:
+    def observed_rows(self) -> "pd.Index":
         return self._stack.reading.table.index
 
     @property
-    def table(self) -> Any:
+    def table(self) -> "pd.DataFrame":
         return self._stack.reading.table
 
     def observations(self) -> dict[str, Observations]:
@@ -117,6 +130,10 @@ class SeveralTraits(CoreModel):
         """One trait's part of a fit, under the names that a model of it alone would have.
 
         It has that model's marginal means, contrasts, predictions and plots.
+
+        Args:
+            fit: From `jb.sample`, or the `sample()` of an exact posterior.
+            name: The trait's response.
         """
         known_names("name", [name], self.traits)
         if not isinstance(fit, Fit):
@@ -136,7 +153,7 @@ class SeveralTraits(CoreModel):
         return data if np.isfinite(data["y"]).any() else self._data_of(new, self._names, True)
 
     def predictions(
-        self, draws: Draws, new: Any, of: str, groups: Any, key: np.ndarray
+        self, draws: Draws, new: Any, of: str, groups: str | Sequence[str], key: np.ndarray
     ) -> tuple[dict[str, np.ndarray], dict, dict]:
         given = self._given_terms(groups)
         data = self._data_of(
@@ -146,7 +163,9 @@ class SeveralTraits(CoreModel):
         values = over_draws("predict", predicted, draws, as_arrays(data), key, MOST_NUMBERS)[0]
         return values, dict.fromkeys(values, ("row", "trait")), {"trait": self.traits}
 
-    def exact_predictions(self, posterior: Any, new: Any) -> tuple[Any, Any]:
+    def exact_predictions(
+        self, posterior: "Blup", new: Table | None
+    ) -> "tuple[MarginalLaw, pd.Index]":
         """The law of the rows that `jb.exact` predicts, and their index."""
         import pandas as pd
 
@@ -156,7 +175,7 @@ class SeveralTraits(CoreModel):
             [frame.index.to_flat_index(), self.traits], names=["row", "trait"]
         )
 
-    def check_of_incomplete(self, fit: Any) -> Any:
+    def check_of_incomplete(self, fit: Fit) -> "Figure":
         raise InputError(_OF_ONE_TRAIT.format("plot_predictive"))
 
     def cells(self, *args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Which covariances between traits the records say anything of."""
+"""Which covariances between traits are identified."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -69,14 +69,14 @@ def _require_no_shared_animal(
             each.relatives is not None and each.relatives.multiple == 1 and each.relatives.pedigree
         )
         group = (grouping.roles or [grouping])[0].effect.group
-        lasting = any(
+        permanent = any(
             reading.groupings[c.term].effect.group == group and not c.relatives for c in components
         )
         first = next(other for other in components if other.term == each.term)
         if (
             each is first
             and animals
-            and not lasting
+            and not permanent
             and np.isin(each.left.level, each.right.level).any()
         ):
             raise InputError(

@@ -20,7 +20,7 @@ RESIDUAL = "residual"
 
 
 class OneOfSeveral(CoreModel):
-    """It has no sampler: its draws come from those of the joint model."""
+    """One trait's own model. It has no sampler: its draws come from those of the joint model."""
 
     def __init__(self, trait: Trait) -> None:
         super().__init__(trait.spec, trait.entries)
@@ -61,12 +61,12 @@ class Joint(NamedTuple):
     labels: list[str]
     known: np.ndarray | None
     wishart: InverseWishart | None
-    # None leaves it to the records.
+    # None estimates the correlations wherever the records identify them.
     correlated: bool | None
 
 
 def coefficient_labels(names: list[str], each: list[list[str]]) -> list[str]:
-    """From each trait's own."""
+    """The labels of a joint term's coefficients, from those of each trait."""
     if all(labels == [INTERCEPT] for labels in each):
         return names
     return [
@@ -75,7 +75,7 @@ def coefficient_labels(names: list[str], each: list[list[str]]) -> list[str]:
 
 
 def parts_of(
-    reading: Reading, options: Options, correlated: Any
+    reading: Reading, options: Options, correlated: Mapping[Any, Any] | None
 ) -> tuple[list[OneOfSeveral], dict[str, Joint]]:
     traits, names = reading.traits, [*reading.groupings, RESIDUAL]
     variances, priors = by_term("variances", options.variances), by_term("priors", options.priors)
@@ -127,7 +127,7 @@ def _joint(
     reading: Reading,
     variances: Mapping[str, Any],
     priors: Mapping[str, Any],
-    correlated: Mapping[str, Any],
+    correlated: Mapping[str, bool],
 ) -> Joint:
     members, each = list[Member](), list[list[str]]()
     for t, trait in enumerate(reading.traits):
@@ -162,7 +162,7 @@ def _joint(
     if asked is False and (wishart is not None or (known is not None and np.triu(known, 1).any())):
         raise InputError(
             f"correlated[{name!r}] is False, but its inverse Wishart or its known matrix has "
-            "covariances. Give a law for each variance, or a diagonal matrix."
+            "covariances. Give a prior for each variance, or a diagonal matrix."
         )
     liabilities = [t for t, trait in enumerate(reading.traits) if not trait.spec.family.has_sigma]
     is_off = known is not None and name == RESIDUAL and (known.diagonal()[liabilities] != 1).any()

@@ -2,17 +2,21 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jbayes.errors import InputError, known_names, listing
 from jbayes.inputs import columns
+from jbayes.inputs.annotations import Table
 from jbayes.inputs.formulas import INTERCEPT, Design, design
 from jbayes.inputs.random_effects import UNKNOWN_GROUP, group_labels, grouping_columns
 from jbayes.models.core.specification import Options, Specification, by_name, by_term, specified
 from jbayes.models.predictor import maternal
 from jbayes.models.predictor.grouping import Grouping, groupings
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MOST_TRAITS = 30
 # The arguments that may differ between traits, and those of them that may be lists in their order.
@@ -37,12 +41,12 @@ class Trait(NamedTuple):
 class Reading(NamedTuple):
     traits: list[Trait]
     # The rows of the table that have any trait.
-    table: Any
+    table: "pd.DataFrame"
     # One for each joint term.
     groupings: dict[str, Grouping]
 
 
-def read(formulas: Sequence[Any], data: Any, options: Options) -> Reading:
+def read(formulas: Sequence[Any], data: Table, options: Options) -> Reading:
     names, frame = _names(formulas), columns.as_frame(data)
     genetic, traits = by_name("genetic", options.genetic), []
     for name, formula, own in zip(names, formulas, _by_trait(options, names), strict=True):
@@ -83,7 +87,7 @@ def _by_trait(options: Options, names: list[str]) -> list[Options]:
     if "beta" in priors and options.beta_prior is not None:
         raise InputError("priors['beta'] and beta_prior are the same thing; give one.")
     given["beta_prior"] = priors.get("beta", options.beta_prior)
-    each = {argument: _spread(argument, given[argument], names) for argument in _BY_TRAIT}
+    each = {argument: _for_each_trait(argument, given[argument], names) for argument in _BY_TRAIT}
     found = []
     for index, name in enumerate(names):
         own = {a: x[index] for a, x in each.items()} | {a: given[a] for a in _FOR_ALL}
@@ -100,7 +104,7 @@ def _by_trait(options: Options, names: list[str]) -> list[Options]:
     return found
 
 
-def _spread(argument: str, given: Any, names: list[str]) -> list[Any]:
+def _for_each_trait(argument: str, given: Any, names: list[str]) -> list[Any]:
     """One value for each trait, from one for all, a list or a dict by trait."""
     if isinstance(given, Mapping) and (argument != "beta_prior" or set(given) & set(names)):
         known_names(argument, given, names)
@@ -114,7 +118,7 @@ def _spread(argument: str, given: Any, names: list[str]) -> list[Any]:
     return [given] * len(names)
 
 
-def _recorded(name: str, formula: str, frame: Any) -> np.ndarray:
+def _recorded(name: str, formula: str, frame: "pd.DataFrame") -> np.ndarray:
     """A trait's predictors and groups are read only where it has a record."""
     if name not in frame.columns or frame[name].ndim > 1:
         return ~np.isnan(design(formula.partition("~")[0] + "~ 1", frame).y)
@@ -136,7 +140,9 @@ def _within(genetic: Mapping[Any, Any], present: Sequence[str]) -> dict[Any, Any
     return found
 
 
-def _with_shared_levels(traits: list[Trait], table: Any, genetic: Mapping[Any, Any]) -> Reading:
+def _with_shared_levels(
+    traits: list[Trait], table: "pd.DataFrame", genetic: Mapping[Any, Any]
+) -> Reading:
     """The groups are read once more, for all records together."""
     effects: dict[str, Any] = {}
     for trait in traits:
@@ -181,8 +187,8 @@ def _with_shared_levels(traits: list[Trait], table: Any, genetic: Mapping[Any, A
     return Reading(traits, table, joint)
 
 
-def _labels(traits: list[Trait], table: Any) -> dict[str, np.ndarray]:
-    """Of each grouping column. A blank that no trait reads takes the first group that one does."""
+def _labels(traits: list[Trait], table: "pd.DataFrame") -> dict[str, np.ndarray]:
+    """Each grouping column's labels. A blank in a row that no trait uses gets an existing label."""
     needed: dict[str, np.ndarray] = {}
     for trait in traits:
         for column in grouping_columns(trait.spec.formula):

@@ -106,7 +106,7 @@ def remarks(stack: Stack) -> list[str]:
         found.append(f"{trait.spec.formula} ({kind}, {len(trait.records):,} records)")
         found += [f"  {remark}" for remark in part.remarks]
         found += [
-            "  Its first cut-point is 0, beside an intercept."
+            "  Its first cut-point is 0, and it has an intercept."
         ] * part.spec.family.has_location
     for name, linked in stack.links.items():
         own = stack.joints[name].labels

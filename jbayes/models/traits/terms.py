@@ -1,7 +1,8 @@
-"""The traits' terms and fixed effects side by side, and the way back to each trait's own."""
+"""The joint terms and fixed effects of several traits, and each trait's part of them."""
 
 import itertools
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,9 @@ from jbayes.models.predictor.covariances import correlations_of
 from jbayes.models.predictor.terms import FixedTerm, Term
 from jbayes.numerics.arrays import namespace
 from jbayes.numerics.records import Array, Record, Tree, Values, static
+
+if TYPE_CHECKING:
+    from scipy import sparse
 
 
 class JointTerm(Term):
@@ -60,7 +64,7 @@ class FixedCells(FixedTerm):
         each = zip(self.parts, _cut(others, self.columns), _cut(effects, self.sizes), strict=True)
         return jnp.concatenate([x if part is None else part.joined(x, u) for part, x, u in each])
 
-    def joining(self) -> Any:
+    def joining(self) -> "sparse.csr_array":
         from scipy import sparse
 
         blocks = [
@@ -73,7 +77,7 @@ class FixedCells(FixedTerm):
 
 
 class Blocks(Record):
-    """A prior of beta that has a law for each run of coefficients, or None where it adds nothing."""
+    """A prior of beta with a separate distribution for each block of coefficients; None is flat."""
 
     laws: tuple[Any, ...]
     lengths: tuple[int, ...] = static()
@@ -136,6 +140,6 @@ class Share(Record):
         return found
 
 
-def _cut(values: Array, lengths: Any) -> list[Array]:
+def _cut(values: Array, lengths: Sequence[int] | np.ndarray) -> list[Array]:
     ends = np.cumsum([0, *lengths]).tolist()
     return [values[start:stop] for start, stop in itertools.pairwise(ends)]

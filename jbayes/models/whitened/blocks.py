@@ -27,12 +27,12 @@ _MANY = 64
 
 
 class Block(Record):
-    """Levels that are unrelated.
+    """The block of a term with unrelated levels.
 
-    The fixed effects can stand in for some directions of the effects, such as their mean. The data
-    then say nothing along those, which makes the information diagonal less `confounded`² in rank.
-    One more variable for each such direction gives that a square root. Its law given the effects is
-    normalised, so it changes nothing else.
+    Some directions of the effects, such as their mean, are confounded with the fixed effects. So the
+    information is a diagonal matrix minus the low-rank `confounded`′`confounded`. An auxiliary
+    variable for each such direction gives that matrix a square root. Its density given the effects
+    integrates to 1, so it leaves their posterior unchanged.
     """
 
     information: Array
@@ -69,18 +69,20 @@ class Block(Record):
         information, pull = self.information[..., None] * weight, pull * weight
         z, extra = z[: self.score.size].reshape(*self.score.shape, -1), z[self.score.size :]
         width = len(root)
-        precision = np.eye(width)[..., None, None] + times(times(_turned(root), information), root)
+        precision = np.eye(width)[..., None, None] + times(
+            times(_transposed(root), information), root
+        )
         whitener, total = inverse_root(precision)
         spread = times(root, whitener)
         if len(extra):
-            covariance, scale = times(spread, _turned(spread)), jnp.sqrt(weight)
+            covariance, scale = times(spread, _transposed(spread)), jnp.sqrt(weight)
             pairs = self.confounded[:, :, None] * self.confounded[:, None]
             left = jnp.maximum(1 - weight * _sums(pairs, covariance), jnp.finfo(z.dtype).eps)
             expected = _apply(covariance, pull) + (0.0 if above is None else above)
             extra = extra * jax.lax.rsqrt(left) - scale * _sums(self.confounded, expected) / left
             flat = self.confounded.reshape(len(extra), -1)
             pull -= product(flat.T, scale * extra).reshape(z.shape)
-        standard = _apply(whitener, _apply(_turned(spread), pull) + z)
+        standard = _apply(whitener, _apply(_transposed(spread), pull) + z)
         effects = _apply(root, standard)
         total = over_levels(total - self.has_prior * (standard**2).sum(0) / 2)
         if len(extra):
@@ -116,14 +118,14 @@ def between_levels(matrix: Array, effects: Array) -> Array:
 
 
 def over_levels(x: Array) -> Array:
-    """XLA would fuse a sum with all the arithmetic before it, into a loop several times as slow."""
+    """The sum over levels, as a product: XLA would fuse a plain sum into a loop several times as slow."""
     levels = x.shape[-2]
     return x.sum(-2) if levels < _MANY else product(jnp.ones((1, levels), x.dtype), x)[..., 0, :]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def for_each(x: Array, levels: int) -> Array:
-    """(..., 1, chain) for each level. Its gradient is a sum, which is taken by `over_levels`."""
+    """Broadcasts (..., 1, chain) over levels. Its gradient is a sum, which is taken by `over_levels`."""
     return jnp.broadcast_to(x, (*x.shape[:-2], levels, x.shape[-1]))
 
 
@@ -158,7 +160,7 @@ def inverse_root(matrix: Array) -> tuple[Array, Array]:
     return found, total
 
 
-def _turned(matrix: Array) -> Array:
+def _transposed(matrix: Array) -> Array:
     return matrix.swapaxes(0, 1)
 
 

@@ -88,7 +88,7 @@ def _spectral(
 def _pedigreed(node: Node, own: Array, precision: Array, effects: Array, above: Array) -> Block:
     assert node.generations is not None
     pedigree, (size, width) = peeling.pedigree_of(node.structure), effects.shape
-    pairs, mothered = _mothered(node, pedigree), np.zeros((width, width))
+    pairs, mothered = _maternal_pairs(node, pedigree), np.zeros((width, width))
     if pairs:
         mothered[tuple(np.transpose(pairs))] = 1
         direct, above = ~mothered.any(0), 0 * effects if above is None else above
@@ -100,7 +100,9 @@ def _pedigreed(node: Node, own: Array, precision: Array, effects: Array, above: 
     score = applied(total, effects) + pedigree.whiten(effects) / pedigree.deviation @ precision
     score += 0.0 if above is None else applied(own, above)
     generations = peeling.generations_of(node.generations)
-    length = _length(np.array([young.stop - young.start for young in generations]), _RUN // width)
+    length = _run_length(
+        np.array([young.stop - young.start for young in generations]), _RUN // width
+    )
     runs = [
         (start, min(start + length, young.stop))
         for young in generations
@@ -120,8 +122,8 @@ def _pedigreed(node: Node, own: Array, precision: Array, effects: Array, above: 
     )
 
 
-def _mothered(node: Node, pedigree: Descent) -> tuple[tuple[int, int], ...]:
-    """Pairs of coefficients that are the same but that the second is nearly always the dam's."""
+def _maternal_pairs(node: Node, pedigree: Descent) -> tuple[tuple[int, int], ...]:
+    """Pairs (direct, maternal): coefficients with one covariate, where the second is mostly the dam's."""
     return tuple(
         (a.coefficient, b.coefficient)
         for a, b in itertools.permutations(node.columns, 2)
@@ -131,7 +133,7 @@ def _mothered(node: Node, pedigree: Descent) -> tuple[tuple[int, int], ...]:
     )
 
 
-def _length(generations: np.ndarray, most: int) -> int:
-    """Of a run: the least work in all, where starting one costs as much as 32 animals."""
+def _run_length(generations: np.ndarray, most: int) -> int:
+    """The number of animals in a run that minimises the work, if starting one costs as much as 32."""
     lengths = np.arange(1, min(max(most, 64), generations.max()) + 1)
     return int(lengths[(-(-generations[:, None] // lengths) * (lengths + 32)).sum(0).argmin()])

@@ -41,15 +41,15 @@ _SOFT_SHARE, _SOFT_SLOPE = math.expm1(math.log1p(math.exp(4)) / 10), 0.297
 
 
 class Link(Record):
-    """A block, and how its effects reach the records: as in `nesting.Node`."""
+    """A term's block, and how its effects reach the records: directly, or through a nested term."""
 
     block: Block
     terms: tuple[int, ...] = static()
     finer: int = static()
     of_finer: Array
     loading: Array
-    # If it acts on the records: how far the fixed effects give way to it, in their own sds, as
-    # (coefficient, column, level).
+    # If it acts on the records: minus the regression of the standardised fixed effects on its
+    # effects, as (coefficient, column, level).
     coupling: Array
     intercepts_only: bool = static()
     # The (coefficient, trait) of each of its columns.
@@ -89,7 +89,7 @@ class Whitening(Record):
     centre: Array
     basis: Array
     inverse: Array
-    # What each trait's large fixed factor gives way by when the other effects are 0.
+    # The shift of each trait's large fixed factor when the other effects are 0.
     shift: Array
     # The family's `precision` in the pilot fit.
     precision: Array
@@ -131,8 +131,8 @@ def whitening(data: Tree, built: Sequence[Built]) -> Whitening:
     nodes = nesting.nodes_of(terms, built, problem.rows, traits) if "panel" in data else found.nodes
     precisions = [block_diag(*(found.precisions[t] for t in node.terms)) for node in nodes]
     information = nesting.information(nodes, precisions, weights, columns, gram)
-    # The means give way together, since a record's traits are correlated.
-    giving = units[:, None] * np.linalg.inv(gram[:large, :large])
+    # The traits' means are adjusted jointly, since a record's traits are correlated.
+    regression = units[:, None] * np.linalg.inv(gram[:large, :large])
 
     links, expected = list[Link](), np.zeros(columns.shape[1])
     above: list[Any] = [None] * len(nodes)
@@ -154,7 +154,7 @@ def whitening(data: Tree, built: Sequence[Built]) -> Whitening:
             holds_large[node.finer] |= holds_large[index]
         else:
             coupling = cross.T.reshape(len(gram), total.size).copy()
-            coupling[:large] = giving @ coupling[:large] * (not holds_large[index])
+            coupling[:large] = regression @ coupling[:large] * (not holds_large[index])
             expected += coupling @ total.T.ravel()
             coupling = coupling.reshape(len(gram), *total.T.shape).swapaxes(0, 1).copy()
         route = node.finer, node.of_finer, node.loading
@@ -185,7 +185,7 @@ def whitening(data: Tree, built: Sequence[Built]) -> Whitening:
 
 
 def _twins(node: Node) -> np.ndarray | None:
-    """None unless it acts on the records, with each coefficient in one trait."""
+    """`Link.twins`; None unless the node acts on the records, with each coefficient in one trait."""
     if node.finer >= 0 or [c.coefficient for c in node.columns] != [*range(node.Z.shape[1])]:
         return None
     found = np.eye(len(node.columns))
@@ -207,7 +207,7 @@ def _residual(data: Tree, values: dict[str, Any]) -> tuple[np.ndarray, np.ndarra
 
 
 def _problem(data: Tree, built: Sequence[Built]) -> tuple[Problem, np.ndarray]:
-    """Also returns the matrix that takes the pilot's coefficients to the model's."""
+    """The pilot fit's problem, and the matrix that takes its coefficients to the model's."""
     family, rows, prior = data["family"], rows_of(data), data["beta_prior"]
     X, offset, first = rows.X, offset_of(data), int(family.has_location)
     if "beta" in data["known"]:
@@ -246,7 +246,7 @@ def _with_markers(problem: Problem) -> Problem:
 
 
 def _scales(data: Tree, found: Pilot) -> tuple[Space, np.ndarray, np.ndarray, dict[str, Any]]:
-    """With sds softened. Also returns their values, and those that are known."""
+    """The variances' space with `Softened` sds, their origin and scale, and their pilot or known values."""
     origin, scale, supports, values = found.free.copy(), found.sds.copy(), [], dict(data["known"])
     for (name, support), place in zip(
         found.space.items(), found.space.slices().values(), strict=True

@@ -1,4 +1,4 @@
-"""The block of a pedigree: each animal given its parents, in runs that stay in a CPU's cache.
+"""The block of a pedigree: each animal given its parents, in runs (batches) that fit in a CPU's cache.
 
 With W′W the covariance of an animal given its parents, its Mendelian deviation is m = W′(W pull + z).
 Vectors and triangles are lists, with an (animal, chain) array for each entry.
@@ -77,7 +77,7 @@ class _Scales(NamedTuple):
 
 
 class _Window(NamedTuple):
-    """Animals in a row, of which those `within` a run count. The others have runs of their own."""
+    """Consecutive animals, of which only those `within` the run count. The others are in other runs."""
 
     start: Array
     within: Array
@@ -105,21 +105,23 @@ class _Window(NamedTuple):
         return cls._make([start, *own, parents, _cut(scales, 0, length)])
 
     @property
-    def scarcity(self) -> Array:
+    def mendelian_precision(self) -> Array:
         return computed_once(self.deviation**-2)
 
     def whitener(self) -> Triangle:
         information = self.scales.weight * self.information
         return listed.whitener(
             [
-                [x * self.scarcity + information[k, j] for j, x in enumerate(row)]
+                [x * self.mendelian_precision + information[k, j] for j, x in enumerate(row)]
                 for k, row in enumerate(self.scales.precision)
             ]
         )
 
-    def restoring(self, m: Vector) -> Vector:
+    def prior_times(self, m: Vector) -> Vector:
         """The prior's precision times the deviations."""
-        return [dot(row, m) * self.scarcity for row in listed.in_full(self.scales.precision)]
+        return [
+            dot(row, m) * self.mendelian_precision for row in listed.in_full(self.scales.precision)
+        ]
 
     def deviations(self, W: Triangle, inherited: Vector, z: Vector, above: Vector) -> Vector:
         gap = inherited
@@ -136,14 +138,14 @@ class _Window(NamedTuple):
     def log_terms(self, W: Triangle, m: Vector) -> Array:
         pairs = zip(W, self.scales.sds, strict=True)
         volume = math.prod(row[-1] / (sd * self.deviation) for row, sd in pairs)
-        return self.within * (log(volume) - dot(m, self.restoring(m)) / 2)
+        return self.within * (log(volume) - dot(m, self.prior_times(m)) / 2)
 
-    def slopes_of_gap(self, W: Triangle, of_z: Vector, information: Array) -> Vector:
-        """Of what the pull loses `information`′ times."""
+    def gradient_of_gap(self, W: Triangle, of_z: Vector, information: Array) -> Vector:
+        """The gradient with respect to an x that enters the pull as −`information`′x."""
         of_pull = shared(self.scales.weight * x for x in upper(W, of_z))
         return [-dot(of_pull, row) for row in information]
 
-    def slopes_of_scales(
+    def gradient_of_scales(
         self, W: Triangle, m: Vector, z: Vector, of_z: Vector, of_log: Array
     ) -> _Scales:
         """A change dQ of the precision changes W by −Φ(W dQ W′) W, where Φ takes the lower triangle
@@ -166,12 +168,12 @@ class _Window(NamedTuple):
         of_weight -= sum(map(dot, outer, self.information)) / 2
         of_precision = [
             [
-                -(outer[k][j] + of_log * m[k] * m[j]) * self.scarcity / (1 + (j == k))
+                -(outer[k][j] + of_log * m[k] * m[j]) * self.mendelian_precision / (1 + (j == k))
                 for j in every[: k + 1]
             ]
             for k in every
         ]
-        of_gap = shared(self.slopes_of_gap(W, of_z, self.information))
+        of_gap = shared(self.gradient_of_gap(W, of_z, self.information))
         of_moved = self.scales.moved and [
             [-of_gap[k] * x for x in self.aim[: k + 1]] for k in every
         ]
@@ -213,10 +215,10 @@ def _backward(saved: Any, slopes: Any) -> Any:
         (of_effects, of_inputs, of_scales), here = carry, _Window.of(block, scales, run)
         known = of_effects, inputs[0], deviations, whiteners
         slope, z, m, W = _cut(known, here.start, block.length)
-        W, held = W or here.whitener(), [-of_log[: block.length] * x for x in here.restoring(m)]
+        W, held = W or here.whitener(), [-of_log[: block.length] * x for x in here.prior_times(m)]
         of_z = once(lower(W, shared(add(slope, held))))
-        of_above = here.slopes_of_gap(W, of_z, here.own_information.swapaxes(0, 1))
-        of_gap = shared(here.slopes_of_gap(W, of_z, here.information))
+        of_above = here.gradient_of_gap(W, of_z, here.own_information.swapaxes(0, 1))
+        of_gap = shared(here.gradient_of_gap(W, of_z, here.information))
         passed = once(here.within * x for x in add(slope, of_gap))
         for parents, shares in zip(here.parents, here.shares, strict=True):
             pairs = zip(of_effects, passed, strict=True)
@@ -225,7 +227,7 @@ def _backward(saved: Any, slopes: Any) -> Any:
             passed_on = here.within * (here.shares[1] > 0) * of_above[direct]
             of_effects[maternal] = add_to_rows(of_effects[maternal], here.parents[1], passed_on)
         if not block.at_once:
-            of_scales = add(of_scales, here.slopes_of_scales(W, m, z, of_z, of_log))
+            of_scales = add(of_scales, here.gradient_of_scales(W, m, z, of_z, of_log))
         return (
             of_effects,
             _put(of_inputs, (of_z, inputs[1] and of_above), here.start),
@@ -238,7 +240,7 @@ def _backward(saved: Any, slopes: Any) -> Any:
     )[0]
     if block.at_once:
         given = whiteners, deviations, inputs[0], of_inputs[0], of_log
-        of_scales = _Window.of(block, scales).slopes_of_scales(*given)
+        of_scales = _Window.of(block, scales).gradient_of_scales(*given)
     return None, of_scales, of_inputs
 
 

@@ -28,7 +28,7 @@ def over_chains(in_lanes: bool, function: Any, *args: Tree) -> Tree:
 
 
 def predictor(sums: list[Array], p: Values, data: Tree) -> Array:
-    """Without markers."""
+    """The linear predictor without the markers, as (row, chain)."""
     return each_chain(functools.partial(_with_fixed, data), _effects(sums, p, data), p)
 
 

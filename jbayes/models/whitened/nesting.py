@@ -1,4 +1,4 @@
-"""How terms lie within one another, and what the records say of each under a normal approximation.
+"""How terms are nested, and the Fisher information about each under a normal approximation.
 
 A term acts on the records, or through a finer term whose levels are nested in its own. Integrating
 the finer one out passes information up, which is exact for nested terms. Crossed ones are each
@@ -59,7 +59,7 @@ class Information(NamedTuple):
 
 
 def nodes_of(terms: Sequence[Term], built: Sequence[Built], rows: Rows, traits: int) -> list[Node]:
-    """Finer ones come first."""
+    """The terms as nodes, with finer ones first."""
     merged: list[Node] = []
     for index, (term, level, Z) in enumerate(zip(terms, rows.levels, rows.Z, strict=True)):
         each = np.broadcast_to(by_coefficient(level), Z.shape)
@@ -110,8 +110,9 @@ def _route(node: Node, finer: Node, traits: int) -> tuple[np.ndarray, np.ndarray
 
 
 def maternal(nodes: Sequence[Node], terms: Sequence[Term]) -> list[np.ndarray]:
-    """For each term, which coefficients have fewer levels in use than others of it, or act through
-    such coefficients.
+    """For each term, a mask of its maternal coefficients.
+
+    Those have fewer levels in use than the term's others, or act through coefficients that do.
     """
     of_nodes, found = list[np.ndarray](), dict[int, np.ndarray]()
     for node in nodes:
@@ -193,7 +194,7 @@ def uncertainty(
 
 
 def _pairs(node: Node) -> Any:
-    """Of columns, with the product of their covariates in the records where their levels agree."""
+    """Each pair of columns, with the product of their covariates where their levels agree."""
     for a, b in itertools.product(node.columns, repeat=2):
         yield a, b, a.z * b.z * (a.level == b.level)
 

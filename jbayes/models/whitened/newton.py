@@ -1,7 +1,7 @@
-"""Henderson's equations as a product, never formed, and the pilot fit's steps by them."""
+"""Henderson's equations as a matrix-vector product, and the pilot fit's Newton steps."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ class Problem(NamedTuple):
     built: Sequence[Built]
     # Its X has the orthonormal columns whose coefficients are unknown.
     rows: Rows
-    offset: Any
+    offset: Array
     # The normal approximation of those coefficients' prior: its precision, and that times its mean.
     precision: np.ndarray
     pull: np.ndarray
@@ -77,7 +77,9 @@ class Newton:
     def times(self, x: np.ndarray, weights: Array, precisions: Sequence[Array]) -> np.ndarray:
         return self.totals(weighted(weights, self.predictor(x))) + self.prior(x, precisions)
 
-    def solve(self, weights: Array, precisions: Any, whitener: Array, right: Array) -> np.ndarray:
+    def solve(
+        self, weights: Array, precisions: Sequence[Array], whitener: Array, right: Array
+    ) -> np.ndarray:
         """`whitener` takes standard normals to the fixed effects."""
         from scipy.sparse.linalg import LinearOperator, cg
 

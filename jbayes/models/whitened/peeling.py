@@ -1,4 +1,4 @@
-"""What relatives' records say of each animal, by approximate peeling.
+"""The information about each animal in its relatives' records, by approximate peeling.
 
 Each animal passes its information to its parents one at a time, as if the mate were known. Arrays
 are (animal, coefficient, coefficient), for coefficients whose prior covariance is the identity.
@@ -33,12 +33,14 @@ def with_descendants(node: Any, own: np.ndarray) -> np.ndarray:
 
 
 def in_all(node: Any, own: np.ndarray, precision: np.ndarray) -> np.ndarray:
-    """The same in natural units, given the prior's precision."""
+    """`with_descendants` in natural units, given the prior's precision."""
     whitener = np.linalg.inv(root := np.linalg.cholesky(precision))
     return root @ with_descendants(node, whitener @ own @ whitener.T) @ root.T
 
 
-def with_calves(node: Any, own: np.ndarray, precision: np.ndarray, mothered: np.ndarray) -> Any:
+def with_calves(
+    node: Any, own: np.ndarray, precision: np.ndarray, mothered: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """`in_all`, where a record's direct effects come with `mothered` times its dam's effects.
 
     Also returns the information that links each animal's effects to those that lie above them.
@@ -49,10 +51,10 @@ def with_calves(node: Any, own: np.ndarray, precision: np.ndarray, mothered: np.
         left = inverse(whole + precision / pedigree.deviation[young, None] ** 2)
         inherited, across = whole - whole @ left @ whole, direct - whole @ left @ direct
         across = shares[:, 1] * across @ mothered
-        nursed = (shares[:, 1] > 0) * mothered.T @ (direct - direct @ left @ direct) @ mothered
+        through_dam = (shares[:, 1] > 0) * mothered.T @ (direct - direct @ left @ direct) @ mothered
         _add_at(total, pedigree.parents[young], shares**2 * inherited[:, None])
-        _add_at(total, pedigree.parents[young, 1], across + across.mT + nursed)
-        _add_at(linked, pedigree.parents[young, 1], across + nursed)
+        _add_at(total, pedigree.parents[young, 1], across + across.mT + through_dam)
+        _add_at(linked, pedigree.parents[young, 1], across + through_dam)
     return total, linked
 
 
@@ -63,8 +65,8 @@ def _add_at(total: np.ndarray, animals: np.ndarray, blocks: np.ndarray) -> None:
 
 
 def of_relatives(node: Any, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each level's posterior covariance, and the share that the data explain of each independent
-    deviation's.
+    """Each level's posterior covariance, and the share of each Mendelian deviation's that the data
+    explain.
     """
     identity = np.eye(own.shape[-1])
     if isinstance(node.structure, Rotated):

@@ -1,4 +1,4 @@
-"""A rough fit on the host, which says where the posterior is and how much each record weighs.
+"""The pilot fit: a rough estimate of the posterior's centre and of each record's working weight.
 
 It is Fisher scoring of a normal approximation, with each record's log likelihood averaged over the
 uncertainty of its predictor (Opper and Archambeau 2009). Its errors cost speed, never correctness.
@@ -6,7 +6,7 @@ uncertainty of its predictor (Opper and Archambeau 2009). Its errors cost speed,
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -83,7 +83,7 @@ def pilot(data: Tree, problem: Problem) -> Pilot:
             else term.precision(covariances.values(term, free))[0]
             for term in terms
         ]
-        height, scores, _ = at(eta, spread, free)
+        value, scores, _ = at(eta, spread, free)
         weights = _weights(lambda shift: scores - at(eta + shift, spread, free)[1], spread, units)  # noqa: B023
         whitener = np.linalg.inv(
             np.linalg.cholesky(weighted(weights, X).T @ X + problem.precision)
@@ -95,7 +95,7 @@ def pilot(data: Tree, problem: Problem) -> Pilot:
         stiffness = step @ equations.prior(step, precisions)
         for size in 0.5 ** np.arange(30):
             penalty = size * (step @ held + size * stiffness / 2)
-            if at(eta + size * change, spread, free)[0] - penalty > height - 0.01:
+            if at(eta + size * change, spread, free)[0] - penalty > value - 0.01:
                 x, eta = x + size * step, eta + size * change
                 break
         scores = scores - size * weighted(weights, change)
@@ -109,8 +109,8 @@ def pilot(data: Tree, problem: Problem) -> Pilot:
         slope = at(eta, spread, free)[2]
         curvature = np.full(space.size, 0.5)
         for chosen in _moved_together(space, family.free_supports(data), len(units)):
-            bent = (slope - at(eta, spread, free + _STEP * chosen)[2]) / _STEP
-            curvature[chosen] = np.fmax(bent, 0.5)[chosen]
+            difference = (slope - at(eta, spread, free + _STEP * chosen)[2]) / _STEP
+            curvature[chosen] = np.fmax(difference, 0.5)[chosen]
         stiffness, unknowns = curvature.copy(), equations.split(x)
         for node, shares in zip(nodes, explained, strict=True):
             first = 0
@@ -161,7 +161,7 @@ class _Covariances(NamedTuple):
         if not len(own):
             return own, *np.zeros((3, 0))
 
-        def root(shift: Any) -> np.ndarray:
+        def root(shift: Array) -> np.ndarray:
             return np.asarray(term.root(self.values(term, free + shift)))
 
         whitener, steps = np.linalg.inv(root(0)), 1e-5 * (own[:, None] == every)
@@ -178,7 +178,7 @@ class _Covariances(NamedTuple):
         return own, slope, curvature, np.sqrt(complete * curvature)
 
 
-def _moved_together(space: Space, of_family: Any, traits: int) -> list[np.ndarray]:
+def _moved_together(space: Space, of_family: Collection[str], traits: int) -> list[np.ndarray]:
     """Masks of `free`. A finite difference gives a curvature only where they are nearly independent."""
     alone = np.repeat(
         [traits > 1 and n in of_family for n in space.names], [s.size for s in space.supports]
@@ -186,8 +186,10 @@ def _moved_together(space: Space, of_family: Any, traits: int) -> list[np.ndarra
     return [~alone, *np.eye(space.size, dtype=bool)[alone]]
 
 
-def _weights(fall: Any, spread: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """Positive definite, from the `fall` of the scores under a shift of the predictor."""
+def _weights(
+    fall: Callable[[np.ndarray], np.ndarray], spread: np.ndarray, units: np.ndarray
+) -> np.ndarray:
+    """Positive definite working weights, from the `fall` of the scores under a shift of the predictor."""
     steps, floor = _STEP * np.linalg.norm(spread, axis=2), 1e-9 / spread[:, 0].size
     columns = [
         fall((steps * only).ravel()).reshape(steps.shape) / steps[:, only]
@@ -199,7 +201,7 @@ def _weights(fall: Any, spread: np.ndarray, units: np.ndarray) -> np.ndarray:
 
 
 def _root(variance: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """Of each record's covariance, within bounds."""
+    """A Cholesky factor of each record's covariance, with its sds bounded."""
     sds = np.sqrt(variance.diagonal(0, 1, 2)).clip(1e-9 * units)
     bounded = _scaled(variance, sds, np.minimum(sds, 2 * units))
     return np.sqrt(bounded) if len(units) == 1 else np.linalg.cholesky(bounded)
@@ -225,7 +227,9 @@ def _levels(data: Tree) -> np.ndarray:
     return family.typical(data, np.zeros(len(data[family.response]), int))
 
 
-def _expected_log_density(data: Tree, terms: Sequence[Term], space: Space) -> Any:
+def _expected_log_density(
+    data: Tree, terms: Sequence[Term], space: Space
+) -> Callable[..., list[np.ndarray]]:
     """A function of each row's mean, each record's root of their covariance, and `free`: the density
     and its gradients in the first and the last.
     """

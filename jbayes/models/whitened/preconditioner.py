@@ -1,7 +1,7 @@
-"""What whitening leaves of a large posterior's shape, found on the host from exact gradients.
+"""A low-rank linear preconditioner for a large whitened posterior, from exact gradients on the host.
 
-Among so many coordinates a few thousand draws would show none of it. As with the pilot fit, an error
-here costs speed and never correctness.
+A few thousand draws could not estimate a mass matrix in so many dimensions. As with the pilot fit,
+an error here costs speed and never correctness.
 """
 
 import functools
@@ -20,13 +20,14 @@ from jbayes.numerics.records import Array, Record, Tree, Values
 from jbayes.numerics.threads import in_parallel, single_threaded_blas
 
 # The points of one call for gradients.
-_WIDTH = 4
+_POINTS_A_CALL = 4
 _NEWTON_STEPS, _SOLVER_STEPS, _LANCZOS_STEPS = 4, 20, 12
 # Directions whose curvature is outside these bounds are stretched, up to so many of them.
-_FLATTEST, _STIFFEST, _MOST_DIRECTIONS = 0.36, 1.8, 24
-# Past a quarter turn, successive draws fall on opposite sides of the mean. That helps means, which
-# are all that running summaries judge, until at about a third of a turn it starts to cost the tails.
-_LENGTH = 2.1
+_LOWEST_CURVATURE, _HIGHEST_CURVATURE, _MOST_DIRECTIONS = 0.36, 1.8, 24
+# Past a quarter period (π/2), successive draws fall on opposite sides of the mean. That helps
+# means, which
+# are all that running summaries judge, until at about a third of a period it starts to cost the tails.
+_TRAJECTORY_LENGTH = 2.1
 # No variance is taken to be more than this many times as uncertain as the pilot fit says.
 _WIDEST = 5.0
 
@@ -42,7 +43,7 @@ class Preconditioner(Record):
     slopes: Array
     directions: Array
     stretch: Array
-    # Of a trajectory that takes the directions which were not stretched far enough.
+    # The trajectory length, long enough for the flattest direction that was not stretched.
     length: Array
 
 
@@ -77,7 +78,9 @@ def preconditioned(data: Tree) -> dict[str, Any]:
             if (step[:count] @ axes) ** 2 @ values < 9 * count:
                 break
         widest = max(link.block.score.shape[0] for link in w.links)
-        curvatures, directions, flattest = _outliers(probe, point, _WIDTH * -(-widest // 2))
+        curvatures, directions, flattest = _extreme_curvatures(
+            probe, point, _POINTS_A_CALL * -(-widest // 2)
+        )
     root = axes * values**-0.5
     own = Preconditioner(
         root,
@@ -86,7 +89,7 @@ def preconditioned(data: Tree) -> dict[str, Any]:
         np.ascontiguousarray((slopes @ root).T),
         directions,
         curvatures**-0.5 - 1,
-        np.array(_LENGTH * min(flattest / _FLATTEST, 1) ** -0.5),
+        np.array(_TRAJECTORY_LENGTH * min(flattest / _LOWEST_CURVATURE, 1) ** -0.5),
     )
     return {
         "whitening": w.replace(origin=w.origin + w.scale * point[:count]),
@@ -98,9 +101,11 @@ class _Probe:
     def __init__(self, data: Tree) -> None:
         w, self.generator = data["whitening"], np.random.default_rng(0)
         device, self.count, self.scale = host_device(), w.space.size, w.scale
-        program = compiled(_gradient, (dict(data), np.zeros((w.size, _WIDTH))), device=device)
+        program = compiled(
+            _gradient, (dict(data), np.zeros((w.size, _POINTS_A_CALL))), device=device
+        )
         self._program = functools.partial(program, jax.device_put(dict(data), device))
-        half = self.generator.standard_normal((w.size, _WIDTH // 2))
+        half = self.generator.standard_normal((w.size, _POINTS_A_CALL // 2))
         half[: self.count] = 0
         self._noise = np.hstack([half, -half])
 
@@ -110,18 +115,23 @@ class _Probe:
 
     def curvature(self, point: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """The product with the Hessian of the effects' coordinates."""
-        slope = np.asarray(self._program(np.tile(point[:, None], _WIDTH)))[self.count :, :1].copy()
+        slope = np.asarray(self._program(np.tile(point[:, None], _POINTS_A_CALL)))[
+            self.count :, :1
+        ].copy()
 
         def times(vectors: np.ndarray) -> np.ndarray:
             found, sizes = np.empty_like(vectors), 10 * np.linalg.norm(vectors, axis=0).clip(1e-100)
 
             def fill(first: int) -> None:
-                own, points = slice(first, first + _WIDTH), np.tile(point[:, None], _WIDTH)
+                own, points = (
+                    slice(first, first + _POINTS_A_CALL),
+                    np.tile(point[:, None], _POINTS_A_CALL),
+                )
                 points[self.count :, : len(sizes[own])] += vectors[:, own] / sizes[own]
                 moved = np.asarray(self._program(points))[self.count :, : len(sizes[own])]
                 found[:, own] = (slope - moved) * sizes[own]
 
-            in_parallel(fill, range(0, vectors.shape[1], _WIDTH))
+            in_parallel(fill, range(0, vectors.shape[1], _POINTS_A_CALL))
             return np.nan_to_num(found, posinf=0, neginf=0)
 
         return times
@@ -164,7 +174,7 @@ def _solved(times: Callable[[np.ndarray], np.ndarray], right: np.ndarray) -> np.
     return found.reshape(right.shape) * sizes
 
 
-def _outliers(probe: _Probe, point: np.ndarray, width: int) -> tuple[Array, Array, float]:
+def _extreme_curvatures(probe: _Probe, point: np.ndarray, width: int) -> tuple[Array, Array, float]:
     """By block Lanczos: curvatures far from 1, their directions as rows, and the least of the rest."""
     times, size = probe.curvature(point), len(point) - probe.count
     count = width * min(_LANCZOS_STEPS, max(size // width - 1, 1))
@@ -180,7 +190,9 @@ def _outliers(probe: _Probe, point: np.ndarray, width: int) -> tuple[Array, Arra
     values, vectors = np.linalg.eigh(projected, "U")
     values, errors = values.clip(1e-4), np.linalg.norm(left @ vectors[-width:], axis=0)
     # Stretching a direction magnifies its error.
-    far = ((values < _FLATTEST) | (values > _STIFFEST)) & (errors < 0.3 * np.sqrt(values))
+    far = ((values < _LOWEST_CURVATURE) | (values > _HIGHEST_CURVATURE)) & (
+        errors < 0.3 * np.sqrt(values)
+    )
     order = np.argsort(-np.abs(np.log(values)))
     chosen = order[far[order]][:_MOST_DIRECTIONS]
     flattest = np.delete(values, chosen).min(initial=1.0)

@@ -1,9 +1,10 @@
-"""HMC for a posterior of very many coordinates that is nearly standard normal.
+"""Split HMC, for a posterior in very many dimensions that is nearly standard normal.
 
-It rotates as under that law, and kicks with the rest of the gradient. The kicks sample an
-oscillation, so their sum misses its integral by a known factor. Undoing that leaves no energy error
-of the first order in a quadratic remainder, and about doubles the step. Any multiple of a kick
-keeps volume and is reversible, so the Metropolis test is the usual one.
+The dynamics of the standard normal are solved exactly, as a rotation. The rest of the gradient
+enters as kicks to the momentum. The kicks sample an oscillation, so their sum misses its integral by
+a known factor. Correcting for that leaves no first-order energy error for a quadratic remainder, and
+about doubles the step size. Any multiple of a kick preserves volume and is reversible, so the
+Metropolis test is the usual one.
 """
 
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ from jbayes.samplers.protocol import Adaptation, Clock, Cost, Guess, Info, Sampl
 _ACCEPTANCE, _UNSTABLE = 0.87, 10.0
 # This share of trajectories takes smaller steps, which frees a chain from a spot of high curvature.
 _SMALL_STEP_SHARE = 0.02
-# The factor of the kicks is infinite at a step of a quarter turn.
+# The factor of the kicks is infinite at a step of π/2.
 _FIRST_STEP, _LONGEST_STEP = 0.5, 0.8
 
 
@@ -167,7 +168,7 @@ class Preconditioned(Whitened):
 
 
 def _steps(key: Array, length: Array, factor: Array, geometry: Geometry) -> tuple[Array, Array]:
-    """Their number, which all chains share, and each chain's size."""
+    """The number of steps, which all chains share, and each chain's step size."""
     typical = jnp.exp(jnp.log(factor).mean())
     largest = jnp.minimum(geometry.step_size * typical, _LONGEST_STEP)
     # Rounding at random leaves the step as it was tuned, and jitters the length.

@@ -31,12 +31,12 @@ from jbayes.samplers.protocol import (
     Window,
 )
 
-# A flat prior's stand-in, in units of the misfit.
+# The sd that stands for a flat prior in the change of variables, in residual sds.
 _FLAT = 1e3
 
 
 class WhitenedLaw(Record):
-    """The law of the whitened coordinates. It offers what HMC needs of a target."""
+    """The posterior in the whitened coordinates, with the methods that HMC needs of a target."""
 
     data: Tree
     in_lanes: bool = static()
@@ -59,7 +59,7 @@ class WhitenedLaw(Record):
         return self.evaluated(theta)[:2]
 
     def evaluated(self, theta: Array) -> tuple[Array, Array, Tree]:
-        """With the arguments of `named` too."""
+        """The log density, its gradient, and the arguments of `named`."""
         (sums, p, large, total), back, effects = jax.vjp(self._parts, theta, has_aux=True)
         value, *slopes = likelihood.value_and_grad(sums, p, self.data, self.genomic, self.in_lanes)
         both = jax.value_and_grad(self._log_prior, (0, 1))
@@ -123,7 +123,7 @@ class WhitenedLaw(Record):
         return each_chain(named, p, effects)
 
     def position(self, p: Values) -> Array:
-        """For one chain's start. Effects are taken relative to their prior, not to the data."""
+        """One chain's starting coordinates. Effects are standardised by their prior, not by the data."""
         data, w = self.data, self.data["whitening"]
         p = complete(p, data)
         free, location = data["family"].freed(p, data)
@@ -182,7 +182,7 @@ class WhitenedLaw(Record):
         return (sums, p, large, total), effects
 
     def _log_prior(self, p: Values, large: Values, given: Any) -> Array:
-        """One chain's, of all but the random effects."""
+        """One chain's log prior of everything but the random effects."""
         data, p = self.data, {**self.data["known"], **p, **large, **(given or {})}
         total = density.log_prior_of_scales(p, data) + density.log_prior_of_beta(p, data)
         total += 0.0 if given is None else data["marker_prior"].log_kernel(p)
@@ -210,7 +210,7 @@ class FromStandardNormal(Adaptation):
 
 
 class Whitened(Combinator):
-    """It needs no gradient of the model's own density, and no search for a mode."""
+    """HMC in the whitened coordinates. It needs no search for a mode."""
 
     size: int = static(default=0)
 
@@ -249,7 +249,7 @@ class Whitened(Combinator):
 
 
 def start(key: Array, data: Tree) -> Values:
-    """Around the pilot fit, and wider."""
+    """A start that is overdispersed around the pilot fit."""
     w, posterior, (first, second) = data["whitening"], WhitenedLaw(data, False), random.split(key)
     z = 4 * random.uniform(first, w.space.size + len(w.centre)) - 2
     free = w.space.constrain(w.origin + w.scale * z[: w.space.size], None)[0]

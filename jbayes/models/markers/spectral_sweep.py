@@ -1,4 +1,4 @@
-"""The marker sweep beside a pedigree or a matrix, which is sampled in its own eigenbasis."""
+"""The marker sweep with a pedigree or matrix term, which is sampled in its own eigenbasis."""
 
 from jbayes.model.target import Target
 from jbayes.models.markers.sweep import MarkerState, MarkerSweep

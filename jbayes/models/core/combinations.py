@@ -1,4 +1,4 @@
-"""Linear functions of a model's quantities, read from whatever a posterior holds of them.
+"""The posterior of linear combinations of a model's quantities.
 
 A fit has draws of some quantities and only running means and sds of others. An exact posterior
 has the normal law of any linear function.
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jbayes.inference.fit import Fit
 from jbayes.inputs.genotypes import pieces
 from jbayes.models.equations.blup import FEW_ROWS, Blup, NormalEffects
 from jbayes.models.exact import estimates
@@ -22,10 +23,10 @@ _COLUMNS = ("mean", "sd", *QUANTILES, "mcse")
 _LARGEST_COVARIANCE = 6000
 
 
-def summarised(posterior: Any, forms: Sequence[Linear]) -> dict[str, np.ndarray]:
-    """The columns of a summary, for one function that is written in several forms.
+def summarised(posterior: Fit | Blup, forms: Sequence[Linear]) -> dict[str, np.ndarray]:
+    """The columns of a summary, for one linear combination that is given in equivalent `forms`.
 
-    The last form is in the parameters. What running summaries cannot tell is NaN.
+    The last form is in the parameters. A column that running summaries cannot give is NaN.
     """
     if isinstance(posterior, Blup):
         few = next(iter((form := forms[-1]).values())).shape[0] <= FEW_ROWS
@@ -47,7 +48,7 @@ def summarised(posterior: Any, forms: Sequence[Linear]) -> dict[str, np.ndarray]
     return found
 
 
-def of_averages(posterior: Any, forms: Sequence[Linear]) -> dict[str, np.ndarray]:
+def of_averages(posterior: Fit | Blup, forms: Sequence[Linear]) -> dict[str, np.ndarray]:
     """`summarised`, but never approximate: an average's variance is mostly covariances."""
     count = next(iter(forms[-1].values())).shape[0]
     if not (isinstance(posterior, Blup) and posterior.approximates(count)):
@@ -59,7 +60,7 @@ def of_averages(posterior: Any, forms: Sequence[Linear]) -> dict[str, np.ndarray
     return estimates(NormalEffects(*map(np.concatenate, zip(*laws, strict=True))))
 
 
-def stored(fit: Any, forms: Sequence[Linear]) -> np.ndarray | None:
+def stored(fit: Fit, forms: Sequence[Linear]) -> np.ndarray | None:
     """(row, draw, chain), if the fit has the draws for one of the forms."""
     values, shape = fit.raw.values, (fit.raw.length, fit.raw.chains)
     for form in forms:
@@ -68,12 +69,14 @@ def stored(fit: Any, forms: Sequence[Linear]) -> np.ndarray | None:
     return None
 
 
-def of_draws(fit: Any, drawn: np.ndarray) -> dict[str, np.ndarray]:
+def of_draws(fit: Fit, drawn: np.ndarray) -> dict[str, np.ndarray]:
     found = Draws({"value": drawn[None]}, fit.raw.groups, tail_index={"value": np.inf}).estimates
     return {column: found[column][0] for column in _COLUMNS}
 
 
-def simulated(exact: Blup, form: Linear, count: int, generator: Any) -> Iterator[np.ndarray]:
+def simulated(
+    exact: Blup, form: Linear, count: int, generator: np.random.Generator
+) -> Iterator[np.ndarray]:
     """Independent draws as (row, draw), a few at a time."""
     from scipy.linalg.lapack import dpstrf
 
@@ -91,7 +94,7 @@ def simulated(exact: Blup, form: Linear, count: int, generator: Any) -> Iterator
 
 
 def _applied(form: Linear, values: Mapping[str, np.ndarray]) -> Any:
-    """To values that have their entries first, as (row, the rest)."""
+    """The combination of values whose entries are on the first axis, as (row, the rest)."""
     return sum(matrix @ values[name].reshape(matrix.shape[1], -1) for name, matrix in form.items())
 
 

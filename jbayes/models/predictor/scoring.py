@@ -1,4 +1,4 @@
-"""A quick maximum-likelihood fit, which tells a default prior how steep the predictor is."""
+"""Fisher scoring: a quick maximum-likelihood fit, from which default priors take their scale."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from scipy.special import log_expit, log_ndtr
 Likelihood = Callable[[np.ndarray], tuple[float, np.ndarray, np.ndarray]]
 
 _MOST_STEPS = 100
-# The gain in log likelihood below which the climb ends.
+# The gain in log likelihood below which the iteration stops.
 _TOLERANCE = 1e-7
 
 
@@ -45,24 +45,26 @@ def poisson(counts: np.ndarray, repeats: np.ndarray) -> Likelihood:
     return at
 
 
-def climb(X: np.ndarray, offset: np.ndarray, at: Likelihood) -> tuple[np.ndarray, np.ndarray]:
+def fisher_scoring(
+    X: np.ndarray, offset: np.ndarray, at: Likelihood
+) -> tuple[np.ndarray, np.ndarray]:
     """The coefficients of well-scaled columns X, by Fisher scoring from 0, and their information.
 
     Where the data are separated, the coefficients end large and their information near 0.
     """
     beta, ridge = np.zeros(X.shape[1]), np.eye(X.shape[1])
     with np.errstate(all="ignore"):
-        height, score, weight = at(offset)
+        value, score, weight = at(offset)
         for _ in range(_MOST_STEPS):
             gradient, information = score @ X, X.T * weight @ X
             if not 0 < (trace := information.trace()) < np.inf:
                 return beta, 0 * ridge
             step = np.linalg.solve(information + 1e-15 * trace * ridge, gradient)
             while step @ gradient > _TOLERANCE:
-                if (there := at(offset + X @ (beta + step)))[0] > height:
+                if (proposed := at(offset + X @ (beta + step)))[0] > value:
                     break
                 step /= 2
             else:
                 break
-            beta, (height, score, weight) = beta + step, there
+            beta, (value, score, weight) = beta + step, proposed
     return beta, information

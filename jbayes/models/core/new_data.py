@@ -1,4 +1,4 @@
-"""The checks of `with_data`, which are those of the constructor for entries that are arrays."""
+"""The checks of `with_data`: those of the constructor, applied to arrays in place of a table."""
 
 from typing import Any
 
@@ -48,14 +48,14 @@ def checked(spec: Specification, old: Tree, given: dict[str, Any]) -> tuple[Tree
 
 
 def holding(data: Tree, held: Tree) -> Tree:
-    """The data with the priors that were passed in place of its own."""
+    """`data` with its priors replaced by those in `held`."""
     found = dict(data)
     for name, prior in held.items():
         if jax.tree.structure(prior) != jax.tree.structure(data[name]):
             raise InputError(f"For another kind of {name}, build the model again.")
         found[name] = prior
     if "terms" in held:
-        # What the records say of a term stays as it has just been found.
+        # Only a term's prior is held. The rest of it follows the new records.
         kept = ("priors", "lkj", "wishart", "level", "spread")
         found["terms"] = tuple(
             own.replace(**{name: x for name, x in vars(given).items() if name in kept})
