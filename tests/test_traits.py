@@ -533,3 +533,19 @@ def test_a_blank_dam_is_the_unknown_dam_of_its_calf():
         for each in (table, table.assign(dam=table.dam.where(table.dam > 0)))
     )
     pd.testing.assert_frame_equal(zeros, blanks)
+
+
+def test_linear_sends_a_list_of_formulas_to_mixed():
+    table = {"a": [1.0, 2, 4, 3], "b": [2.0, 1, 0, 5], "x": [0, 1, 2, 3]}
+    for options in {}, {"offset": "x"}:
+        with pytest.raises(jb.InputError, match=r"several traits, use jb\.models\.mixed"):
+            jb.models.linear(["a ~ x", "b ~ x"], table, **options)
+
+
+def test_a_printed_fit_has_the_cutpoints_and_not_their_gaps():
+    model = mixed(["score ~ x", "b ~ 1"], records(), family=["ordinal", "normal"])
+    gaps = np.random.default_rng(0).gamma(9, 0.1, (4, 200, 2))
+    labels = {"dims": model.dims, "coords": model.coords}
+    fit = jb.Fit.from_draws({"gaps": gaps, "cutpoints": gaps.cumsum(-1)}, **labels)
+    assert "cutpoints[score" in str(fit) and "gaps[" not in str(fit)
+    assert len(fit.summary("gaps")) == 2

@@ -8,7 +8,8 @@ import numpy as np
 from jbayes.errors import InputError, listing
 from jbayes.numerics.least_squares import triangle
 
-# Of columns scaled to length 1. NIST's Filip, which is hard but sound, reaches 2e-10.
+# The smallest ratio of singular values, for columns of length 1. NIST's Filip data, ill-conditioned
+# but of full rank, reach 2e-10.
 _SINGULAR = 1e-13
 
 

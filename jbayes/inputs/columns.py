@@ -2,11 +2,15 @@
 
 import unicodedata
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError, listing
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # What a person would call a number, though Python does not: 1,5 or 12% or $3 or <0.1 or 1 200.
 _NUMBER_LIKE = r"\W*\d[\d.,'’\s]*(?:[eE][-+]?\d+)?\W*"
@@ -19,23 +23,25 @@ class LineNumber(str):
     """The name of an index of a file's lines. Its type tells it from a user's column "line"."""
 
 
-def by_line(lines: Any) -> Any:
+def by_line(lines: Iterable[int]) -> "pd.Index":
     import pandas as pd
 
     return pd.Index(lines, name=LineNumber("line"))
 
 
-def is_by_line(index: Any) -> bool:
+def is_by_line(index: object) -> bool:
     return isinstance(getattr(index, "name", None), LineNumber)
 
 
-def clean_name(name: Any) -> str:
-    """Without padding, and with one spelling for each accented letter."""
+def clean_name(name: object) -> str:
+    """A name without extra spaces, and with one Unicode spelling for each accented letter."""
     return " ".join(unicodedata.normalize("NFC", str(name)).split())
 
 
 def folded(label: str) -> str:
-    """Without what a reader would overlook: case, full-width or unseen characters, a last stop."""
+    """A label without what a reader would overlook: case, odd-width or invisible characters, a final
+    stop.
+    """
     if not label.isascii():
         seen = (c for c in label if unicodedata.category(c) != "Cf")
         label = unicodedata.normalize("NFKC", "".join(seen))
@@ -58,7 +64,7 @@ def require_one_spelling(name: str, levels: Iterable[str]) -> None:
             )
 
 
-def as_frame(table: Any, argument: str = "data") -> Any:
+def as_frame(table: Any, argument: str = "data") -> "pd.DataFrame":
     """A pandas table with clean column names, from a data frame or a dict of columns."""
     import pandas as pd
 
@@ -80,7 +86,7 @@ def as_frame(table: Any, argument: str = "data") -> Any:
     return table if is_copy and names == table.columns.tolist() else table.set_axis(names, axis=1)
 
 
-def places(index: Any, chosen: Any) -> str:
+def places(index: "pd.Index | np.ndarray", chosen: ArrayLike) -> str:
     """Rows for a message. A table read from a file is indexed by line."""
     labels = index[np.asarray(chosen)]
     noun = "line" if is_by_line(index) else "row"
@@ -89,14 +95,14 @@ def places(index: Any, chosen: Any) -> str:
     )
 
 
-def require(name: Any, index: Any, fine: Any, fault: str) -> None:
+def require(name: str, index: "pd.Index | np.ndarray", fine: ArrayLike, fault: str) -> None:
     """Refuse the rows of a column that are not `fine`."""
     if not np.all(fine):
         raise InputError(f"{name} {fault} in {places(index, ~np.asarray(fine))}.")
 
 
-def tidy(column: Any) -> Any:
-    """Text and categories without padding, and missing if blank. Other columns stay as they are."""
+def tidy(column: "pd.Series") -> "pd.Series":
+    """A column whose text has no extra spaces, and is missing if blank. Numbers stay as they are."""
     import pandas as pd
 
     if isinstance(column.dtype, pd.CategoricalDtype):
@@ -122,12 +128,12 @@ def tidy(column: Any) -> Any:
     return cleaned.infer_objects()
 
 
-def logical(column: Any) -> Any:
+def logical(column: "pd.Series") -> "pd.Series":
     """Which cells are True or False."""
     return column.astype(object).map(type).isin([bool, np.bool_])
 
 
-def numeric(column: Any) -> Any:
+def numeric(column: "pd.Series") -> "pd.Series":
     """A tidy column as floats, with NaN for what is missing."""
     import pandas as pd
 
@@ -151,7 +157,7 @@ def numeric(column: Any) -> Any:
     return values
 
 
-def categories(column: Any) -> Any:
+def categories(column: "pd.Series") -> "pd.Series":
     """A tidy column as a factor with no unused level. The codes 7 and 7.0 are one level."""
     import pandas as pd
 
@@ -165,7 +171,7 @@ def categories(column: Any) -> Any:
     return column.astype("category")
 
 
-def by_content(column: Any) -> Any:
+def by_content(column: "pd.Series") -> "pd.Series":
     """A tidy column as numbers or as a factor. A mixture of numbers and words is refused."""
     import pandas as pd
 
@@ -192,5 +198,5 @@ def by_content(column: Any) -> Any:
     return values
 
 
-def _is_text(column: Any) -> bool:
+def _is_text(column: "pd.Series") -> bool:
     return column.dtype.kind in "OUS" and column.dtype.name != "category"

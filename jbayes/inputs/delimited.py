@@ -6,10 +6,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jbayes.errors import InputError
 from jbayes.inputs import columns, headers, numerals, regular_text
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _SEPARATORS = ("\t", ";", "|", ",")
 _QUOTES = 'If " is a ditto mark or the like, set the option quotes to False.'
@@ -66,7 +69,7 @@ def read(
     options = dialect.options | {"header": None, "names": range(width), "low_memory": False}
     options |= {"na_values": headers.MISSING, "keep_default_na": False, "skip_blank_lines": False}
 
-    def cells(**settings: Any) -> Any:
+    def cells(**settings: Any) -> "pd.DataFrame":
         # pandas would not count the lines of a quoted title as the csv module does.
         with path.open(encoding=encoding, newline="") as file:
             for _ in range(first - 1):

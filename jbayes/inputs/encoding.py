@@ -6,12 +6,16 @@ import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jbayes.errors import InputError, known_names, listing
 from jbayes.inputs import columns, expressions, ids, spelling
+
+if TYPE_CHECKING:
+    import formulaic
+    import pandas as pd
 
 MOST_COLUMNS = 10_000
 # 16 GB of doubles. A factor with a level for almost every row gets there by accident.
@@ -29,7 +33,7 @@ _AS_IN_R = {
 class Encoding:
     """What the fitted rows have settled: levels, knots, centres and other summaries."""
 
-    spec: Any
+    spec: "formulaic.ModelSpec"
     names: list[str]
     # By alias: the levels of each column that new rows need, or None for one of numbers.
     levels: dict[str, Any]
@@ -62,7 +66,7 @@ class Encoding:
     def needed(self) -> list[str]:
         return [self.names[p] for p in spelling.positions(" ".join(self.levels))]
 
-    def matrix(self, given: dict[str, Any], rows: int) -> np.ndarray:
+    def matrix(self, given: "dict[Any, pd.Series]", rows: int) -> np.ndarray:
         """For new rows, from their tidy columns by name."""
         if self.unpredictable:
             raise InputError(
@@ -78,7 +82,7 @@ class Encoding:
 
 
 def encoded(
-    terms: Any, given: dict[int, Any], rows: int, names: list[str]
+    terms: "formulaic.Formula", given: "dict[Any, pd.Series]", rows: int, names: list[str]
 ) -> tuple[np.ndarray, Encoding]:
     """The matrix of the fitted rows, from their tidy columns by position."""
     terms = expressions.rewritten(terms, spelling.with_declared_factors)
@@ -94,7 +98,7 @@ def encoded(
     return X, Encoding(spec, names, levels, fitted, anchor.unpredictable)
 
 
-def typed_columns(terms: Any, given: dict[int, Any]) -> dict[str, Any]:
+def typed_columns(terms: "formulaic.Formula", given: "dict[Any, pd.Series]") -> dict[str, Any]:
     """By alias, each column that the terms use, as numbers or as a factor."""
     import pandas as pd
 
@@ -108,7 +112,7 @@ def typed_columns(terms: Any, given: dict[int, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def explained(names: list[str]) -> Iterator[None]:
-    """Formulaic's errors as our own, with the columns' names for their aliases."""
+    """Turns formulaic's errors into `InputError`s, with the columns' names in place of their aliases."""
     from formulaic.errors import DataMismatchWarning, FormulaicError
 
     try:
@@ -132,15 +136,17 @@ def explained(names: list[str]) -> Iterator[None]:
         raise InputError(f"The formula cannot be used: {cause}") from error
 
 
-def _uses(terms: Any) -> list[str]:
+def _uses(terms: "formulaic.Formula") -> list[str]:
     return spelling.uses(" ".join(map(str, terms)))
 
 
-def _levels(column: Any) -> Any:
+def _levels(column: "pd.Series") -> "pd.Index | None":
     return column.cat.categories if column.dtype.name == "category" else None
 
 
-def _check_levels(terms: Any, typed: dict[str, Any], names: list[str], rows: int) -> None:
+def _check_levels(
+    terms: "formulaic.Formula", typed: dict[str, Any], names: list[str], rows: int
+) -> None:
     """Refuse a design that is too large before any of it is built."""
     for column in typed.values():
         if (found := _levels(column)) is not None and len(found) == 1:
@@ -174,7 +180,8 @@ def _count(factor: str, typed: dict[str, Any]) -> int:
     return pd.Series(values).nunique() if np.ndim(values) == 1 else 1
 
 
-def with_levels(column: Any, levels: Any) -> Any:
+def with_levels(column: "pd.Series", levels: "pd.Index") -> "pd.Series":
+    """A tidy column of new rows as a factor with the fitted `levels`. A new level is an error."""
     import pandas as pd
 
     codes = levels.astype(str).get_indexer(columns.categories(column).astype(str))

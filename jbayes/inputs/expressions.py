@@ -7,12 +7,16 @@ is tied to the fitted rows. A term with anything else in it can be fitted, but n
 import ast
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jbayes.errors import InputError
 from jbayes.inputs import spelling
+from jbayes.numerics.records import Array
+
+if TYPE_CHECKING:
+    import formulaic
 
 # Besides NumPy's ufuncs, these treat each row of each argument by itself.
 _ELEMENTWISE = {
@@ -39,10 +43,10 @@ def functions() -> dict[str, Any]:
 
 
 def _legendre(
-    x: Any,
+    x: Array,
     degree: int,
-    low: Any = None,
-    high: Any = None,
+    low: float | None = None,
+    high: float | None = None,
     include_intercept: bool = False,
     _state: Any = None,
 ) -> dict[int, Any]:
@@ -58,12 +62,12 @@ def _legendre(
     return {k: (k + 0.5) ** 0.5 * values[:, k] for k in range(not include_intercept, degree + 1)}
 
 
-def _exp10(x: Any) -> Any:
+def _exp10(x: Array) -> Array:
     # Formulaic's own is x to the power of 10.
     return 10.0**x
 
 
-def rewritten(terms: Any, change: Callable[[str], str]) -> Any:
+def rewritten(terms: "formulaic.Formula", change: Callable[[str], str]) -> "formulaic.Formula":
     """The formula with each of its Python expressions changed."""
     from formulaic import Formula
     from formulaic.parser.types import Factor, Term
@@ -76,7 +80,9 @@ def rewritten(terms: Any, change: Callable[[str], str]) -> Any:
 
 
 def value(code: str, columns: Mapping[str, Any]) -> Any:
-    """None if it fails: formulaic gives the reason when it builds the design."""
+    """The value of an expression. None if it fails: formulaic gives the reason when it builds the
+    design.
+    """
     try:
         with np.errstate(all="ignore"):
             return eval(code, functions() | dict(columns))

@@ -3,24 +3,30 @@
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError, known_names, listing
 from jbayes.inputs import columns, spelling
+from jbayes.inputs.annotations import Table
 from jbayes.inputs.encoding import Encoding, explained
 from jbayes.inputs.large_factor import LargeFactor, taken_from
 from jbayes.inputs.replay import encoded
+
+if TYPE_CHECKING:
+    import formulaic
+    import pandas as pd
 
 INTERCEPT = "Intercept"
 
 
 @dataclass(frozen=True)
 class Design:
-    """What a formula says of a table."""
+    """The response and the design matrix that a formula gives for a table."""
 
     # NaN where the response is missing; None if the formula has no left side.
     y: Any
@@ -51,7 +57,7 @@ class Design:
         """If so, it is the first column."""
         return self.labels[:1] == [INTERCEPT]
 
-    def encode(self, new: Any) -> np.ndarray:
+    def encode(self, new: Table | ArrayLike) -> np.ndarray:
         """The design matrix of new rows, with the levels, knots and centres of the original."""
         return self.encoder(new) if self.kept is None else self.encoder(new)[:, self.kept]
 
@@ -71,7 +77,7 @@ class Design:
             kept=kept,
         )
 
-    def responses(self, new: Any, rows: int) -> np.ndarray:
+    def responses(self, new: Table | ArrayLike, rows: int) -> np.ndarray:
         """The response in new rows; NaN if they lack its columns."""
         found = self.encoder.responses(new) if hasattr(self.encoder, "responses") else np.nan
         return np.full(rows, found)
@@ -79,7 +85,7 @@ class Design:
 
 def design(
     formula: str,
-    data: Any,
+    data: Table,
     *,
     missing: str = "error",
     extra: Sequence[str] = (),
@@ -101,11 +107,11 @@ def design(
     known_names("missing", [missing], ("error", "drop"))
     frame = columns.as_frame(data)
     names, wanted = frame.columns.tolist(), [columns.clean_name(name) for name in extra]
-    gappy = {given: columns.clean_name(given) for given in optional}
-    known_names("The model", [*wanted, *gappy.values()], names)
+    optional_names = {given: columns.clean_name(given) for given in optional}
+    known_names("The model", [*wanted, *optional_names.values()], names)
     if not isinstance(formula, str) or not formula.strip():
         raise InputError(f'The formula must be text such as "y ~ x + C(group)", not {formula!r}.')
-    left, right = _parse(formula, tuple(names), (*wanted, *gappy.values()))
+    left, right = _parse(formula, tuple(names), (*wanted, *optional_names.values()))
     used = spelling.positions(str(list(right)))
     read = {p: _column(frame, names[p]) for p in (*used, *map(names.index, (*wanted, *needed)))}
     complete, remarks = _complete_rows(read.values(), len(frame), missing)
@@ -126,7 +132,9 @@ def design(
     if left is not None:
         y, response, left = _response(left, frame, names, complete, index)
     others = {given: read[names.index(name)] for given, name in zip(extra, wanted, strict=True)}
-    others |= {given: _rows(_column(frame, name), complete) for given, name in gappy.items()}
+    others |= {
+        given: _rows(_column(frame, name), complete) for given, name in optional_names.items()
+    }
     encoder, variables = _Encoder(predictors, left), {names[p]: read[p] for p in used}
     remarks += [] if y is None else missing_responses(y)
     rows = np.flatnonzero(complete)
@@ -147,7 +155,7 @@ def design(
     )
 
 
-def require_finite(X: np.ndarray, labels: Sequence[str], index: Any) -> None:
+def require_finite(X: np.ndarray, labels: Sequence[str], index: "pd.Index | np.ndarray") -> None:
     with np.errstate(all="ignore"):
         suspects = np.flatnonzero(~np.isfinite(X.sum(0))).tolist()
     for column in suspects:
@@ -157,7 +165,7 @@ def require_finite(X: np.ndarray, labels: Sequence[str], index: Any) -> None:
 
 
 def missing_responses(y: np.ndarray) -> list[str]:
-    """A remark on them, if there are any."""
+    """A remark on the missing responses, if there are any."""
     count = int(np.isnan(y).sum())
     if count == len(y):
         raise InputError("The response is missing in every row.")
@@ -169,7 +177,7 @@ class _Encoder:
     predictors: Encoding
     response: Encoding | None
 
-    def __call__(self, new: Any) -> np.ndarray:
+    def __call__(self, new: Table | ArrayLike) -> np.ndarray:
         frame = columns.as_frame(new, "new")
         given = new_columns(frame, self.predictors.needed)
         _complete_rows(given.values(), len(frame), None)
@@ -177,7 +185,7 @@ class _Encoder:
         require_finite(X, self.predictors.labels, frame.index)
         return X
 
-    def responses(self, new: Any) -> Any:
+    def responses(self, new: Table | ArrayLike) -> Any:
         frame, left = columns.as_frame(new, "new"), self.response
         if left is None or left.unpredictable or not set(left.needed) <= set(frame.columns):
             return np.nan
@@ -185,7 +193,7 @@ class _Encoder:
         return np.where(_gaps(given), np.nan, left.matrix(given, len(frame))[:, 0])
 
 
-def new_columns(frame: Any, names: Sequence[str]) -> dict[str, Any]:
+def new_columns(frame: "pd.DataFrame", names: Sequence[str]) -> dict[str, Any]:
     """The tidy columns of new rows."""
     if absent := [name for name in names if name not in frame.columns]:
         raise InputError(f"The new rows lack the column {listing(absent)}.")
@@ -213,17 +221,19 @@ def _parse(formula: str, names: tuple[str, ...], extra: tuple[str, ...]) -> tupl
     return sides
 
 
-def _column(frame: Any, name: str) -> Any:
+def _column(frame: "pd.DataFrame", name: str) -> "pd.Series":
     if (column := frame[name]).ndim > 1:
         raise InputError(f"Several columns are named {name}. Rename all but one.")
     return columns.tidy(column)
 
 
-def _rows(column: Any, chosen: np.ndarray) -> Any:
+def _rows(column: "pd.Series", chosen: np.ndarray) -> "pd.Series":
     return column if chosen.all() else column[chosen]
 
 
-def _complete_rows(needed: Any, count: int, missing: str | None) -> tuple[np.ndarray, list[str]]:
+def _complete_rows(
+    needed: "Iterable[pd.Series]", count: int, missing: str | None
+) -> tuple[np.ndarray, list[str]]:
     gaps = [(column, gap) for column in needed if (gap := column.array.isna()).any()]
     if not gaps:
         return np.ones(count, bool), []
@@ -238,7 +248,11 @@ def _complete_rows(needed: Any, count: int, missing: str | None) -> tuple[np.nda
 
 
 def _response(
-    left: Any, frame: Any, names: list[str], complete: np.ndarray, index: Any
+    left: "formulaic.Formula",
+    frame: "pd.DataFrame",
+    names: list[str],
+    complete: np.ndarray,
+    index: "pd.Index",
 ) -> tuple[np.ndarray, str, Any]:
     label = spelling.with_names(" + ".join(map(str, left)), names)
     given = {

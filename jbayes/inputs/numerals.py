@@ -1,9 +1,12 @@
 """Numbers written as text, with either decimal mark and with or without thousands separators."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jbayes.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _GAPS = "'’ "
 _EITHER_WAY = r"[-+−]?[1-9]\d{0,2}[.,]\d{3}"
@@ -22,7 +25,7 @@ def is_number(text: str) -> bool:
     return any(re.fullmatch(pattern, text) for pattern in _PATTERNS.values())
 
 
-def uses(mark: str, table: Any) -> bool:
+def uses(mark: str, table: "pd.DataFrame") -> bool:
     """Whether any cell of text is a number with this mark in it."""
     number = rf"\s*[-+−]?[\d.,'’ ]*{re.escape(mark)}[\d.,]+(?:[eE][-+]?\d+)?\s*"
     texts = (column.dropna().astype(str) for _, column in table.items() if column.dtype.kind == "O")
@@ -30,7 +33,9 @@ def uses(mark: str, table: Any) -> bool:
     return any(text.str.fullmatch(number).any() for text in marked)
 
 
-def parsed(table: Any, decimal: str | None, separator: str, labels: list[str]) -> Any:
+def parsed(
+    table: "pd.DataFrame", decimal: str | None, separator: str, labels: list[str]
+) -> "pd.DataFrame":
     """The table with each column of text that holds only numbers converted, unless it holds ids."""
     import pandas as pd
 
@@ -55,7 +60,7 @@ def parsed(table: Any, decimal: str | None, separator: str, labels: list[str]) -
     for position, marks in fits.items():
         text, column = texts[position], found[position]
         if not marks:
-            # Its message about a stray word should not blame the numbers around it.
+            # A later message about a stray word should not blame the numbers around it.
             if (decimal or "".join(shown) or separator) in (",", ";") and separator != ",":
                 numbers = text[text.str.fullmatch(r"[-+]?\d+,\d+")]
                 found[position] = column.mask(
@@ -75,11 +80,11 @@ def parsed(table: Any, decimal: str | None, separator: str, labels: list[str]) -
     return pd.concat(found, axis=1)
 
 
-def _all_numbers(text: Any, mark: str) -> bool:
+def _all_numbers(text: "pd.Series", mark: str) -> bool:
     return bool(text.str.fullmatch(_PATTERNS[mark]).all())
 
 
-def _are_ids(text: Any, numbers: Any, declared: bool) -> bool:
+def _are_ids(text: "pd.Series", numbers: "pd.Series", declared: bool) -> bool:
     """Whether the numbers have lost digits or, in a column of labels, what tells them apart."""
     if numbers.dtype.kind == "f" and text.str.fullmatch(r"\d{16,}").any():
         return True
@@ -91,13 +96,13 @@ def _are_ids(text: Any, numbers: Any, declared: bool) -> bool:
     )
 
 
-def _strings(column: Any) -> Any:
+def _strings(column: "pd.Series") -> "pd.Series":
     """The cells that are text. A workbook's column may hold true numbers beside them."""
     known = column.dropna()
     return (known[known.map(type) == str] if known.dtype == object else known).astype(str)  # noqa: E721
 
 
-def _chosen(text: Any, shown: set[str], separator: str) -> str:
+def _chosen(text: "pd.Series", shown: set[str], separator: str) -> str:
     doubtful = text[text.str.fullmatch(_EITHER_WAY)]
     if len(shown) == 1 or doubtful.empty:
         return min(shown, default=".")

@@ -1,4 +1,4 @@
-"""Parents in a pedigree that are no animals. Taken for one, each would make false relatives."""
+"""Placeholders for unknown parents. Read as an animal, each would make its offspring false siblings."""
 
 import re
 import unicodedata
@@ -70,7 +70,7 @@ def check_spelling(rows: np.ndarray) -> None:
 def check_descent(
     names: np.ndarray, listed: np.ndarray, parents: np.ndarray, generation: np.ndarray
 ) -> None:
-    """Refuse a parent without a row whose place in the pedigree is that of "unknown".
+    """Refuse a parent without a row that the pedigree uses as a code for "unknown".
 
     `listed` says which animals have a row, and `parents` holds positions in `names`, or −1.
     """

@@ -12,12 +12,16 @@ import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jbayes.inputs import encoding, expressions, spelling
 from jbayes.inputs.encoding import Encoding
+
+if TYPE_CHECKING:
+    import formulaic
+    import pandas as pd
 
 _MOST_KEPT = 256
 # With more entries than this, parsing is a small part of the work.
@@ -39,7 +43,7 @@ def reusing_formulas() -> Iterator[None]:
 
 
 def encoded(
-    terms: Any, given: dict[int, Any], rows: int, names: list[str]
+    terms: "formulaic.Formula", given: "dict[int, pd.Series]", rows: int, names: list[str]
 ) -> tuple[np.ndarray, Encoding]:
     """What `encoding.encoded` returns."""
     if not _is_on.get():
@@ -75,8 +79,8 @@ class Variable:
 class Replay:
     def __init__(
         self,
-        terms: Any,
-        given: dict[int, Any],
+        terms: "formulaic.Formula",
+        given: "dict[int, pd.Series]",
         read: dict[int, Any],
         X: np.ndarray,
         first: Encoding,
@@ -107,7 +111,11 @@ class Replay:
 
     @staticmethod
     def learnt(
-        terms: Any, given: dict[int, Any], read: dict[int, Any], X: np.ndarray, first: Encoding
+        terms: "formulaic.Formula",
+        given: "dict[int, pd.Series]",
+        read: dict[int, Any],
+        X: np.ndarray,
+        first: Encoding,
     ) -> "Replay | None":
         """None unless it gives the matrix that formulaic gave."""
         try:
@@ -118,7 +126,7 @@ class Replay:
         return replay if again and np.allclose(again[0], X, 1e-14, 0, equal_nan=True) else None
 
     def __call__(
-        self, given: dict[int, Any], read: dict[int, Any], rows: int
+        self, given: "dict[int, pd.Series]", read: dict[int, Any], rows: int
     ) -> tuple[np.ndarray, Encoding] | None:
         """None if this table needs formulaic, which also gives the reason for any error."""
         if rows * self._width > _LARGEST:
@@ -164,7 +172,7 @@ class Replay:
         return np.delete(columns, spanning, 1) if scoped.reduced and spanning else columns
 
     def _evaluated(
-        self, given: dict[int, Any], read: dict[int, Any], rows: int
+        self, given: "dict[int, pd.Series]", read: dict[int, Any], rows: int
     ) -> tuple[dict[str, Any], Encoding]:
         """Each expression's columns; and the encoding, with what they have learnt from these rows."""
         import pandas as pd
@@ -228,7 +236,7 @@ def _place(use: str) -> int:
     return spelling.positions(use)[0]
 
 
-def _read(column: Any, declared: bool) -> Variable | None:
+def _read(column: "pd.Series", declared: bool) -> Variable | None:
     """None for a column whose kind does not settle how it is encoded."""
     dtype = column.dtype
     if isinstance(dtype, np.dtype) and dtype.kind in "biuf":

@@ -50,7 +50,7 @@ def read_table(
         path: The ending .parquet or .xlsx says what the file is; any other means text.
         sheet: The name of a workbook's sheet. It is needed if several hold data.
         decimal: "." or ",". It is needed only if a number such as 1,234 could be read either way.
-        encoding: That of a text file.
+        encoding: The encoding of a text file.
         labels: Columns of ids or levels. Each stays text if numbers would lose something, as with
             1.1 beside 1.10, or 12E4. True keeps every column as text, as a pedigree needs.
         header: The line that names the columns, or a list of names for a file that has no such
@@ -59,6 +59,14 @@ def read_table(
             taken for a total.
         quotes: Whether " encloses cells. It is needed only if a quotation runs over lines that
             look like records, as between two ditto marks.
+
+    Example:
+        >>> import jbayes as jb
+        >>> with open("plots.csv", "w") as file:
+        ...     for line in "plot;yield", "a;4,5", "b;5,25":
+        ...         print(line, file=file)
+        >>> jb.read_table("plots.csv")["yield"].to_dict()
+        {2: 4.5, 3: 5.25}
     """
     import pandas as pd
 
@@ -115,7 +123,7 @@ def write_csv(table: "pd.DataFrame", path: str | os.PathLike[str]) -> None:
         safe.to_csv(scratch, index_label=headings, encoding="utf-8-sig")
 
 
-def _named(header: list[str], body: Any) -> Any:
+def _named(header: list[str], body: "pd.DataFrame") -> "pd.DataFrame":
     names = [columns.clean_name(name) for name in header]
     body = body.copy(deep=False)
     for position, kind in enumerate(body.dtypes):
@@ -131,6 +139,6 @@ def _named(header: list[str], body: Any) -> Any:
     return body.iloc[:, kept].set_axis([names[i] or f"column {i + 1}" for i in kept], axis=1)
 
 
-def _cleaned(column: Any) -> Any:
+def _cleaned(column: "pd.Series") -> "pd.Series":
     column = columns.tidy(column)
     return column.mask(column.isin(headers.MISSING)) if column.dtype.kind == "O" else column

@@ -1,11 +1,14 @@
 """Rows that summarise a table, such as totals and means. Read as records, they ruin a fit."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jbayes.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # Words that seldom label a record, and words that may: SD is also South Dakota.
 _PLAIN = (
@@ -18,11 +21,11 @@ _DOUBTFUL = (
 _ENDING = r"\W*(\(.*\)\W*)?"
 # How many rows at the end, and how many columns, are looked at.
 _TAIL, _COLUMNS = 15, 60
-# How seldom chance may give a row the mean or sd of those above it, for it to be doubted.
+# A row that equals the mean or sd of those above it is refused if the chance of that is below these.
 _IF_HINTED, _IF_LAST, _OTHERWISE = 1e-2, 1e-4, 1e-6
 
 
-def refuse_summaries(table: Any) -> None:
+def refuse_summaries(table: "pd.DataFrame") -> None:
     """`table` is indexed by line."""
     if (found := _first_summary(_Cells(table.iloc[:, :_COLUMNS]))) is None:
         return
@@ -38,7 +41,7 @@ def refuse_summaries(table: Any) -> None:
 class _Cells:
     """A table as numbers, and the columns of it that hold words."""
 
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: "pd.DataFrame") -> None:
         import pandas as pd
 
         self.texts, numbers = [], []
@@ -69,7 +72,7 @@ def _first_summary(cells: _Cells) -> int | None:
     for row in tail:
         if _is_labelled(cells, row) or _adds_up(cells, row, moments.before(row)):
             return row
-    # Subtotals are told by the first.
+    # A table with subtotals is recognised by the first of them.
     for column in cells.texts[:2]:
         words = [
             v for v in column[:10_000].dropna().unique() if re.search(rf"(?i)\b{_PLAIN}\b", str(v))

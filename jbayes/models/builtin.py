@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError, as_floats, is_count, known_names, listing
 from jbayes.inputs.formulas import Design, require_finite
@@ -46,8 +47,18 @@ class BuiltIn(Model):
     def with_data(self, data: Mapping[str, Any]) -> Self:
         """The model that would be built from other values of some entries of `data`.
 
-        They are checked as at first, and default priors follow them. An entry that is passed is
-        used as it is, so `model.data | {"y": y}` holds the prior fixed.
+        They get the same checks, and default priors are recomputed. An entry that is passed is used
+        as it is, so `model.data | {"y": y}` holds the prior fixed.
+
+        Args:
+            data: Arrays by name, such as "y", (row,), for the rows that have a response.
+
+        Example:
+            >>> import jbayes as jb
+            >>> model = jb.models.linear("y ~ 1", {"y": [1.0, 2.0, 3.0, 6.0]})
+            >>> other = model.with_data({"y": [4.0, 5.0, 6.0, 9.0]})
+            >>> jb.exact(other).summary("beta")["mean"].round(2).tolist()
+            [6.0]
         """
         known_names("data", data, self.data)
         model = copy.copy(self)
@@ -85,9 +96,10 @@ class BuiltIn(Model):
         self.design = dataclasses.replace(old, **changes)
 
     def fold(self, held_out: np.ndarray, index: np.ndarray) -> Self:
-        """The model without the share of each observed row that is `held_out`, which it predicts.
+        """The model for one fold of cross-validation, which predicts the records that it leaves out.
 
-        `index` has those rows' places, and more up to a length that all folds share.
+        `held_out` is the share of each observed row that is left out. `index` has those rows'
+        positions, padded to a length that all folds share.
         """
         raise InputError("cross_validate needs a model with a formula.")
 
@@ -110,7 +122,7 @@ class BuiltIn(Model):
         return "\n".join([self.title, *self.remarks, "Priors:", *priors])
 
 
-def same_values(one: Any, other: Any) -> bool:
+def same_values(one: Tree, other: Tree) -> bool:
     (first, structure), (second, like) = jax.tree.flatten(one), jax.tree.flatten(other)
     pairs = zip(first, second, strict=False)
     return structure == like and all(a is b or np.array_equal(a, b) for a, b in pairs)
@@ -122,7 +134,9 @@ def row_labels(design: Design, chosen: np.ndarray) -> Any:
     return labels if len(set(labels.tolist())) == len(labels) else design.rows[chosen]
 
 
-def design_matrix(name: str, values: Any, labels: Sequence[str], rows: int | None = None) -> Any:
+def design_matrix(
+    name: str, values: ArrayLike, labels: Sequence[str], rows: int | None = None
+) -> np.ndarray:
     """Finite numbers, with a column for each label."""
     X = as_floats(name, values)
     if X.ndim != 2 or X.shape[1] != len(labels) or rows not in (None, len(X)):

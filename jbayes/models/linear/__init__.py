@@ -1,1 +1,1 @@
-"""Linear regression: one canonical form, its density, its Gibbs sweeps and its closed form."""
+"""Linear regression: a canonical form, with its density, Gibbs samplers and exact posterior."""

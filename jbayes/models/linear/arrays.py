@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError, as_floats, known_names, listing
 from jbayes.inputs import formulas
@@ -27,6 +28,7 @@ def design_of(
         if design.y is None:
             raise InputError(f'The formula needs a response, as in "y ~ x", not {first!r}.')
     else:
+        refuse_several_formulas(first)
         known_names("missing", [missing], ("error", "drop"))
         if extra:
             raise InputError(
@@ -38,6 +40,14 @@ def design_of(
     # A model copies the arrays that could still be changed.
     design.X.flags.writeable = design.y.flags.writeable = False
     return design
+
+
+def refuse_several_formulas(first: object) -> None:
+    """A list of formulas would otherwise be taken for the matrix X."""
+    if isinstance(first, list | tuple) and first and isinstance(first[0], str) and "~" in first[0]:
+        raise InputError(
+            "This takes one formula, not a list. For several traits, use jb.models.mixed."
+        )
 
 
 def _from_arrays(predictors: Any, response: Any, intercept: bool, missing: str) -> Design:
@@ -79,7 +89,7 @@ def _encode(named: list[str], added: bool, width: int, new: Any) -> np.ndarray:
     return X
 
 
-def _matrix(name: str, values: Any) -> np.ndarray:
+def _matrix(name: str, values: ArrayLike) -> np.ndarray:
     try:
         array = as_floats(name, values)
     except InputError as error:

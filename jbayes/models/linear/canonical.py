@@ -1,4 +1,4 @@
-"""The form that every linear model takes, whatever its prior. Its size does not depend on n.
+"""The canonical form of a linear model, whatever its prior. Its size does not depend on n.
 
 In the coordinates z = to_z @ beta, the likelihood and the prior are both diagonal:
 
@@ -8,7 +8,7 @@ The methods take NumPy or JAX arrays, with any leading axes on sigma and g.
 """
 
 import math
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Mixing(Record):
             return Mixing(prior.a / 2 - 1, float(scale), True)
         return Mixing(0.5, float(rows), False) if isinstance(prior, priors.ZellnerSiow) else None
 
-    def log_density(self, g: Array, xp: Any = np) -> Array:
+    def log_density(self, g: Array, xp: ModuleType = np) -> Array:
         if self.hyper:
             return xp.log(self.shape / self.scale) - (self.shape + 1) * xp.log1p(g / self.scale)
         return (xp.log(self.scale) - LOG_2PI - 3 * xp.log(g) - self.scale / g) / 2
@@ -71,7 +71,7 @@ class Canonical(Record):
 
     @property
     def df(self) -> Array:
-        """Sigma has posterior moments below this order. If `scaled`, beta is t with this df."""
+        """The posterior degrees of freedom. Sigma has moments below this order; if `scaled`, beta is t."""
         return self.rows - self.gain.shape[-1] + self.proper + 2 * self.shape
 
     def factor(self, sigma: Array, g: Array) -> Array:
@@ -96,15 +96,15 @@ class Canonical(Record):
         return self.residual + ((self.target - self.gain * z) ** 2).sum(-1)
 
     def rough_g(self) -> Array:
-        """The scale of its prior, plus about the F ratio."""
+        """A rough posterior value of g: the scale of its prior, plus about the F ratio."""
         assert self.mixing is not None
         signal = (self.mixed * (self.target - self.centre) ** 2).sum(-1) / self.mixed.sum(-1)
         return self.mixing.scale + signal * self.rows / (self.residual + 2 * self.rate)
 
-    def log_sigma_prior(self, sigma: Array, xp: Any = np) -> Array:
+    def log_sigma_prior(self, sigma: Array, xp: ModuleType = np) -> Array:
         return -(2 * self.shape + 1) * xp.log(sigma) - self.rate / sigma**2
 
-    def log_marginal(self, sigma: Array, g: Array, xp: Any = np) -> Array:
+    def log_marginal(self, sigma: Array, g: Array, xp: ModuleType = np) -> Array:
         """log p(y, log sigma, log g), with beta integrated out; log sigma too, if `scaled`."""
         _, precision, squares = self.given(self.strength(sigma, g))
         surplus = self.rows - self.gain.shape[-1]
@@ -118,7 +118,7 @@ class Canonical(Record):
         shape = self.df / 2
         return total + math.lgamma(shape) - math.log(2) - shape * np.log(self.rate + squares / 2)
 
-    def sigma_range(self, xp: Any = np) -> tuple[Array, Array]:
+    def sigma_range(self, xp: ModuleType = np) -> tuple[Array, Array]:
         """Bounds on the modes of log sigma: one may follow the data, and another the prior."""
         least = self.residual + 2 * self.rate
         most = 2 * self.rate + self.squares(self.centre)

@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes import priors as laws
 from jbayes.errors import InputError, as_floats, known_names
 from jbayes.inputs import columns, outcomes
+from jbayes.inputs.annotations import Limits, Table
 from jbayes.inputs.formulas import Design
 from jbayes.models import entries
 from jbayes.models.core.priors import NU_PRIOR
@@ -19,50 +21,69 @@ from jbayes.models.families.response import FAMILIES, checked
 from jbayes.models.linear import arrays, stacks
 from jbayes.models.linear.model import Linear, tails
 from jbayes.models.predictor import coefficients
+from jbayes.numerics.records import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from jbayes.models.core.model import CoreModel
 
 MOST_COEFFICIENTS = 10_000
 
 
 def linear(
-    formula: Any,
-    data: Any,
+    formula: str | ArrayLike,
+    data: Table | ArrayLike,
     *,
     prior: laws.Prior | None = None,
     priors: Mapping[str, Any] | None = None,
-    weights: Any = None,
+    weights: str | ArrayLike | None = None,
     errors: str = "normal",
     nu: float | None = None,
     nu_prior: tuple[float, float] = NU_PRIOR,
-    censored: tuple[Any, Any] | None = None,
-    truncated: tuple[Any, Any] | None = None,
+    censored: Limits | None = None,
+    truncated: Limits | None = None,
     drop: Sequence[str] = (),
     missing: str = "error",
     intercept: bool | None = None,
     **options: Any,
-) -> Any:
-    """y = X beta + sigma × error, from a formula and a table or as `linear(X, y)`.
+) -> "Linear | CoreModel":
+    """Linear regression, y = X beta + sigma × error, from a formula and a table or as `linear(X, y)`.
 
-    Missing responses are predicted, as `y_missing`.
+    With normal errors and no limits, `jb.exact` gives its posterior without MCMC. Missing responses
+    are predicted, as `y_missing`.
 
     Args:
-        formula: Such as "y ~ x + C(group)"; or the matrix X.
-        data: A data frame or a dict of columns; or the vector y.
-        prior: A joint one from `jb.priors`. The default is `Jeffreys()`; for a truncated response,
-            which needs a proper prior, it is a weak g-prior on the scale of the data.
+        formula: Such as "y ~ x + C(group)"; or the matrix X, (row, column).
+        data: A data frame or a dict of columns; or the response y, (row,).
+        prior: A joint prior of beta and sigma from `jb.priors`, such as a g-prior. The default is
+            `Jeffreys()`; for a truncated response, which needs a proper prior, it is a weak g-prior
+            on the scale of the data.
         priors: In place of `prior`, one for "beta", "residual" or "nu", as for `mixed`. A flat or
             normal beta, and an `InverseGamma` residual, keep the closed form.
-        weights: A column, or one number a row, that divides the residual variance.
+        weights: A column, or an array (row,), that divides the residual variance.
         errors: "normal" or "t". With t errors sigma is their scale, and each record has a `weight`.
         nu: The degrees of freedom of t errors. By default they are learnt.
         nu_prior: The shape and rate of the gamma prior of nu − 1, if nu is learnt.
         censored: (low, high). A response at or beyond a limit is known only to lie beyond it.
-            A limit is None, a number, a column's name or one number a row; a blank is no limit.
+            A limit is None, a number, a column's name or an array (row,); a blank is no limit.
         truncated: (low, high), likewise. Records outside the limits were never collected.
         drop: Labels of coefficients to hold at 0, such as aliased ones.
         missing: "drop" leaves out the rows that lack a predictor; by default they are an error.
-        intercept: For arrays: False keeps a column of ones from being put first.
+        intercept: For arrays: a column of ones is put first, unless this is False.
         **options: Those of `mixed`, such as `offset`, `residual_by`, `residual_variance` and
             `upper`. With any of them, the model and its default priors are those of `mixed`.
+
+    Example:
+        >>> import jbayes as jb
+        >>> table = {"x": [0, 1, 2, 3, 4, 5], "y": [1.1, 2.9, 5.2, 6.8, 9.1, 11.0]}
+        >>> print(jb.models.linear("y ~ x", table, prior=jb.priors.G()))
+        Linear model y ~ x, with normal errors; 6 rows
+        Priors:
+          intercept ~ flat
+          slopes ~ Normal(mean 0, cov g sigma² (X'X)⁻¹), X centred
+          g ~ fixed at 6
+          sigma ~ density ∝ 1/sigma
     """
     pending = stacks.open_now.get()
     if weights is not None or censored is not None or truncated is not None or errors != "normal":
@@ -87,6 +108,7 @@ def linear(
         raise InputError(f"A joint prior= does not go with {other}. Give priors by name alone.")
     if options or (prior := prior or _joint(priors)) is NotImplemented:
         if not isinstance(formula, str):
+            arrays.refuse_several_formulas(formula)
             raise InputError("These priors or options need a formula and a table, not arrays.")
         own = {"weights": weights, "nu": nu, "priors": priors, "drop": drop, "missing": missing}
         return entries.built(formula, data, {"family": errors} | own | limits | options)
@@ -123,7 +145,7 @@ def linear(
 def _built(
     name: str,
     errors: str,
-    values: Any,
+    values: dict[str, Array],
     column: str | None,
     design: Design,
     prior: laws.Prior | None,
@@ -134,7 +156,7 @@ def _built(
     return model
 
 
-def _from_block(intercept: bool, block: np.ndarray, prior: laws.Prior | None) -> Linear:
+def _from_block(intercept: bool, block: np.ndarray, prior: laws.Prior | None) -> Any:
     return linear(block[:, :-1], block[:, -1], prior=prior, intercept=intercept)
 
 
@@ -159,7 +181,7 @@ def _joint(priors: Mapping[str, Any]) -> Any:
     return NotImplemented
 
 
-def _as_column(weights: Any, design: Design, data: Any) -> Any:
+def _as_column(weights: ArrayLike, design: Design, data: Any) -> "pd.Series":
     import pandas as pd
 
     values, rows = (

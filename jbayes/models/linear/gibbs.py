@@ -54,7 +54,7 @@ class JointGibbs(Sampler):
 
 
 def sweep(data: Data, blocks: Sequence[Sequence[int]] | None = None) -> Sampler | None:
-    """None where no sweep of exact draws is known. `blocks` partitions the coefficients."""
+    """A Gibbs sampler; None where the full conditionals are not known. `blocks` partitions beta."""
     form, latent = data["canonical"], {}
     if "truncated" in data or {"censored", "nu_prior"} <= set(data):
         return None
@@ -82,7 +82,7 @@ def sweep(data: Data, blocks: Sequence[Sequence[int]] | None = None) -> Sampler 
 
 @jax.jit
 def start(key: Array, data: Data) -> Values:
-    """Near the posterior under normal errors, and wider."""
+    """A start that is overdispersed around the posterior under normal errors."""
     form, keys = data["canonical"], random.split(key, 4)
     noise, p = random.normal(keys[0], 3), {}
     if form.mixing is not None:

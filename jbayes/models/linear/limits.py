@@ -24,7 +24,7 @@ def weak_prior(data: Data, design: Design) -> priors.G:
 
 
 def require_proper(data: Data, prior: priors.Prior, design: Design) -> None:
-    """What the checks for complete data with normal errors do not cover."""
+    """Refuse the improper posteriors that the checks for complete normal data do not catch."""
     form, counts = data["canonical"], data["family"].repeats(data) > 0
     y = data["y"][counts]
     if isinstance(prior, priors.EmpiricalBayesG):
@@ -38,12 +38,12 @@ def require_proper(data: Data, prior: priors.Prior, design: Design) -> None:
         )
     if "censored" in data:
         exact = counts & (censored_side(data["y"], data) == 0)
-        y, belief = data["y"][exact], reduction.belief_of(prior, design, len(y))
+        y, column_prior = data["y"][exact], reduction.column_prior_of(prior, design, len(y))
         joint = np.zeros((len(form.gain) + 1,) * 2)
         if len(y):
             joint = reduction.joint_triangle(data["X"][exact], y, design.has_intercept)
         try:
-            reduction.require_proper(joint, len(y), prior, design, belief._replace(g=None))
+            reduction.require_proper(joint, len(y), prior, design, column_prior._replace(g=None))
         except InputError as error:
             raise InputError(f"Among the responses that are not censored: {error}") from None
     if {"nu", "nu_prior"} & set(data) and form.rate == 0:

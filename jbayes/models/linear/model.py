@@ -8,12 +8,14 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes import priors
 from jbayes.errors import InputError, known_names, listing, number_between
 from jbayes.inference import prediction
 from jbayes.inference.mapping import over_draws
 from jbayes.inputs import columns
+from jbayes.inputs.annotations import Table
 from jbayes.inputs.formulas import Design, missing_responses, require_finite
 from jbayes.model.centring import Centred
 from jbayes.model.data import as_arrays
@@ -27,6 +29,7 @@ from jbayes.models.families.response import CHECKS, checked
 from jbayes.models.linear import centring, density, gibbs, limits, reduction, wording
 from jbayes.models.linear.posterior import LinearPosterior
 from jbayes.models.marginal_means import WithFormula
+from jbayes.numerics.records import Array, Tree
 from jbayes.numerics.tracing import Traced
 from jbayes.results.draws import Draws
 from jbayes.samplers.gradient import DENSE_UP_TO
@@ -46,17 +49,23 @@ class Linear(WithFormula):
     # The column of the weights, if one has them.
     weights_column: str | None = None
 
-    def __init__(self, name: str, design: Design, prior: priors.Prior | None, values: Any) -> None:
+    def __init__(
+        self, name: str, design: Design, prior: priors.Prior | None, values: Mapping[str, Array]
+    ) -> None:
         # Whether the prior is set from the data, as the default for a truncated response is.
         self._from_data = prior is None and "truncated" in values
         data, seen = _observed(values, design), ~np.isnan(design.y)
         if prior is None:
             prior = limits.weak_prior(data, design) if self._from_data else priors.Jeffreys()
         data |= _reduced(data, prior, design)
-        form, rows, heavy = data["canonical"], len(data["y"]), bool({"nu", "nu_prior"} & set(data))
+        form, rows, t_errors = (
+            data["canonical"],
+            len(data["y"]),
+            bool({"nu", "nu_prior"} & set(data)),
+        )
         params = {"beta": real(len(design.labels)), "sigma": positive()}
         dims, coords = {"beta": ["term"]}, {"term": design.labels}
-        flat = reduction.belief_of(prior, design, rows).flat
+        flat = reduction.column_prior_of(prior, design, rows).flat
         words, indices = wording.describe(prior, form, design), {}
         if density.is_plain(data):
             indices = {"beta": np.where(form.scaled | flat, form.df, math.inf), "sigma": form.df}
@@ -70,7 +79,7 @@ class Linear(WithFormula):
             coords["missing_row"] = row_labels(design, ~seen)
             indices |= {"y_missing": form.df} if density.is_plain(data) else {}
         sizes = {name: support.size for name, support in params.items()} | {"beta": 1}
-        if heavy:
+        if t_errors:
             dims["weight"], coords["row"] = ["row"], row_labels(design, seen)
             sizes["weight"], indices["weight"] = rows, math.inf
         normalized = wording.improper_part(form, flat, design)
@@ -78,7 +87,7 @@ class Linear(WithFormula):
         prefers_hmc = "nu_prior" in data and sum(s.size for s in params.values()) <= DENSE_UP_TO
         errors = f"t errors (nu = {data['nu']:g})" if "nu" in data else "t errors"
         super().__init__(
-            f"Linear model {name}, with {errors if heavy else 'normal errors'}; {rows:,} rows",
+            f"Linear model {name}, with {errors if t_errors else 'normal errors'}; {rows:,} rows",
             words,
             density.log_density,
             params,
@@ -86,7 +95,7 @@ class Linear(WithFormula):
             log_likelihood=density.log_likelihood,
             sample_prior=density.sample_prior if normalized is True else None,
             simulate=density.simulate,
-            derived=density.weights if heavy else None,
+            derived=density.weights if t_errors else None,
             dims=dims,
             coords=coords,
             init=gibbs.start,
@@ -133,12 +142,18 @@ class Linear(WithFormula):
             )
         return LinearPosterior(self)
 
-    def gibbs(self, blocks: str | Sequence[Any] = "joint") -> Sampler:
+    def gibbs(self, blocks: str | Sequence[str | Sequence[str]] = "joint") -> Sampler:
         """A Gibbs sampler that works on sufficient statistics. The joint one is the default.
 
         Args:
             blocks: "joint"; "terms"; "single", for one coefficient at a time; or a list of blocks,
                 each a term or label, or a list of them. What is left out forms a last block.
+
+        Example:
+            >>> import jbayes as jb
+            >>> table = {"x": [0, 1, 2, 3, 4, 5], "y": [1.1, 2.9, 5.2, 6.8, 9.1, 11.0]}
+            >>> isinstance(jb.models.linear("y ~ x", table).gibbs("single"), jb.Gibbs)
+            True
         """
         every = range(len(self.design.labels))
         chosen: list[list[int]] | None = None
@@ -195,7 +210,7 @@ class Linear(WithFormula):
             self.design = dataclasses.replace(self.design, X=X, y=y, variables=variables)
             return
         if values["y"] is old["y"]:
-            # The model's own are clipped to its limits of censoring, which may be changing.
+            # The stored responses are clipped to its limits of censoring, which may be changing.
             y = self.design.y[~np.isnan(self.design.y)]
         require_finite(X, labels, np.arange(len(y)))
         require_finite(np.where(np.isnan(y), 0, y)[:, None], ["y"], np.arange(len(y)))
@@ -217,7 +232,7 @@ class Linear(WithFormula):
         Linear.__init__(self, self._name, self.design, prior, values)
         self._from_data = from_data
 
-    def data_for(self, new: Any) -> dict[str, Any]:
+    def data_for(self, new: Table | ArrayLike | None) -> dict[str, Any]:
         """New rows are predicted without censoring or truncation."""
         X = self.design.encode(new)
         data = {name: value for name, value in self.data.items() if name not in (*_LIMITS, "Z")}
@@ -229,11 +244,16 @@ class Linear(WithFormula):
         return data | {"X": X, "y": self.design.responses(new, len(X))}
 
     def predictions(
-        self, draws: Draws, new: Any, of: str, groups: Any, key: np.ndarray
+        self,
+        draws: Draws,
+        new: Table | ArrayLike | None,
+        of: str,
+        groups: str | Sequence[str],
+        key: np.ndarray,
     ) -> tuple[dict[str, np.ndarray], dict, dict]:
         known_names("groups", [str(groups)], ("given", "population", "typical"))
 
-        def predicted(key: Any, p: Any, data: Any) -> Any:
+        def predicted(key: Array, p: Tree, data: Tree) -> Tree:
             return density.simulate(key, p, data) if of == "record" else {of: data["X"] @ p["beta"]}
 
         data = self.data if new is None else self.data_for(new)
@@ -278,7 +298,7 @@ def tails(given: Mapping[str, Any]) -> dict[str, Any]:
     )
 
 
-def _observed(values: Any, design: Design) -> dict[str, Any]:
+def _observed(values: Mapping[str, Array], design: Design) -> dict[str, Any]:
     """The model's data for the rows that have a response, checked."""
     data, seen = dict(values), ~np.isnan(values["y"])
     for name in set(_LIMITS) & set(data):
@@ -299,7 +319,7 @@ def _observed(values: Any, design: Design) -> dict[str, Any]:
     return data | ({"y": np.clip(data["y"], *data["censored"])} if "censored" in data else {})
 
 
-def _reduced(data: Any, prior: priors.Prior, design: Design) -> dict[str, Any]:
+def _reduced(data: dict[str, Array], prior: priors.Prior, design: Design) -> dict[str, Any]:
     """The canonical form, and what the sampler needs if that does not hold the whole likelihood."""
     weights, improper = data.get("weights"), reduction.precision_kernel(prior)[1] == 0
     if "censored" in data and improper and censored_side(data["y"], data).all():

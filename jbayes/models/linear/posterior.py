@@ -1,17 +1,20 @@
-"""The posterior of a normal linear model: t laws, mixed over g (or over sigma) by quadrature."""
+"""The posterior of a normal linear model: t distributions, mixed over g (or sigma) by quadrature."""
 
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jbayes.errors import InputError, listing
+from jbayes.inputs.annotations import Table
 from jbayes.model.labels import in_label_order
 from jbayes.models.exact import Exact, MarginalLaw, estimates, row_labels, table_of
 from jbayes.models.linear.canonical import LOG_2PI, Canonical
 from jbayes.models.linear.reduction import columns_of
 from jbayes.numerics.mixtures import InBlocks, LogGrid, RootInverseGammaMixture, StudentMixture
+from jbayes.numerics.records import Array
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,7 +56,7 @@ class LinearPosterior(Exact):
 
     @property
     def log_bayes_factor(self) -> float:
-        """Against the intercept alone, which must be the only coefficient with a flat prior."""
+        """The log Bayes factor against the intercept alone, which must be the only flat coefficient."""
         if self.model.normalized != "flat intercept, 1/sigma":
             raise InputError(
                 "A Bayes factor against the intercept alone needs proper priors on the slopes, "
@@ -88,16 +91,16 @@ class LinearPosterior(Exact):
             )
         return laws
 
-    def predictive(self, new: Any) -> MarginalLaw:
+    def predictive(self, new: Table | ArrayLike | None) -> MarginalLaw:
         data = self.model.data if new is None else self.model.data_for(new)
         weights = data.get("weights", 1.0)
         return self._law(data["X"], noise=1 / np.where(weights > 0, weights, 1))
 
-    def predict(self, new: Any = None, prob: float = 0.95) -> "pd.DataFrame":
+    def predict(self, new: Table | ArrayLike | None = None, prob: float = 0.95) -> "pd.DataFrame":
         """The response in each new row, or in each observed one: mean, sd, median and interval."""
         return table_of(self.predictive(new), self._index(new), prob)
 
-    def fitted(self, new: Any = None, prob: float = 0.95) -> "pd.DataFrame":
+    def fitted(self, new: Table | ArrayLike | None = None, prob: float = 0.95) -> "pd.DataFrame":
         """As `predict`, for the mean response x'beta."""
         return table_of(self._law(self._rows(new)), self._index(new), prob)
 
@@ -110,8 +113,17 @@ class LinearPosterior(Exact):
         """Linear combinations of the coefficients, each with its probability of exceeding 0.
 
         Args:
-            weights: A dict by label, such as `{"a": 1, "b": -1}`, or a vector; or a list of them.
-            prob: What the central interval holds.
+            weights: A dict by label, such as `{"a": 1, "b": -1}`, or a vector (coefficient,); or a
+                list of them.
+            prob: The probability of the central interval.
+
+        Example:
+            >>> import jbayes as jb
+            >>> table = {"g": list("aabbcc"), "y": [1.0, 1.4, 2.1, 2.5, 2.6, 3.2]}
+            >>> posterior = jb.exact(jb.models.linear("y ~ g", table))
+            >>> print(posterior.combination({"g[T.c]": 1, "g[T.b]": -1}).round(2))
+               mean    sd  q2.5  q50  q97.5  p_positive
+            0   0.6  0.58 -0.47  0.6   1.67        0.91
         """
         single = isinstance(weights, Mapping) or all(map(np.isscalar, weights))
         matrix = np.array([self._weights_of(one) for one in ([weights] if single else weights)])
@@ -140,7 +152,7 @@ class LinearPosterior(Exact):
         mean, precision, squares = form.given(strength)
         return mean, precision, form.rate + squares / 2
 
-    def _law(self, X: np.ndarray, offset: Any = 0.0, noise: Any = 0) -> MarginalLaw:
+    def _law(self, X: np.ndarray, offset: Array = 0.0, noise: Array = 0) -> MarginalLaw:
         if len(X) <= _FEW_ROWS:
             return self._block(X, offset, noise)
         offset, noise = np.broadcast_to(offset, len(X)), np.broadcast_to(noise, len(X))
@@ -149,7 +161,7 @@ class LinearPosterior(Exact):
             lambda rows: self._block(X[rows], offset[rows], noise[rows]), len(X), entries
         )
 
-    def _block(self, X: np.ndarray, offset: Any, noise: Any) -> StudentMixture:
+    def _block(self, X: np.ndarray, offset: Array, noise: Array) -> StudentMixture:
         form = self._form
         Z = form.from_z.T @ X.T
         variance = self._variance[:, None] * ((1 / self._precision) @ Z**2 + noise)
@@ -159,10 +171,10 @@ class LinearPosterior(Exact):
         loc = offset + self._mean @ Z
         return StudentMixture(self._weights, self._df, loc, np.sqrt(variance), index)
 
-    def _rows(self, new: Any) -> np.ndarray:
+    def _rows(self, new: Table | ArrayLike | None) -> np.ndarray:
         return self.model.data["X"] if new is None else self.model.design.encode(new)
 
-    def _index(self, new: Any) -> Any:
+    def _index(self, new: Table | ArrayLike | None) -> Any:
         return self.model.observed_rows if new is None else row_labels(new)
 
     def _weights_of(self, given: Any) -> np.ndarray:

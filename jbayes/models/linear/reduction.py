@@ -16,14 +16,14 @@ from jbayes.numerics.least_squares import triangle, triangles
 
 # Residuals this small, relative to the terms of the fit, are rounding error.
 _ROUNDING = 2e-15
-# Only one below this, relative to the response, is looked at so closely.
+# That test is made only if the residual is below this share of the response.
 _SMALL_RESIDUAL = 1e-4
 # Empirical Bayes may estimate g as 0. This pins the slopes as well, and keeps a density.
 SMALLEST_G = 1e-12
 
 
-class Belief(NamedTuple):
-    """A prior for given columns."""
+class ColumnPrior(NamedTuple):
+    """A prior, spelt out for each column of a design."""
 
     mean: np.ndarray
     flat: np.ndarray
@@ -37,7 +37,7 @@ class Belief(NamedTuple):
 def joint_triangle(
     X: np.ndarray, y: np.ndarray, has_intercept: bool, weights: np.ndarray | None = None
 ) -> np.ndarray:
-    """R of [X, y]. Taking out rough means first keeps the digits of columns far from 0."""
+    """The R factor of [X, y]. Subtracting rough means first keeps the digits of columns far from 0."""
     shift = np.zeros(X.shape[1] + 1)
     if has_intercept:
         shift[1:] = np.append(X[:256].mean(0), y[:256].mean())[1:]
@@ -76,25 +76,29 @@ def reduce(
     """`design` gives the labels and terms of X's columns."""
     rows = len(X) if weights is None else int(np.count_nonzero(weights))
     joint = joint_triangle(X, y, design.has_intercept, weights)
-    belief = belief_of(prior, design, rows, None if weights is None else weights.sum())
-    require_proper(joint, rows, prior, design, belief)
-    return canonical(joint, rows, prior, design, belief)
+    column_prior = column_prior_of(prior, design, rows, None if weights is None else weights.sum())
+    require_proper(joint, rows, prior, design, column_prior)
+    return canonical(joint, rows, prior, design, column_prior)
 
 
 def canonical(
-    joint: np.ndarray, rows: int, prior: priors.Prior, design: Design, belief: Belief | None = None
+    joint: np.ndarray,
+    rows: int,
+    prior: priors.Prior,
+    design: Design,
+    column_prior: ColumnPrior | None = None,
 ) -> Canonical:
-    """From a triangle that has been checked. For a stack, what depends on the data is stacked."""
-    belief, width = belief or belief_of(prior, design, rows), joint.shape[-1] - 1
+    """The canonical form, from a checked R factor. For a stack, what depends on the data is stacked."""
+    column_prior, width = column_prior or column_prior_of(prior, design, rows), joint.shape[-1] - 1
     shape, rate = precision_kernel(prior)
     mixing, scaled = Mixing.of(prior, rows), not isinstance(prior, priors.IndependentNormal)
-    if belief.root is None:
-        parts, log_det = _orthogonal(joint, rows, prior, belief, design.has_intercept)
+    if column_prior.root is None:
+        parts, log_det = _orthogonal(joint, rows, prior, column_prior, design.has_intercept)
     else:
         noise = 1.0 if scaled else np.sqrt((joint[..., -1, -1] ** 2 + 2 * rate) / rows)
         noise = np.where(noise, noise, np.abs(joint[..., -1]).max(-1))
-        parts, log_det = _diagonalised(joint, belief, noise[..., None])
-    proper = width - belief.flat.sum()
+        parts, log_det = _diagonalised(joint, column_prior, noise[..., None])
+    proper = width - column_prior.flat.sum()
     log_constant = log_det - proper * LOG_2PI / 2
     if rate > 0:
         log_constant += math.log(2) + shape * math.log(rate) - math.lgamma(shape)
@@ -120,16 +124,18 @@ def precision_kernel(prior: priors.Prior) -> tuple[float, float]:
     return float(shape), float(rate)
 
 
-def belief_of(prior: priors.Prior, design: Design, rows: int, weight: Any = None) -> Belief:
-    """`weight` is the total of the rows', if they have any."""
+def column_prior_of(
+    prior: priors.Prior, design: Design, rows: int, weight: float | None = None
+) -> ColumnPrior:
+    """The prior for this design. `weight` is the sum of the rows' weights, if they have any."""
     width, first = len(design.labels), int(design.has_intercept)
     order, g = np.arange(width), np.full(width, math.inf)
     if isinstance(prior, priors.Reference):
-        return Belief(np.zeros(width), np.ones(width, bool), g, order)
+        return ColumnPrior(np.zeros(width), np.ones(width, bool), g, order)
     if isinstance(prior, priors.ConjugateNormal | priors.IndependentNormal):
         root = _inverse_root(prior, design)
         mean = numbers("mean", _by_column("mean", prior.mean, design, 0, 0.0))
-        return Belief(mean, np.diag(root) == 0, root=root)
+        return ColumnPrior(mean, np.diag(root) == 0, root=root)
     assert isinstance(prior, priors.Zellner)
     if isinstance(prior, priors.PartitionedG):
         blocks = [(columns_of("blocks", key, design), value) for key, value in prior.blocks.items()]
@@ -148,7 +154,7 @@ def belief_of(prior: priors.Prior, design: Design, rows: int, weight: Any = None
             raise InputError("The prior has an intercept, and the model has none.")
         g[0] = prior.intercept[1] * (weight or rows)
     mean = numbers("mean", _by_column("mean", prior.mean, design, first, 0.0))
-    return Belief(mean, g == math.inf, g, order)
+    return ColumnPrior(mean, g == math.inf, g, order)
 
 
 def columns_of(argument: str, names: Any, design: Design) -> list[int]:
@@ -160,15 +166,15 @@ def columns_of(argument: str, names: Any, design: Design) -> list[int]:
 
 
 def require_proper(
-    joint: np.ndarray, rows: int, prior: priors.Prior, design: Design, belief: Belief
+    joint: np.ndarray, rows: int, prior: priors.Prior, design: Design, column_prior: ColumnPrior
 ) -> None:
-    """`joint` is the triangle of `rows` exactly observed rows."""
+    """Refuse an improper posterior. `joint` is the R factor of `rows` uncensored rows."""
     (shape, rate), width = precision_kernel(prior), len(joint) - 1
-    determined = belief.flat if belief.g is None else np.ones(width, bool)
+    determined = column_prior.flat if column_prior.g is None else np.ones(width, bool)
     learns_g = isinstance(prior, priors.ZellnerSiow | priors.HyperG | priors.EmpiricalBayesG)
     needs_residual = rate == 0 and (learns_g or isinstance(prior, priors.IndependentNormal))
-    needs_residual |= rate == 0 and bool(belief.flat.all())
-    least = max(belief.flat.sum() - 2 * shape, determined.sum() - 1, width * needs_residual)
+    needs_residual |= rate == 0 and bool(column_prior.flat.all())
+    least = max(column_prior.flat.sum() - 2 * shape, determined.sum() - 1, width * needs_residual)
     if rows <= least:
         raise InputError(
             f"Too few rows: with {width} coefficients this prior needs at least "
@@ -178,8 +184,8 @@ def require_proper(
     require_full_rank(joint[:, :-1][:, determined], np.array(design.labels)[determined].tolist())
     if rate > 0 or joint[-1, -1] > _SMALL_RESIDUAL * np.abs(joint[:, -1]).max():
         return
-    free = np.ones(width, bool) if needs_residual else belief.flat
-    held = joint[:, :-1] @ np.where(free, 0, belief.mean)
+    free = np.ones(width, bool) if needs_residual else column_prior.flat
+    held = joint[:, :-1] @ np.where(free, 0, column_prior.mean)
     if fits_perfectly(joint[:, :-1][:, free], joint[:, -1] - held):
         raise InputError(
             f"The model fits {design.response} perfectly, so the posterior of sigma is improper. "
@@ -197,22 +203,31 @@ def fits_perfectly(X: np.ndarray, y: np.ndarray) -> bool:
 
 
 def _orthogonal(
-    joint: np.ndarray, rows: int, prior: priors.Prior, belief: Belief, has_intercept: bool
+    joint: np.ndarray,
+    rows: int,
+    prior: priors.Prior,
+    column_prior: ColumnPrior,
+    has_intercept: bool,
 ) -> tuple[dict[str, Any], float]:
     """QR centres the columns, and makes each block orthogonal to those before it."""
     from scipy.linalg import lapack
 
-    order, first, width, alone = belief.order, int(has_intercept), len(belief.mean), joint.ndim == 2
+    order, first, width, alone = (
+        column_prior.order,
+        int(has_intercept),
+        len(column_prior.mean),
+        joint.ndim == 2,
+    )
     back = np.argsort(order)
     if isinstance(prior, priors.PartitionedG):
         joint = (triangle if alone else triangles)(joint[..., [*order, -1]])
     root, target, residual = joint[..., :-1, :-1], joint[..., :-1, -1], joint[..., -1, -1] ** 2
     to_z, (mean, g) = (
         root[..., back],
-        (x + np.zeros(target.shape) for x in (belief.mean, belief.g[order])),
+        (x + np.zeros(target.shape) for x in (column_prior.mean, column_prior.g[order])),
     )
     if isinstance(prior, priors.Zellner) and prior.intercept is not None:
-        mean[..., 0] = prior.intercept[0] - to_z[..., 0, :] @ belief.mean / to_z[..., 0, 0]
+        mean[..., 0] = prior.intercept[0] - to_z[..., 0, :] @ column_prior.mean / to_z[..., 0, 0]
     centre = _times(to_z, mean)
     if isinstance(prior, priors.EmpiricalBayesG) and width > first:
         f_ratio = np.mean((target - centre)[..., first:] ** 2, -1) / (residual / (rows - width))
@@ -229,17 +244,17 @@ def _orthogonal(
         "prior_root": to_z / np.sqrt(g)[..., None],
         "prior_mean": mean,
     }
-    return parts, np.log((_diagonal(root) / np.sqrt(g))[..., ~belief.flat[order]]).sum(-1)
+    return parts, np.log((_diagonal(root) / np.sqrt(g))[..., ~column_prior.flat[order]]).sum(-1)
 
 
 def _diagonalised(
-    joint: np.ndarray, belief: Belief, noise: np.ndarray
+    joint: np.ndarray, column_prior: ColumnPrior, noise: np.ndarray
 ) -> tuple[dict[str, Any], float]:
     """The generalised SVD of the design and the prior. Either of them may be singular."""
     from scipy.linalg import solve_triangular
 
-    width = len(belief.mean)
-    pair = np.broadcast_arrays(joint[..., :-1, :-1] / noise[..., None], belief.root)
+    width = len(column_prior.mean)
+    pair = np.broadcast_arrays(joint[..., :-1, :-1] / noise[..., None], column_prior.root)
     both, root = np.linalg.qr(np.concatenate(pair, axis=-2))
     left, cosines, right = np.linalg.svd(both[..., :width, :])
     target, unseen = _times(left.mT, joint[..., :-1, -1]), cosines < 1e-14
@@ -250,12 +265,12 @@ def _diagonalised(
         "log_det_to_z": np.log(np.abs(_diagonal(root))).sum(-1),
         "gain": np.where(unseen, 0, cosines * noise),
         "target": np.where(unseen, 0, target),
-        "centre": _times(right, root @ belief.mean),
+        "centre": _times(right, root @ column_prior.mean),
         "weight": ((both[..., width:, :] @ right.mT) ** 2).sum(-2),
-        "prior_root": belief.root,
-        "prior_mean": belief.mean,
+        "prior_root": column_prior.root,
+        "prior_mean": column_prior.mean,
     }
-    return parts, np.log(np.diag(belief.root)[~belief.flat]).sum()
+    return parts, np.log(np.diag(column_prior.root)[~column_prior.flat]).sum()
 
 
 def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:

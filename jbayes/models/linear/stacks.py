@@ -36,7 +36,13 @@ Afresh = Callable[[Any, Any], Linear]
 class ModelStack:
     """Models with the shape, labels and prior of the first."""
 
-    def __init__(self, afresh: Afresh, first: Any, prior: Any, finds_ones: bool) -> None:
+    def __init__(
+        self,
+        afresh: Afresh,
+        first: Design | np.ndarray,
+        prior: priors.Prior | None,
+        finds_ones: bool,
+    ) -> None:
         """With `finds_ones`, a first column of ones is the intercept, and otherwise one is added."""
         self._afresh, self._prior, self._finds_ones = afresh, copy.deepcopy(prior), finds_ones
         self.members: list[Any] = []
@@ -46,7 +52,7 @@ class ModelStack:
         self.template = self._built(first)
 
     def reduce(self) -> list[int]:
-        """Find the canonical forms. Returns the owners of the members that are in doubt."""
+        """Find the canonical forms. Returns the owners of the members that need the full checks."""
         self._closed = True
         if len(self.members) == 1:
             return []
@@ -103,7 +109,7 @@ class ModelStack:
         one = vars(self.template.data["canonical"])
         return [(n, x) for n, x in vars(self._form).items() if np.ndim(x) > np.ndim(one[n])]
 
-    def _built(self, member: Any) -> Linear:
+    def _built(self, member: Design | np.ndarray) -> Linear:
         with deferring(None):
             return self._afresh(member, self._prior)
 
@@ -139,7 +145,7 @@ class Pending:
         self.owner, self._stacks = 0, dict[Hashable, ModelStack]()
 
     def of_arrays(
-        self, X: Any, y: Any, prior: Any, finds_ones: bool, afresh: Afresh
+        self, X: Any, y: Any, prior: priors.Prior | None, finds_ones: bool, afresh: Afresh
     ) -> Linear | None:
         """None if the model has to be built now."""
         if type(X) is not np.ndarray or type(y) is not np.ndarray or X.ndim not in (1, 2):
@@ -153,18 +159,25 @@ class Pending:
         block[:, :-1], block[:, -1] = X, y
         return self._deferred((X.shape, finds_ones), block, prior, finds_ones, afresh)
 
-    def of_design(self, name: str, design: Design, prior: Any, afresh: Afresh) -> Linear | None:
+    def of_design(
+        self, name: str, design: Design, prior: priors.Prior | None, afresh: Afresh
+    ) -> Linear | None:
         if not _suits(design.X):
             return None
         words = name, *design.labels, *design.remarks, str(design.terms)
         return self._deferred((design.X.shape, words), design, prior, False, afresh)
 
     def reduce(self) -> set[int]:
-        """The owners of a model that is in doubt."""
+        """Reduce every stack. Returns the owners of the models that need the full checks."""
         return {owner for stack in self._stacks.values() for owner in stack.reduce()}
 
     def _deferred(
-        self, kind: Hashable, member: Any, prior: Any, finds_ones: bool, afresh: Afresh
+        self,
+        kind: Hashable,
+        member: Design | np.ndarray,
+        prior: priors.Prior | None,
+        finds_ones: bool,
+        afresh: Afresh,
     ) -> Linear | None:
         try:
             key: Any = kind, type(prior), prior is None or _frozen(vars(prior))
