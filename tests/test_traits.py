@@ -545,7 +545,8 @@ def test_linear_sends_a_list_of_formulas_to_mixed():
 def test_a_printed_fit_has_the_cutpoints_and_not_their_gaps():
     model = mixed(["score ~ x", "b ~ 1"], records(), family=["ordinal", "normal"])
     gaps = np.random.default_rng(0).gamma(9, 0.1, (4, 200, 2))
-    labels = {"dims": model.dims, "coords": model.coords}
-    fit = jb.Fit.from_draws({"gaps": gaps, "cutpoints": gaps.cumsum(-1)}, **labels)
+    draws, coords = {"gaps": gaps, "cutpoints": gaps.cumsum(-1)}, model.coords["cutpoint"]
+    dims = {name: model.dims[name] for name in draws}
+    fit = jb.Fit.from_draws(draws, dims=dims, coords={"cutpoint": coords})
     assert "cutpoints[score" in str(fit) and "gaps[" not in str(fit)
     assert len(fit.summary("gaps")) == 2

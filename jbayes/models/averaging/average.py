@@ -1,6 +1,7 @@
 """`average`: Bayesian model averaging over the terms of a regression."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -113,7 +114,7 @@ def average(
         found = enumerate_models(space, _BEST_MODELS)
     else:
         limits = number_between("tolerance", tolerance, 0, 1), number_between("max_time", max_time)
-        settings = {"seed": seed, "device": device, "progress": progress}
+        settings: dict[str, Any] = {"seed": seed, "device": device, "progress": progress}
         settings["chains"] = whole_number("chains", chains, 16)
         found = search_models(space, terms, _BEST_MODELS, *limits, **settings)
     perfect = next(space.solved(found.best[:1])).unexplained[0] < 10 * LEAST_UNEXPLAINED

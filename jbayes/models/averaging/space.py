@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -94,6 +94,6 @@ class SearchResult(NamedTuple):
     problems: list[str]
 
 
-def over_df(space: ModelSpace, value: Array) -> Array:
+def over_df(space: ModelSpace, value: Any) -> Any:
     """value / (df − 2); NaN where there are too few rows for a variance."""
     return value / (space.score.df - 2) if space.score.df > 2 else value * np.nan

@@ -21,7 +21,6 @@ from jbayes.models.families.response import FAMILIES, checked
 from jbayes.models.linear import arrays, stacks
 from jbayes.models.linear.model import Linear, tails
 from jbayes.models.predictor import coefficients
-from jbayes.numerics.records import Array
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -145,7 +144,7 @@ def linear(
 def _built(
     name: str,
     errors: str,
-    values: dict[str, Array],
+    values: dict[str, Any],
     column: str | None,
     design: Design,
     prior: laws.Prior | None,

@@ -29,7 +29,7 @@ from jbayes.models.families.response import CHECKS, checked
 from jbayes.models.linear import centring, density, gibbs, limits, reduction, wording
 from jbayes.models.linear.posterior import LinearPosterior
 from jbayes.models.marginal_means import WithFormula
-from jbayes.numerics.records import Array, Tree
+from jbayes.numerics.records import Array, Data, Tree
 from jbayes.numerics.tracing import Traced
 from jbayes.results.draws import Draws
 from jbayes.samplers.gradient import DENSE_UP_TO
@@ -49,9 +49,7 @@ class Linear(WithFormula):
     # The column of the weights, if one has them.
     weights_column: str | None = None
 
-    def __init__(
-        self, name: str, design: Design, prior: priors.Prior | None, values: Mapping[str, Array]
-    ) -> None:
+    def __init__(self, name: str, design: Design, prior: priors.Prior | None, values: Data) -> None:
         # Whether the prior is set from the data, as the default for a truncated response is.
         self._from_data = prior is None and "truncated" in values
         data, seen = _observed(values, design), ~np.isnan(design.y)
@@ -298,7 +296,7 @@ def tails(given: Mapping[str, Any]) -> dict[str, Any]:
     )
 
 
-def _observed(values: Mapping[str, Array], design: Design) -> dict[str, Any]:
+def _observed(values: Data, design: Design) -> dict[str, Any]:
     """The model's data for the rows that have a response, checked."""
     data, seen = dict(values), ~np.isnan(values["y"])
     for name in set(_LIMITS) & set(data):
@@ -319,7 +317,7 @@ def _observed(values: Mapping[str, Array], design: Design) -> dict[str, Any]:
     return data | ({"y": np.clip(data["y"], *data["censored"])} if "censored" in data else {})
 
 
-def _reduced(data: dict[str, Array], prior: priors.Prior, design: Design) -> dict[str, Any]:
+def _reduced(data: dict[str, Any], prior: priors.Prior, design: Design) -> dict[str, Any]:
     """The canonical form, and what the sampler needs if that does not hold the whole likelihood."""
     weights, improper = data.get("weights"), reduction.precision_kernel(prior)[1] == 0
     if "censored" in data and improper and censored_side(data["y"], data).all():
