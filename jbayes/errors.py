@@ -14,15 +14,31 @@ import numpy as np
 
 
 class InputError(ValueError):
-    """An argument, a model or a file cannot be used. The message names the cause."""
+    """An argument, a model or a file cannot be used. The message names the cause.
+
+    Example:
+        >>> import jbayes as jb
+        >>> jb.interval(1, 0)
+        Traceback (most recent call last):
+        jbayes.errors.InputError: interval needs low < high, not low=1 and high=0.
+    """
 
 
 class ConvergenceWarning(UserWarning):
-    """The result cannot be trusted as it stands. The message says why."""
+    """The result cannot be trusted as it stands. The message says why.
+
+    Example:
+        >>> import jbayes as jb, numpy as np, warnings
+        >>> trend = np.arange(400.0).reshape(4, 100)
+        >>> with warnings.catch_warnings(action="error", category=jb.ConvergenceWarning):
+        ...     jb.Fit.from_draws({"x": trend})
+        Traceback (most recent call last):
+        jbayes.errors.ConvergenceWarning: The fit has not converged. ...
+    """
 
 
 def warn_unconverged(message: str) -> None:
-    """From the user's own line, however deep in the library this is called."""
+    """Issue a `ConvergenceWarning` that points to the user's own line, however deep this call is."""
     modules = (
         frame.f_globals.get("__name__", "")
         for frame, _ in traceback.walk_stack(inspect.currentframe())

@@ -46,7 +46,13 @@ ByCoefficient: TypeAlias = ArrayLike | Mapping[str, float]
 
 @dataclass(frozen=True)
 class Normal:
-    """Independent normal laws."""
+    """Independent normal priors. `mean` and `sd` are numbers, vectors, or dicts by label or term.
+
+    Example:
+        >>> import jbayes as jb
+        >>> jb.priors.Normal(0, {"Intercept": 10, "dose": 2})
+        Normal(mean=0, sd={'Intercept': 10, 'dose': 2})
+    """
 
     mean: ByCoefficient
     sd: ByCoefficient
@@ -54,7 +60,13 @@ class Normal:
 
 @dataclass(frozen=True)
 class StudentT:
-    """Independent Student t laws. One degree of freedom is the Cauchy."""
+    """Independent Student t priors, with `mean` and `scale` as for `Normal`. `df=1` is the Cauchy.
+
+    Example:
+        >>> import jbayes as jb
+        >>> jb.priors.StudentT(3, 0, 2.5)
+        StudentT(df=3, mean=0, scale=2.5)
+    """
 
     df: float
     mean: ByCoefficient
@@ -66,7 +78,15 @@ class StudentT:
 
 @dataclass(frozen=True)
 class Reference:
-    """p(beta, sigma²) ∝ (sigma²)^−k. k = 1/2 is flat in beta and sigma."""
+    """The improper prior p(beta, sigma²) ∝ (sigma²)^−k. k = 1/2 is flat in beta and sigma.
+
+    Example:
+        >>> import jbayes as jb
+        >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1, 3, 2, 4, 5, 6]}
+        >>> model = jb.models.linear("y ~ x", data, prior=jb.priors.Reference(0.5))
+        >>> print(jb.exact(model).summary().loc["beta[x]", "mean"].round(2))
+        0.94
+    """
 
     k: float
 
@@ -76,14 +96,30 @@ class Reference:
 
 @dataclass(frozen=True)
 class Jeffreys(Reference):
-    """p(beta, sigma²) ∝ 1/sigma². Its intervals are the classical confidence intervals."""
+    """The improper prior p(beta, sigma²) ∝ 1/sigma². Its intervals are the classical confidence intervals.
+
+    Example:
+        >>> import jbayes as jb
+        >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1, 3, 2, 4, 5, 6]}
+        >>> model = jb.models.linear("y ~ x", data, prior=jb.priors.Jeffreys())
+        >>> print(jb.exact(model).summary().loc["beta[x]", "mean"].round(2))
+        0.94
+    """
 
     k: float = 1
 
 
 @dataclass(frozen=True)
 class Flat(Reference):
-    """Flat in what it is given for. As the joint `prior` of a linear model, in beta and sigma²."""
+    """A flat prior on the quantity it is given for. As a linear model's `prior`, on beta and sigma².
+
+    Example:
+        >>> import jbayes as jb
+        >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1, 3, 2, 4, 5, 6]}
+        >>> model = jb.models.linear("y ~ x", data, prior=jb.priors.Flat())
+        >>> print(jb.exact(model).summary().loc["beta[x]", "mean"].round(2))
+        0.94
+    """
 
     k: float = 0
 
@@ -101,9 +137,21 @@ class Informative:
 
 @dataclass(frozen=True, kw_only=True)
 class ConjugateNormal(Informative):
-    """beta | sigma ~ N(mean, sigma² V), with V = `cov` or diag(`scale`²).
+    """The normal–gamma prior: beta | sigma ~ N(mean, sigma² V).
 
-    A coefficient whose scale is infinite, or is left out of a dict, has a flat prior.
+    Args:
+        mean: A number, a vector (k,), or a dict by label or term.
+        precision: The (shape, rate) of a gamma prior on 1/sigma². Without it, p(sigma) ∝ 1/sigma.
+        scale: Like `mean`, for V = diag(scale²). A coefficient whose scale is infinite, or is left
+            out of a dict, has a flat prior.
+        cov: V itself, (k, k), in place of `scale`.
+
+    Example:
+        >>> import jbayes as jb
+        >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1, 3, 2, 4, 5, 6]}
+        >>> model = jb.models.linear("y ~ x", data, prior=jb.priors.ConjugateNormal(scale={"x": 0.1}))
+        >>> print(jb.exact(model).summary().loc["beta[x]", "mean"].round(2))
+        0.14
     """
 
     scale: ByCoefficient | None = None
@@ -117,9 +165,21 @@ class ConjugateNormal(Informative):
 
 @dataclass(frozen=True, kw_only=True)
 class IndependentNormal(Informative):
-    """beta ~ N(mean, `cov` or diag(`sd`²)), whatever sigma is.
+    """The semi-conjugate prior: beta ~ N(mean, V), independently of sigma.
 
-    A coefficient whose sd is infinite, or is left out of a dict, has a flat prior.
+    Args:
+        mean: A number, a vector (k,), or a dict by label or term.
+        precision: As for `ConjugateNormal`.
+        sd: Like `mean`, for V = diag(sd²). A coefficient whose sd is infinite, or is left out of a
+            dict, has a flat prior.
+        cov: V itself, (k, k), in place of `sd`.
+
+    Example:
+        >>> import jbayes as jb
+        >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1, 3, 2, 4, 5, 6]}
+        >>> model = jb.models.linear("y ~ x", data, prior=jb.priors.IndependentNormal(sd={"x": 100}))
+        >>> print(jb.exact(model).summary().loc["beta[x]", "mean"].round(2))
+        0.94
     """
 
     sd: ByCoefficient | None = None
@@ -149,7 +209,22 @@ class Zellner(Informative):
 
 @dataclass(frozen=True)
 class G(Zellner):
-    """Zellner's g-prior with a fixed g: by default the number of rows, or one record's worth."""
+    """Zellner's (1986) g-prior: slopes | sigma ~ N(mean, g sigma² (X'X)⁻¹), for centred predictors X.
+
+    Args:
+        g: By default the number of rows, which gives the prior as much information as one row has.
+        mean: The slopes' prior mean: a number, a vector, or a dict by label or term.
+        precision: As for `ConjugateNormal`.
+        intercept: (m, v) gives the mean response at the predictors' means the prior N(m, v sigma²).
+            By default it is flat.
+
+    Example:
+        >>> import jbayes as jb
+        >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1, 3, 2, 4, 5, 6]}
+        >>> model = jb.models.linear("y ~ x", data, prior=jb.priors.G(1))
+        >>> print(jb.exact(model).summary().loc["beta[x]", "mean"].round(2))
+        0.47
+    """
 
     g: float | None = None
 
@@ -161,10 +236,17 @@ class G(Zellner):
 
 @dataclass(frozen=True)
 class PartitionedG(Zellner):
-    """A g for each block of terms, such as `{("a", "b"): math.inf, "c": 10}`.
+    """Like `G`, with a g for each block of terms, such as `{("a", "b"): math.inf, "c": 10}`.
 
     Each block is made orthogonal to those before it, and then shrinks by its own g / (1 + g).
     An infinite g makes a block flat. `mean` is on the scale of the columns as given.
+
+    Example:
+        >>> import jbayes as jb
+        >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1, 3, 2, 4, 5, 6]}
+        >>> model = jb.models.linear("y ~ x", data, prior=jb.priors.PartitionedG({"x": 1}))
+        >>> print(jb.exact(model).summary().loc["beta[x]", "mean"].round(2))
+        0.47
     """
 
     blocks: Mapping[str | tuple[str, ...], float]
@@ -180,7 +262,17 @@ class PartitionedG(Zellner):
 
 @dataclass(frozen=True)
 class EmpiricalBayesG(Zellner):
-    """The g that maximises the marginal likelihood, max(F − 1, 0), then taken as known."""
+    """Like `G`, with the g that maximises the marginal likelihood taken as known.
+
+    That g is max(F − 1, 0), where F is the regression's F statistic.
+
+    Example:
+        >>> import jbayes as jb
+        >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1, 3, 2, 4, 5, 6]}
+        >>> model = jb.models.linear("y ~ x", data, prior=jb.priors.EmpiricalBayesG())
+        >>> print(jb.exact(model).summary().loc["beta[x]", "mean"].round(2))
+        0.91
+    """
 
     def __post_init__(self) -> None:
         if self.intercept is not None or self.precision is not None:
@@ -189,12 +281,28 @@ class EmpiricalBayesG(Zellner):
 
 @dataclass(frozen=True)
 class ZellnerSiow(Zellner):
-    """1/g ~ Gamma(1/2, rate n/2), which makes the slopes Cauchy."""
+    """Like `G`, with 1/g ~ Gamma(1/2, rate n/2), which makes the slopes Cauchy (Zellner and Siow 1980).
+
+    Example:
+        >>> import jbayes as jb
+        >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1, 3, 2, 4, 5, 6]}
+        >>> model = jb.models.linear("y ~ x", data, prior=jb.priors.ZellnerSiow())
+        >>> print(jb.exact(model).summary().loc["beta[x]", "mean"].round(2))
+        0.87
+    """
 
 
 @dataclass(frozen=True)
 class HyperG(Zellner):
-    """p(g) ∝ (1 + g)^(−a/2), for a > 2 (Liang et al. 2008)."""
+    """Like `G`, with p(g) ∝ (1 + g)^(−a/2), for a > 2 (Liang et al. 2008).
+
+    Example:
+        >>> import jbayes as jb
+        >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1, 3, 2, 4, 5, 6]}
+        >>> model = jb.models.linear("y ~ x", data, prior=jb.priors.HyperG())
+        >>> print(jb.exact(model).summary().loc["beta[x]", "mean"].round(2))
+        0.82
+    """
 
     a: float = 3
 
@@ -205,7 +313,15 @@ class HyperG(Zellner):
 
 @dataclass(frozen=True)
 class HyperGOverN(HyperG):
-    """p(g) ∝ (1 + g/n)^(−a/2). Unlike hyper-g, it finds a true null model as n grows."""
+    """Like `G`, with p(g) ∝ (1 + g/n)^(−a/2). Unlike `HyperG`, it is consistent under the null model.
+
+    Example:
+        >>> import jbayes as jb
+        >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1, 3, 2, 4, 5, 6]}
+        >>> model = jb.models.linear("y ~ x", data, prior=jb.priors.HyperGOverN())
+        >>> print(jb.exact(model).summary().loc["beta[x]", "mean"].round(2))
+        0.88
+    """
 
 
 Prior = Reference | Informative

@@ -20,7 +20,7 @@ _SMALLEST_JUMP = 1e-4
 def refuse_a_bound(
     name: str, log_density: Callable[[np.ndarray], np.ndarray], value: np.ndarray
 ) -> None:
-    """A bound, when moved, cuts off some draws and leaves the others' density much as it was."""
+    """Moving a bound makes the density 0 at some draws, and hardly changes it at the others."""
     before = log_density(value)
     for direction in (1, -1):
         inside, outside, shift = 0.0, math.inf, 1e-6 * (np.abs(value).max() or 1)
@@ -41,11 +41,11 @@ def refuse_a_jump(name: str, along: Callable[..., np.ndarray], draws: int) -> No
     """`along(draw, shift)` gives the log density and its slope, as (2, count), for relative shifts.
 
     Between two shifts a continuous density changes by no more than its slopes allow, or does so
-    once they are close enough. A jump matters if it lies among the draws, each at its own place.
+    once they are close enough. A jump matters if the shift that crosses it differs from draw to draw.
     """
 
     def excess(cells: np.ndarray) -> np.ndarray:
-        """`cells` is (end, [shift, height, slope], cell)."""
+        """`cells` is (end, [shift, log density, slope], cell)."""
         width, rise = cells[1, :2] - cells[0, :2]
         low, high = np.sort(cells[:, 2] * width, axis=0)
         beyond = np.maximum(rise - high, low - rise) - 1e-12 * np.abs(cells[:, 1]).sum(0)

@@ -35,7 +35,16 @@ if TYPE_CHECKING:
 
 
 class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
-    """Posterior draws with their diagnostics. `jb.sample`, `jb.load` and `from_draws` make one."""
+    """Posterior draws with their diagnostics. `jb.sample`, `jb.load` and `from_draws` make one.
+
+    Where a method takes `names`, that is a quantity's name or a list of them; by default all.
+
+    Example:
+        >>> import jbayes as jb
+        >>> fit = jb.sample(jb.models.dose_response(jb.datasets.beetles()), seed=1)
+        >>> fit.converged, fit.summary().index.tolist()
+        (True, ['mu', 'sigma', 'm1'])
+    """
 
     def __init__(self, outcome: Outcome, model: Model | None = None) -> None:
         self._outcome, self._draws, self.model = outcome, outcome.draws, model
@@ -50,14 +59,20 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
         coords: Mapping[str, ArrayLike] | None = None,
         model: Model | None = None,
     ) -> "Fit":
-        """A fit for draws made any other way.
+        """A fit of draws from any other sampler, under the same convergence checks.
 
         Args:
-            draws: Arrays of shape (chain, draw, ...), by name.
-            groups: A label for each chain; those with the same label shared a starting point.
+            draws: Arrays (chain, draw, *shape), by name.
+            groups: Labels (chain,) for nested R-hat. Chains with one label shared a starting point.
             dims: As for `Model`.
             coords: As for `Model`.
             model: The model of the draws, for predictions and the like.
+
+        Example:
+            >>> import jbayes as jb, numpy as np
+            >>> beta = np.random.default_rng(0).normal(size=(4, 1000, 2))
+            >>> jb.Fit.from_draws({"beta": beta}).summary().index.tolist()
+            ['beta[0]', 'beta[1]']
         """
         if not isinstance(draws, Mapping) or not draws:
             raise InputError("draws must be a dict of arrays of shape (chain, draw, ...).")
@@ -94,7 +109,7 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
         problems: Sequence[str] = (),
         acceptance: float | None = None,
     ) -> "Fit":
-        """One chain of draws (last axis) that are independent by construction, so need no checks."""
+        """One chain of independent draws, which need no convergence checks. `values` are (*shape, draw)."""
         draws = Draws(
             {name: array[None, ..., None] for name, array in values.items()},
             np.zeros(1, int),
@@ -115,6 +130,7 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
 
     @property
     def raw_verdict(self) -> Verdict:
+        """The result of each check in the library's own layout, which may change between versions."""
         return self._outcome.verdicts[0]
 
     @property
@@ -138,15 +154,40 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
         return list(self.raw_verdict.notes)
 
     def summary(self, names: Names = None) -> "pd.DataFrame":
-        """A row for each scalar. A moment that does not exist is NaN; see docs/diagnostics.md."""
+        """The mean, sd, quantiles, MCSE, bulk and tail ESS and split R-hat, in a row for each scalar.
+
+        ESS and R-hat are rank-normalised (Vehtari et al. 2021). A moment that does not exist is
+        NaN; see docs/diagnostics.md.
+
+        Example:
+            >>> import jbayes as jb, numpy as np
+            >>> fit = jb.Fit.from_draws({"x": np.random.default_rng(0).normal(size=(4, 1000))})
+            >>> fit.summary().columns.tolist()
+            ['mean', 'sd', 'q2.5', 'q50', 'q97.5', 'mcse', 'ess_bulk', 'ess_tail', 'r_hat']
+        """
         return self._table(tables.summary, names)
 
     def diagnostics(self, names: Names = None) -> "pd.DataFrame":
-        """Each statistic behind `converged`, beside its limit."""
+        """Each statistic behind `converged`, beside its limit.
+
+        Example:
+            >>> import jbayes as jb, numpy as np
+            >>> fit = jb.Fit.from_draws({"x": np.random.default_rng(0).normal(size=(4, 1000))})
+            >>> row = fit.diagnostics().loc["x"]
+            >>> bool(row["r_hat_nested"] < row["r_hat_nested_limit"])
+            True
+        """
         return self._table(tables.convergence, names)
 
     def hpd(self, prob: float = 0.95, names: Names = None) -> "pd.DataFrame":
-        """The shortest interval that holds `prob` of each scalar's draws."""
+        """Highest posterior density intervals: the shortest that holds `prob` of each scalar's draws.
+
+        Example:
+            >>> import jbayes as jb, numpy as np
+            >>> fit = jb.Fit.from_draws({"x": np.random.default_rng(0).normal(size=(4, 1000))})
+            >>> fit.hpd(0.95).round().loc["x"].to_dict()
+            {'lower': -2.0, 'upper': 2.0}
+        """
         return self._table(lambda draws: tables.hpd(draws, prob), names)
 
     def derive(self, function: OfDraw, name: str = "value") -> "Fit":
@@ -154,31 +195,50 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
 
         `function(p)` or `function(p, data)` is pure JAX for one draw. It returns a dict of
         quantities, or a single one that is called `name`.
+
+        Example:
+            >>> import jbayes as jb, numpy as np
+            >>> fit = jb.Fit.from_draws({"x": np.random.default_rng(0).normal(size=(4, 1000))})
+            >>> fit.derive(lambda p: p["x"] ** 2, "square").draws["square"].shape
+            (4, 1000)
         """
         mapped = mapping.of_draw("function", function, name)
         values = mapping.over_draws("function", mapped, self._draws, self._data)[0]
         return self._offspring(values, "functions of the draws", judged=True)
 
     def probability(self, event: OfDraw) -> Estimate:
-        """The posterior probability that `event(p)` or `event(p, data)` is true."""
+        """The posterior probability that `event(p)` or `event(p, data)` is true, with its MCSE.
+
+        Example:
+            >>> import jbayes as jb, numpy as np
+            >>> fit = jb.Fit.from_draws({"x": np.random.default_rng(0).normal(size=(4, 1000))})
+            >>> round(float(fit.probability(lambda p: p["x"] > 0)), 1)
+            0.5
+        """
         return prediction.average(self.warned()._draws, self._data, event, event=True)
 
     def average(self, function: OfDraw) -> Estimate:
-        """The posterior mean of `function(p)` or `function(p, data)`.
+        """The posterior mean of `function(p)` or `function(p, data)`, with its MCSE.
 
         Given a conditional probability, density or mean, this is its Rao–Blackwell estimate.
+
+        Example:
+            >>> import jbayes as jb, numpy as np
+            >>> fit = jb.Fit.from_draws({"x": np.random.default_rng(0).normal(size=(4, 1000))})
+            >>> round(float(fit.average(lambda p: p["x"] ** 2)), 1)
+            1.0
         """
         return prediction.average(self.warned()._draws, self._data, function)
 
     @property
     def log_evidence(self) -> Estimate:
-        """As from `jb.evidence`."""
+        """The log marginal likelihood with its standard error, as from `jb.evidence`."""
         from jbayes.inference.evidence import evidence
 
         return evidence(self)
 
     def sample(self, n: int | None = None, seed: Seed = None) -> "Fit":
-        """`n` of the stored draws, none twice: by default, and at most, the effective number."""
+        """`n` stored draws, chosen without replacement. `n` is at most the ESS, which is the default."""
         values, most = mapping.flattened(self._draws), self._draws.chains * self._draws.length
         most = max(int(np.fmin(self.raw_verdict.ess, most)), 1)
         if (count := most if n is None else whole_number("n", n)) > most:
@@ -199,9 +259,10 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
         redraw: Names = None,
         seed: Seed = 0,
     ) -> "Fit":
-        """Posterior predictive draws, for the model's data or for `new`, as a fit.
+        """Posterior predictive draws, for the model's data or for `new`, as a `Fit`.
 
-        Past 33 million numbers, the posterior's draws are evenly thinned first.
+        They are (chain, draw, *shape). If they would exceed 33 million numbers, the posterior's
+        draws are evenly thinned first.
 
         Args:
             new: A dict of the entries of `data` that differ; for a built-in model, a table of rows;
@@ -211,6 +272,12 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
                 groups; "typical", with random effects of 0; or a list of the terms that are given.
             redraw: Sites of a NumPyro model to draw afresh, such as the effects of new groups.
             seed: An int or a JAX key.
+
+        Example:
+            >>> import jbayes as jb
+            >>> fit = jb.sample(jb.models.dose_response(jb.datasets.beetles()), seed=1)
+            >>> fit.predict({"dose": [1.7, 1.8], "exposed": [50, 50]}).draws["killed"].shape[2:]
+            (2,)
         """
         values, *labels = prediction.predict_as(
             self._draws, self.model, new, seed, redraw, of, groups
@@ -221,7 +288,7 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
     def predictive_density(
         self, new: NewData, *, redraw: Names = None, var_name: Names = None
     ) -> Estimate:
-        """The posterior predictive density of each observation in `new`.
+        """The posterior predictive density of each observation in `new`, with its MCSE.
 
         `redraw` is as for `predict`, and `var_name` as for `loo`.
         """
@@ -230,14 +297,25 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
         )
 
     def dic(self, *, var_name: Names = None) -> DIC:
-        """The deviance information criterion. `var_name` is as for `loo`."""
+        """The deviance information criterion (Spiegelhalter et al. 2002), as (dic, mean_deviance, p_d).
+
+        The effective number of parameters, `p_d`, is half the posterior variance of the deviance.
+        `var_name` is as for `loo`.
+        """
         return prediction.dic(self.warned()._draws, self.model, var_name)
 
     def extend(self, draws: int, *, progress: bool | None = None) -> "Fit":
-        """A new fit with `draws` more draws a chain: the very ones that a longer run would make."""
+        """A new fit with `draws` more draws per chain: exactly those that a longer run would make.
+
+        Example:
+            >>> import jbayes as jb
+            >>> fit = jb.sample(jb.models.dose_response(jb.datasets.beetles()), seed=1)
+            >>> fit.extend(100).info["draws"] - fit.info["draws"]
+            100
+        """
         if self._outcome.job is None:
             raise InputError(
-                "Only a run of jb.sample can be extended, and a loaded one needs its code back: "
+                "Only a run of jb.sample can be extended, and a loaded one needs its model: "
                 "jb.load(path, model=model, sampler=sampler). For one of many, use fits.extend."
             )
         (part,) = outcomes.extend(self._outcome, draws, progress)
@@ -271,7 +349,10 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
     def _offspring(
         self, values: dict[str, np.ndarray], source: str, judged: bool, *labels: Any
     ) -> "Fit":
-        """If `judged`, it answers for its own mixing. It inherits what is wrong with the run."""
+        """A fit of quantities computed from these draws. It inherits the problems of the whole run.
+
+        If `judged`, its own ESS and R-hat replace this fit's.
+        """
         for name in values:
             check_name("The result", name)
         dims, coords = labels_of(*labels or (None, None))
@@ -287,10 +368,18 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
 def load(
     path: str | os.PathLike[str], model: Model | None = None, sampler: Sampler | None = None
 ) -> Fit:
-    """Open a saved fit.
+    """Open a fit that `Fit.save` wrote. Loading runs no code from the file.
 
-    Its draws and diagnostics need nothing else. To predict, pass the model; to extend the run, pass
-    the sampler too, if one was given. Each must match the fingerprint in the file.
+    Args:
+        path: The netCDF file. Its draws and diagnostics need nothing else.
+        model: The fit's model, to predict or to extend the run. It is checked against the file.
+        sampler: The sampler, to extend a run that was given one. It is checked likewise.
+
+    Example:
+        >>> import jbayes as jb, numpy as np
+        >>> jb.Fit.from_draws({"x": np.random.default_rng(0).normal(size=(4, 1000))}).save("fit.nc")
+        >>> jb.load("fit.nc").draws["x"].shape
+        (4, 1000)
     """
     model = model and frozen(model)
     return Fit(storage.load(path, model, sampler), model).warned()

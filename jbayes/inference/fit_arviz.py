@@ -27,9 +27,11 @@ class WithArviz:
     _draws: Draws
 
     def loo(self, *, var_name: Names = None, **options: object) -> "ELPDData":
-        """Leave-one-out cross-validation by `arviz.loo`, which takes the options.
+        """Leave-one-out cross-validation by Pareto-smoothed importance sampling (Vehtari et al. 2017).
 
-        `var_name` names the sites of a NumPyro model whose rows are left out, where it has several.
+        Args:
+            var_name: The sites of a NumPyro model whose rows are left out, where it has several.
+            options: Passed to `arviz.loo`.
         """
         import arviz
 
@@ -63,6 +65,12 @@ class WithArviz:
             predictive: Adds the posterior predictive draws, thinned likewise, and for a proper
                 prior 1,000 draws from it and from the prior predictive distribution.
             seed: For those draws.
+
+        Example:
+            >>> import jbayes as jb, numpy as np
+            >>> fit = jb.Fit.from_draws({"x": np.random.default_rng(0).normal(size=(4, 1000))})
+            >>> fit.to_arviz().posterior["x"].dims
+            ('chain', 'draw')
         """
         groups = netcdf.to_groups(self._draws) | self._exported(log_likelihood, predictive, seed)
         return netcdf.to_arviz(export.on_common_draws(groups, bool(log_likelihood) or predictive))

@@ -24,7 +24,7 @@ class WithPlots:
     _only: Callable[[Names], Draws]
 
     def plot_trace(self, names: Names = None) -> "Figure":
-        """A band for all chains and lines for four, with warm-up if it was kept."""
+        """Trace plots: a 95% band over all chains, and lines for four. Warm-up is shown if it was kept."""
         return self._titled(plots.trace(self._leading(names)))
 
     def plot_autocorrelation(self, names: Names = None, lags: int = 40) -> "Figure":
@@ -40,7 +40,7 @@ class WithPlots:
         return self._titled(plots.pairs(self._leading(names)))
 
     def plot_effects(self, names: Names = None, prob: float = 0.95) -> "Figure":
-        """Medians and central intervals: by default of the fixed effects, without the intercept."""
+        """Medians and central intervals; by default of the fixed effects other than the intercept."""
         draws = self._draws.slopes() if names is None else self._only(names)
         return self._titled(figures.intervals(draws, prob))
 

@@ -18,12 +18,12 @@ class WithRun:
 
     @property
     def warmup_draws(self) -> dict[str, ChainDraws]:
-        """Every warm-up iteration, if the run had `keep_warmup=True`."""
+        """Arrays (chain, iteration, *shape) of all warm-up, if the run had `keep_warmup=True`."""
         return {name: for_users(array)[0] for name, array in self._draws.warmup.items()}
 
     @property
     def stats(self) -> dict[str, ChainDraws]:
-        """What the sampler knows of each draw: `lp` (unconstrained scale), `diverging`, `energy`."""
+        """Arrays (chain, draw): `lp`, the log density on the unconstrained scale; `diverging`; `energy`."""
         return {name: for_users(array)[0] for name, array in self._draws.stats.items()}
 
     @property
@@ -35,6 +35,7 @@ class WithRun:
 
     @property
     def acceptance_by_block(self) -> dict[str, float]:
+        """The mean acceptance probability of each Gibbs block that is not an exact draw, or of "all"."""
         return {
             name.partition(" ")[2] or "all": float(total.mean()) / self._draws.iterations
             for name, total in self._draws.counts.items()
@@ -48,12 +49,15 @@ class WithRun:
 
     @property
     def evaluations(self) -> int:
-        """Gradients that HMC or NUTS took after warm-up, over all chains."""
+        """The gradient evaluations of HMC or NUTS after warm-up, summed over chains."""
         return int(np.sum(self._draws.counts.get("evaluations", 0)))
 
     @property
     def tuning(self) -> dict[str, np.ndarray]:
-        """What warm-up learnt, such as `covariance` and `step_size`, on the unconstrained scale."""
+        """What warm-up learnt, such as `step_size` and `covariance`, the inverse mass matrix.
+
+        It is on the unconstrained scale.
+        """
         return {name: value[0] for name, value in self._outcome.tuning.items()}
 
     @property

@@ -22,7 +22,17 @@ if TYPE_CHECKING:
 
 
 class Fits:
-    """The fits of many data sets. `fits[i]` is the `Fit` of one."""
+    """The fits of many data sets, from `jb.sample_many`. `fits[i]` is the `Fit` of one.
+
+    Example:
+        >>> import jbayes as jb
+        >>> def log_density(p, data):
+        ...     return -((data["y"] - p["mu"]) ** 2).sum() / 2
+        >>> model = jb.Model(log_density, {"mu": jb.real()}, {"y": [0.0, 0.0]})
+        >>> fits = jb.sample_many(model, stacked={"y": [[0.5, 1.5], [2.0, 4.0]]}, seed=1)
+        >>> fits.converged.tolist(), fits.summary().index.tolist()
+        ([True, True], [(0, 'mu'), (1, 'mu')])
+    """
 
     def __init__(self, parts: Sequence[Part], models: Sequence[Model]) -> None:
         self._parts, self._models = parts, models
@@ -56,6 +66,7 @@ class Fits:
 
     @property
     def converged(self) -> np.ndarray:
+        """Whether each data set passed every check, as (data set,)."""
         return np.array([verdict.converged for verdict in self.raw_verdicts])
 
     @property
@@ -65,6 +76,7 @@ class Fits:
 
     @property
     def seed(self) -> Seed:
+        """Pass it to `sample_many` to repeat the run."""
         return self._outcome(0).about["seed"]
 
     def summary(self) -> "pd.DataFrame":
@@ -78,7 +90,7 @@ class Fits:
         return pd.DataFrame(columns | {"converged": self.converged[datasets]}, index)
 
     def raw_summary(self) -> tuple[list[list[str]], Columns]:
-        """Each data set's row labels, and the summary's columns with all their rows in turn."""
+        """Each data set's row labels, and the summary's columns with one data set's rows after another's."""
         known: dict[tuple[int, int], list[str]] = {}
         labels = []
         for (part, _), model in zip(self._where.tolist(), self._models, strict=True):
@@ -94,7 +106,7 @@ class Fits:
         return labels, {n: np.concatenate([x[n].ravel() for x in found])[order] for n in found[0]}
 
     def extend(self, draws: int, *, progress: bool | None = None) -> "Fits":
-        """New fits with `draws` more draws a chain."""
+        """New fits with `draws` more draws per chain."""
         return Fits(outcomes.extend(self._outcome(0), draws, progress), self._models).warned()
 
     def warned(self) -> Self:

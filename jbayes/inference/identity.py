@@ -1,8 +1,8 @@
 """Whether a model and sampler are the ones that a stored run was made with.
 
-Under the same versions their programs are compared: all but the floats exactly, and those to within
-rounding. Their values at stored points are compared where that cannot settle it: under another
-version, which traces to other programs, and wherever a callback hides some of the code.
+Under the same versions their traced programs are compared: floats to within rounding, and all else
+exactly. Another version traces to other programs, and a callback hides its code; there the
+functions' values at stored points are compared instead.
 """
 
 import functools
@@ -31,7 +31,8 @@ from jbayes.numerics.tracing import Traced, fingerprint, traced_in
 from jbayes.results.draws import Draws
 from jbayes.version import __version__
 
-# The supports whose numbers are bounds. Those of a built-in model's others only turn the axes.
+# The supports whose arrays are bounds. In a built-in model's other supports they are changes of
+# basis.
 BOUNDED = (Interval, HalfLine, Constrained)
 # The most numbers in the draws that are stored as points.
 _MOST_STORED = 4096
@@ -144,9 +145,8 @@ class Subject:
         same_jbayes = made_under.startswith(f"jbayes {__version__} ")
         if stored["parameters"] != self._parameters or not same["bounds"]:
             return "parameters or their bounds", ""
-        # What a built-in model derives from its inputs may turn with the processor, as eigenvectors
-        # do. Its density then decides.
-        # So it does for another release, which may hold the same numbers in another layout.
+        # What a built-in model derives from its inputs, such as eigenvectors, may differ between
+        # processors, and another release may store it in another layout. Its density then decides.
         relaid = "inputs" in same and not same_jbayes
         if not (same["data"] or relaid or (same.get("inputs") and same["invariants"])):
             return "data", ""

@@ -15,7 +15,7 @@ _INSTEAD = {
         "shortens its steps by itself if it meets divergences."
     ),
     "max_tree_depth max_treedepth max_depth": "Write jb.sample(model, jb.NUTS(max_depth=12)).",
-    "dense_mass dense": "Write jb.sample(model, jb.HMC(dense=True)); up to 128 parameters it is so.",
+    "dense_mass dense": "Write jb.sample(model, jb.HMC(dense=True)); the default up to 128 parameters.",
     "num_warmup tune burnin burn_in": "Write warmup=, or leave it out.",
     "num_samples samples n_iter iter": "Write draws=, for each chain, or leave it out.",
     "num_chains n_chains": "Write chains=, or leave it out.",

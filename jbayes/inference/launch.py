@@ -70,7 +70,7 @@ def _asked(job: Job, settings: Settings) -> dict[str, Any]:
 
 
 class _Header:
-    """What a checkpoint says of its run. It hashes the data, so it is made anew only for first draws."""
+    """A checkpoint's description of its run. It is slow to make, so is redone only at the first draws."""
 
     def __init__(self, run: Run, init: GivenInit) -> None:
         self._run, self._init, self._made = run, init, dict[bool, dict[str, Any]]()

@@ -61,9 +61,18 @@ def sample_many(
 
     Args:
         model: A `Model`.
-        datasets: A list of values for `model.with_data`.
+        datasets: A list of data sets, each as `model.with_data` takes it. Their shapes may differ.
         sampler: As for `sample`.
-        stacked: In place of `datasets`, one such value whose arrays have a leading axis of data sets.
+        stacked: In place of `datasets`, one such set whose arrays are (data set, *shape).
+
+    Example:
+        >>> import jbayes as jb
+        >>> def log_density(p, data):
+        ...     return -((data["y"] - p["mu"]) ** 2).sum() / 2
+        >>> model = jb.Model(log_density, {"mu": jb.real()}, {"y": [0.0, 0.0]})
+        >>> fits = jb.sample_many(model, [{"y": [0.5, 1.5]}, {"y": [2.0, 4.0]}], seed=1)
+        >>> fits.draws["mu"].mean(axis=(1, 2)).round().tolist()
+        [1.0, 3.0]
     """
     began = time.perf_counter()
     settings = Settings.checked(
@@ -94,7 +103,7 @@ def _code_of(made: Model, original: Model) -> str:
 
 
 def stand_in(built: Sequence[Model | InputError]) -> tuple[list[Model], dict[int, str]]:
-    """Models, with a good one in the place of each that was refused; and why each was."""
+    """The models, with a valid one standing in for each that was refused; and the reasons by place."""
     refused = {i: str(item) for i, item in enumerate(built) if isinstance(item, InputError)}
     good = next((item for item in built if isinstance(item, Model)), None)
     if good is None:

@@ -50,7 +50,7 @@ _followed: contextvars.ContextVar[Draws | None] = contextvars.ContextVar("draws"
 
 @contextlib.contextmanager
 def following(draws: Draws) -> Iterator[None]:
-    """Maps that are made meanwhile run where these draws were made, and in their precision."""
+    """Within it, a new `DrawMap` runs on the device that made these draws, and in their precision."""
     token = _followed.set(draws)
     try:
         yield
@@ -59,9 +59,10 @@ def following(draws: Draws) -> Iterator[None]:
 
 
 class DrawMap:
-    """A traced `function(key, values, data)`. The values it is applied to have draws last.
+    """A traced `function(key, values, data)`, applied to values (*shape, draw).
 
-    It follows a fit into float32 only as far as that resolves the values, the data and the results.
+    For a float32 fit it runs in float32, unless that is too coarse for the values, the data or the
+    results.
     """
 
     def __init__(self, label: str, function: Callable[..., Tree], like: Values, data: Tree) -> None:
@@ -103,7 +104,7 @@ class DrawMap:
         )
         narrow = [x[..., ::step] for x in jax.tree.leaves(results)]
         wide = jax.tree.leaves(self._run(self.traced, np.float64, some, seed, data))
-        # The two precisions draw other random numbers, so those are judged by their spread alone.
+        # Random results differ between the two precisions, so only their spread is checked.
         lost = resolution.differs if seed is None else lambda _, x: resolution.too_narrow(x)
         return (
             None if any(lost(*pair).any() for pair in zip(narrow, wide, strict=True)) else results

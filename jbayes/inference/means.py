@@ -35,8 +35,8 @@ class WithMeans:
         Args:
             names: One or several columns of the formula's fixed part.
             at: Values by column, in place of a factor's levels or a covariate's mean.
-            scale: "link", that of the predictor; or "response", which takes each mean through the
-                inverse link, for one trial or one unit of exposure.
+            scale: "link", that of the linear predictor; or "response", which takes each mean through
+                the inverse link, for one trial or one unit of exposure.
         """
         cells = self._cells(listed(names), at, scale)
         return self._of_cells("marginal_mean", cells.draws, cells.labels, cells, scale)
@@ -53,9 +53,10 @@ class WithMeans:
         """Differences between marginal means, as a `Fit`.
 
         Args:
-            names: As for `marginal_means`, like `at` and `scale`.
-            weights: By default every pair is compared. A level compares the others with it. A dict
-                names contrasts, such as `{"a - rest": {"a": 1, "b": -0.5, "c": -0.5}}`.
+            names: As for `marginal_means`. So are `at` and `scale`.
+            weights: By default every pair of levels is compared. Give one level to compare the others
+                with it, or a dict of named contrasts,
+                such as `{"a - rest": {"a": 1, "b": -0.5, "c": -0.5}}`.
             by: Columns within whose levels the contrasts are taken.
         """
         cells = self._cells([*listed(by), *listed(names)], at, scale, listed(names))

@@ -32,7 +32,7 @@ from jbayes.results.verdict import Verdict
 
 
 class Continuation(NamedTuple):
-    """What it takes to go on. A loaded fit has groups only if it was given its code back."""
+    """What is needed to extend a run. A loaded fit has groups only if it was given its model."""
 
     groups: Sequence[Group]
     snapshot: Callable[[], Snapshot]

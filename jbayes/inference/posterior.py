@@ -11,7 +11,14 @@ if TYPE_CHECKING:
 
 
 class Posterior(ABC):
-    """A fit, an exact posterior, a model average, a Laplace approximation or weighted draws."""
+    """What a fit, an exact posterior, a model average, a Laplace fit and weighted draws all offer.
+
+    Example:
+        >>> import jbayes as jb, numpy as np
+        >>> posterior = jb.Fit.from_draws({"x": np.random.default_rng(0).normal(size=(4, 1000))})
+        >>> isinstance(posterior, jb.Posterior), posterior.problems
+        (True, [])
+    """
 
     @abstractmethod
     def summary(self) -> "pd.DataFrame":
@@ -23,12 +30,12 @@ class Posterior(ABC):
 
     @abstractmethod
     def predict(self, new: "NewData | None" = None) -> "Fit | pd.DataFrame":
-        """The response in new rows: a table from a closed form, and otherwise a `Fit`."""
+        """Predictions for new rows: a table from a closed form, and otherwise a `Fit`."""
 
     @property
     @abstractmethod
     def log_evidence(self) -> SupportsFloat:
-        """The log marginal likelihood, which `float` takes. An improper prior has none."""
+        """The log marginal likelihood; `float(...)` gives its value. An improper prior has none."""
 
     @property
     def problems(self) -> list[str]:

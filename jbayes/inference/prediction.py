@@ -252,7 +252,7 @@ def _over_new(
 
 
 def _require_unchanged(label: str, names: list[str], draws: Draws, model: Any, data: Tree) -> None:
-    """A derived quantity that new rows change may be meant as fitted, or as computed for them."""
+    """Refuse a derived quantity that new rows would change: its fitted or its new value may be meant."""
     one = {name: jnp.asarray(array[0, ..., 0, 0]) for name, array in draws.values.items()}
     fitted, fresh = (model.derived(one, jax.device_put(each)) for each in (model.data, data))
     for name in set(names) & set(fitted):

@@ -37,23 +37,25 @@ def sample(
     dtype: DTypeLike | None = None,
     progress: bool | None = None,
 ) -> Fit:
-    """Draw from a model's posterior. Whatever is left out is chosen from the model and the device.
+    """Draw from a model's posterior by MCMC, with many chains at once.
+
+    Whatever is left out is chosen from the model and the device; see docs/how-a-run-works.md.
 
     Args:
         model: A `Model`.
         sampler: By default the model's own; else `HMC()`, or `AdaptiveMetropolis()` for a density
             with no usable gradient.
         seed: An int or a JAX key. A missing one is drawn, and recorded in `Fit.seed`.
-        chains: Any number of chains.
-        warmup: Iterations of tuning. By default they go on until the chains mix.
-        draws: Kept draws a chain. By default the run goes on until it has converged with
+        chains: The number of chains. By default, enough to keep the cores or the accelerator busy.
+        warmup: Iterations of adaptation for each chain. By default they go on until the chains mix.
+        draws: Kept draws per chain. By default the run goes on until it has converged with
             `target_ess`, or until its budget ends.
         thin: Iterations between kept draws: 1 if `draws` is given, and otherwise chosen.
-        init: Starting values on the natural scale, for some or all parameters: a dict, shared or
-            with a leading axis of chains, or `init(key, data)`, which is called for each chain.
+        init: Starting values on the natural scale, for some or all parameters: a dict of arrays,
+            each (*shape) or (chains, *shape); or `init(key, data)`, which is called for each chain.
         keep: The quantities whose draws are stored. The rest get running summaries.
-        judge: The quantities that the verdict and the stopping rule use; by default all. Derived
-            ones may be named. What is wrong with the run as a whole, such as divergences, still counts.
+        judge: The quantities, derived ones included, that must converge; by default all. A problem
+            of the whole run, such as divergences, still counts.
         keep_warmup: Whether to store every warm-up iteration, in `Fit.warmup_draws`.
         target_ess: The bulk and tail ESS that every judged quantity needs: 1,000 by default, or 400 if
             `draws` is given.
@@ -65,6 +67,12 @@ def sample(
 
     Returns:
         A `Fit`. If it has not converged, a `ConvergenceWarning` says why.
+
+    Example:
+        >>> import jbayes as jb
+        >>> fit = jb.sample(jb.models.dose_response(jb.datasets.beetles()), seed=1)
+        >>> fit.converged, round(float(fit.draws["mu"].mean()), 2)
+        (True, 1.81)
     """
     require_model(model)
     settings = Settings.checked(

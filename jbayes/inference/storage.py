@@ -1,4 +1,4 @@
-"""Saving a fit, and giving a loaded one its code back."""
+"""Saving a fit, and loading one with its model and sampler."""
 
 import dataclasses
 import functools

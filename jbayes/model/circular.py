@@ -14,9 +14,9 @@ _RADIAL_SD = 0.2
 
 
 class Circular(Support):
-    """Angles, each the direction of a point in the plane, so that no sampler meets a seam.
+    """Angles, each the direction of a point in the plane, so that the density has no break at ±π.
 
-    The point's distance from 0 is an auxiliary variable, with a log-normal law of its own.
+    The point's distance from 0 is an auxiliary variable, with its own log-normal distribution.
     """
 
     low: float = static()
@@ -55,6 +55,11 @@ def circular(*shape: int, low: float = -math.pi, high: float = math.pi) -> Suppo
 
     Draws lie between the two. Summaries are taken around the circular mean, so an interval may
     reach past either end.
+
+    Example:
+        >>> import jbayes as jb
+        >>> print(jb.circular(low=0, high=24))
+        circular(0..24)
     """
     lowest, highest = (number_between(n, x, -math.inf) for n, x in (("low", low), ("high", high)))
     if not lowest < highest:

@@ -37,11 +37,12 @@ class Model:
 
     Args:
         log_density: `log_density(p, data)` in pure JAX, for one chain, on the natural scale and
-            without Jacobians. It may be None when every Gibbs block is an exact draw.
+            without Jacobians. `p` is a dict of arrays of the declared shapes, and the result is a
+            scalar. It may be None when every Gibbs block is an exact draw.
         params: The support of each parameter, such as `{"beta": jb.real(3)}`. The flat
             unconstrained vector follows this order.
         data: Any pytree of arrays and numbers, the priors' hyperparameters included.
-        log_likelihood: `log_likelihood(p, data)`, one term an observation, for LOO and DIC.
+        log_likelihood: `log_likelihood(p, data)`, with a term for each observation, for LOO and DIC.
         sample_prior: `sample_prior(key, data)` returns a dict of parameters.
         simulate: `simulate(key, p, data)` returns new observations, as a dict of entries of `data`.
         derived: `derived(p, data)` returns a dict of further quantities to record with each draw.
@@ -51,15 +52,24 @@ class Model:
         sampler: The sampler that `jb.sample` uses when it is given none.
         keep: The quantities whose draws `jb.sample` stores when it is not told; by default all.
         normalized: Declares that `log_density` is a proper prior times the likelihood, with every
-            constant. Only then does `jb.evidence` mean anything. If all is normalised but an
-            improper part, give text that names it: models with equal text have Bayes factors.
+            constant. Only then does `jb.evidence` mean anything. If the one exception is an improper
+            prior, give text that names it; two models with the same text have a Bayes factor.
         tail_index: For a quantity whose posterior is known to have moments only below some
             order, that order: 1 for a Cauchy law. Others are judged from their draws.
+
+    Example:
+        >>> import jbayes as jb
+        >>> from jax.scipy.stats import norm
+        >>> def log_density(p, data):
+        ...     prior = norm.logpdf(p["mu"], 0, 10) - p["sd"]
+        ...     return prior + norm.logpdf(data["y"], p["mu"], p["sd"]).sum()
+        >>> jb.Model(log_density, {"mu": jb.real(), "sd": jb.positive()}, {"y": [1.2, 0.4, 2.1]})
+        Model(mu: real(), sd: positive())
     """
 
     # Whether lookups by indices in the data are checked before a run.
     checks_indices = True
-    # Whether `derived` holds draws, which follow the parameters' last digits.
+    # Whether `derived` includes random draws, which change with the parameters' last digits.
     derives_draws = False
     # Where a default has changed since a release: the call that builds the model as it was then.
     earlier_defaults = ""
@@ -102,6 +112,7 @@ class Model:
 
     @property
     def params(self) -> dict[str, Support]:
+        """The support of each parameter, in the order declared."""
         return dict(self.space.items())
 
     @property
@@ -116,10 +127,18 @@ class Model:
 
     @property
     def circular_ranges(self) -> dict[str, tuple[float, float]]:
+        """The two ends of each circular parameter's range."""
         return {name: (s.low, s.high) for name, s in self.space.circular.items()}
 
     def with_data(self, data: Tree) -> Self:
-        """The same model with other data. Data of the same shapes compile nothing."""
+        """The same model with other data. Data of the same shapes need no new compilation.
+
+        Example:
+            >>> import jbayes as jb
+            >>> model = jb.Model(None, {"mu": jb.real()}, {"y": [1.0, 2.0]})
+            >>> model.with_data({"y": [3.0, 4.0]}).data["y"].tolist()
+            [3.0, 4.0]
+        """
         model = copy.copy(self)
         model.data = as_arrays(data)
         return model
@@ -151,11 +170,11 @@ class Model:
         return {name: Observations(values, name) for name, values in observed.items()}
 
     def held_out_replicates(self) -> Callable[[Array, Values, Tree], Values] | None:
-        """Where `log_likelihood` sums latent states out, the `simulate` that LOO-PIT needs with it."""
+        """Where `log_likelihood` sums latent states out, a matching `simulate` for LOO-PIT."""
         return None
 
     def joint_prior(self, key: Key, data: Tree) -> Values | None:
-        """One draw of everything from the prior, where `derived` would look at the observations."""
+        """One joint draw from the prior, for a model whose `derived` conditions on the observations."""
         return None
 
     def constants(self) -> dict[str, Array]:
@@ -209,17 +228,24 @@ class Model:
                 raise InputError(f"The two models were fitted to different observations of {name}.")
 
     def log_posterior(self, theta: FlatVector, data: Tree = None) -> Array:
-        """The log density of the flat unconstrained vector, Jacobians included. It is pure."""
+        """The log density at unconstrained `theta`, (size,), Jacobians included. It is pure JAX.
+
+        Example:
+            >>> import jax, jbayes as jb, numpy as np
+            >>> model = jb.Model(lambda p, data: -p["x"] ** 2 / 2, {"x": jb.real()})
+            >>> jax.grad(model.log_posterior)(np.array([3.0])).tolist()
+            [-3.0]
+        """
         data = self._given(data)
         values, log_jacobian = self.space.constrain(self._flat(theta), data)
         return self._checked_density(values, data) + log_jacobian
 
     def constrain(self, theta: FlatVector, data: Tree = None) -> dict[str, Array]:
-        """The parameters, on their natural scale, for a flat unconstrained vector."""
+        """The parameters on their natural scale, by name, for unconstrained `theta`, (size,)."""
         return self.space.constrain(self._flat(theta), self._given(data))[0]
 
     def unconstrain(self, values: Values, data: Tree = None) -> FlatVector:
-        """The flat unconstrained vector for a dict of parameters."""
+        """The flat unconstrained vector, (size,), for a dict of all parameters."""
         if missing := [name for name in self.space.names if name not in values]:
             raise InputError(f"values lacks {listing(missing)}; give every parameter.")
         chosen = {name: values[name] for name in self.space.names}
@@ -227,7 +253,7 @@ class Model:
         return self.space.unconstrain(checked, self._given(data))
 
     def target(self) -> Target:
-        """The posterior in the form that samplers take. The model's functions are read now."""
+        """The posterior in the form that a sampler's `init` and `step` take. The functions are traced now."""
         dtype = jnp.result_type(float)
         data, space = cast(self.data, dtype), cast(self.traced_space(), dtype)
         density = self.traced_density()

@@ -27,7 +27,15 @@ class ScalePrior(Record):
 
 
 class HalfT(ScalePrior):
-    """The sd is `scale` times the size of a Student t (Gelman 2006). One df is the half-Cauchy."""
+    """A half-t prior: the sd is `scale` × |t| with `df` degrees of freedom (Gelman 2006).
+
+    `df=1` is the half-Cauchy.
+
+    Example:
+        >>> import jbayes as jb
+        >>> print(jb.priors.HalfT(2.5))
+        half-t(3 df, scale 2.5)
+    """
 
     scale: float
     df: float = 3.0
@@ -55,7 +63,15 @@ class HalfT(ScalePrior):
 
 
 class InverseGamma(ScalePrior):
-    """The variance is inverse-gamma: the precision is Gamma(`shape`, rate `scale`), as in BUGS."""
+    """A prior for an sd whose variance is inverse-gamma. The precision is Gamma(`shape`, rate `scale`).
+
+    That is BUGS's `dgamma(shape, scale)`.
+
+    Example:
+        >>> import jbayes as jb
+        >>> print(jb.priors.InverseGamma(2, 0.5))
+        √InverseGamma(shape 2, scale 0.5)
+    """
 
     shape: float
     scale: float
@@ -81,7 +97,13 @@ class InverseGamma(ScalePrior):
 
 
 class Gamma(ScalePrior):
-    """The variance is Gamma(`shape`, `rate`)."""
+    """A prior for an sd whose variance is Gamma(`shape`, `rate`).
+
+    Example:
+        >>> import jbayes as jb
+        >>> print(jb.priors.Gamma(2, 0.5))
+        √Gamma(shape 2, rate 0.5)
+    """
 
     shape: float
     rate: float

@@ -1,4 +1,4 @@
-"""Where a parameter lives, and the bijection that takes the real line there."""
+"""The range of a parameter, and the bijection to it from the unconstrained scale."""
 
 import math
 from typing import Any
@@ -40,7 +40,7 @@ class Support(Record):
         return jnp.ravel(value)
 
     def admits(self, value: Array) -> Array:
-        """A cheap check of an exact draw. It lets through what rounding puts on a bound."""
+        """A cheap check that a Gibbs draw is in range. A value that was rounded onto a bound passes."""
         return jnp.isfinite(value).all()
 
     def __str__(self) -> str:
@@ -179,19 +179,37 @@ class Integer(Support):
 
 
 def real(*shape: int) -> Support:
-    """Unrestricted real numbers: `real()` is a scalar, `real(3, 2)` a matrix."""
+    """Unrestricted real numbers: `real()` is a scalar, `real(3, 2)` a matrix.
+
+    Example:
+        >>> import jbayes as jb
+        >>> jb.real(3, 2).shape
+        (3, 2)
+    """
     return Support(checked_shape(shape))
 
 
 def positive(*shape: int) -> Support:
-    """Numbers above 0, sampled on the log scale."""
+    """Numbers above 0 of the given shape, sampled on the log scale.
+
+    Example:
+        >>> import jbayes as jb
+        >>> jb.Model(None, {"sd": jb.positive()}).unconstrain({"sd": 1.0}).tolist()
+        [0.0]
+    """
     return Positive(checked_shape(shape))
 
 
 def interval(low: ArrayLike, high: ArrayLike, *shape: int) -> Support:
     """Numbers between `low` and `high`, sampled on the logit scale.
 
-    The bounds may be arrays that broadcast to the shape. Either may be infinite.
+    The bounds may be arrays that broadcast to `shape`. If one is infinite, the log of the distance
+    from the other is sampled.
+
+    Example:
+        >>> import jbayes as jb
+        >>> jb.Model(None, {"rho": jb.interval(-1, 1)}).unconstrain({"rho": 0.0}).tolist()
+        [0.0]
     """
     try:
         lows, highs = np.asarray(low, float), np.asarray(high, float)
@@ -210,25 +228,55 @@ def interval(low: ArrayLike, high: ArrayLike, *shape: int) -> Support:
 
 
 def simplex(k: int) -> Support:
-    """`k` positive numbers that sum to 1. The density is with respect to the first k − 1."""
+    """A vector (k,) of positive numbers that sum to 1, sampled by stick-breaking.
+
+    The density is with respect to the first k − 1.
+
+    Example:
+        >>> import jbayes as jb
+        >>> jb.simplex(3).shape, jb.simplex(3).size
+        ((3,), 2)
+    """
     k = whole_number("The length of a simplex", k, 2)
     return from_constraint(_constraints().simplex, (k,), f"simplex({k})")
 
 
 def ordered(k: int) -> Support:
-    """`k` increasing real numbers."""
+    """A vector (k,) of increasing numbers, sampled as the first and the logs of the gaps.
+
+    Example:
+        >>> import jbayes as jb
+        >>> jb.Model(None, {"cuts": jb.ordered(3)}).constrain([0.0, 0.0, 0.0])["cuts"].tolist()
+        [0.0, 1.0, 2.0]
+    """
     k = whole_number("The length of an ordered vector", k)
     return from_constraint(_constraints().ordered_vector, (k,), f"ordered({k})")
 
 
 def covariance(k: int) -> Support:
-    """A k × k positive-definite matrix. The density is with respect to its lower triangle."""
+    """A positive-definite matrix (k, k), sampled through its Cholesky factor.
+
+    The density is with respect to its lower triangle.
+
+    Example:
+        >>> import jbayes as jb
+        >>> jb.covariance(3).shape, jb.covariance(3).size
+        ((3, 3), 6)
+    """
     k = whole_number("The order of a covariance matrix", k)
     return from_constraint(_constraints().positive_definite, (k, k), f"covariance({k})")
 
 
 def integer(*shape: int, low: int | None = None, high: int | None = None) -> Support:
-    """Whole numbers from `low` to `high` inclusive, for a block that has its own update."""
+    """Whole numbers of the given shape, from `low` to `high` inclusive.
+
+    By default they are moved one at a time by Metropolis steps. `Gibbs` takes any other update.
+
+    Example:
+        >>> import jbayes as jb
+        >>> print(jb.integer(low=1, high=6))
+        integer(1..6)
+    """
     lowest = -math.inf if low is None else whole_number("low", low, -(2**53))
     highest = math.inf if high is None else whole_number("high", high, -(2**53))
     if lowest > highest:

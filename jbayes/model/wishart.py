@@ -41,13 +41,19 @@ def covariance_matrix(name: str, given: Any, labels: Sequence[str]) -> np.ndarra
 
 
 class InverseWishart(Record):
-    """A covariance Σ of order k has the density ∝ det(Σ)^(−(df + k + 1) / 2) exp(−tr(scale Σ⁻¹) / 2).
+    """The inverse Wishart prior for a k × k covariance matrix Σ.
 
+    Its density is ∝ det(Σ)^(−(df + k + 1) / 2) exp(−tr(scale Σ⁻¹) / 2).
     MCMCglmm's `V` and `nu` are `InverseWishart(nu, nu * V)`.
 
     Args:
         df: The degrees of freedom, above k − 1.
         scale: A k × k matrix, or a number that multiplies the identity.
+
+    Example:
+        >>> import jbayes as jb
+        >>> print(jb.priors.InverseWishart(4, [[2, 0], [0, 1]]))
+        InverseWishart(4 df, scale [[2, 0], [0, 1]])
     """
 
     df: float
@@ -58,7 +64,7 @@ class InverseWishart(Record):
         vars(self).update(df=number_between("df", self.df), scale=scale)
 
     def of_order(self, name: str, labels: Sequence[str]) -> Self:
-        """Checked, and with a matrix as its scale. `name` is the argument's."""
+        """The checked prior with a k × k scale, for k `labels`. Errors call it `name`."""
         if not self.df > (width := len(labels)) - 1:
             raise InputError(
                 f"{name} is improper: a {width} × {width} covariance needs df above {width - 1}, "
@@ -78,14 +84,14 @@ class InverseWishart(Record):
         return tuple(InverseGamma(shape, scale / 2) for scale in self.scale.diagonal())
 
     def log_density(self, precision: Array, log_determinant: Array) -> Array:
-        """Of the distinct entries of Σ, from Σ⁻¹ and its log determinant."""
+        """The log density of Σ's distinct entries, from Σ⁻¹, (k, k), and the log determinant of that."""
         width = len(self.scale)
         constant = self.df * (jnp.linalg.slogdet(self.scale)[1] - width * math.log(2)) / 2
         kernel = (self.df + width + 1) * log_determinant - (precision * self.scale).sum()
         return constant - multigammaln(self.df / 2, width) + kernel / 2
 
     def sample(self, key: Key) -> Array:
-        """By Bartlett's decomposition."""
+        """One draw (k, k), by Bartlett's decomposition."""
         width, (first, second) = len(self.scale), random.split(key)
         diagonal = jnp.sqrt(random.gamma(first, (self.df - np.arange(width)) / 2, 0.5))
         factor = jnp.tril(random.normal(second, (width, width)), -1) + jnp.diag(diagonal)

@@ -47,7 +47,13 @@ def fold_in(key: Key, number: Array | int) -> Array:
 
 
 def split(key: Key, count: int = 2) -> Array:
-    """`jax.random.split`."""
+    """`count` independent keys, as (count,). They equal those of `jax.random.split`.
+
+    Example:
+        >>> import jax, jbayes as jb
+        >>> jb.random.split(jax.random.key(0), 3).shape
+        (3,)
+    """
     return fold_in(key, jax.lax.iota(np.uint32, count))
 
 

@@ -22,7 +22,18 @@ Data: TypeAlias = Mapping[str, Tree]
 
 
 def static(**options: Any) -> Any:
-    """A field that is part of the compiled program, not an argument of it."""
+    """Declares a field of a `Sampler` or `Adaptation` that is not an array, such as a count or a name.
+
+    Its value is part of the compiled program, so another value compiles again. `options` are those
+    of `dataclasses.field`.
+
+    Example:
+        >>> import jbayes as jb
+        >>> class Slice(jb.Sampler):
+        ...     most_doublings: int = jb.static(default=10)
+        >>> Slice().most_doublings
+        10
+    """
     return dataclasses.field(metadata={"static": True}, **options)
 
 

@@ -1,4 +1,4 @@
-"""Exact random variates that are fast under `vmap`. `jbayes.random` is their public face."""
+"""Exact random variates that are fast under `vmap`. Users get them from `jbayes.random`."""
 
 import functools
 import math
@@ -20,7 +20,13 @@ _NORMAL_TAIL = 4.0
 
 
 def uniform(key: Key, shape: Shape = (), dtype: DTypeLike = float, *, stream: Numeric = 0) -> Array:
-    """Uniform on (0, 1), never 0 or 1. Different streams of one key are independent."""
+    """Uniform draws of the given `shape` on (0, 1), never 0 or 1. Each `stream` of a key is independent.
+
+    Example:
+        >>> import jax, jbayes as jb
+        >>> jb.random.uniform(jax.random.key(0), 3).shape
+        (3,)
+    """
     high, low = bits.words(key, _shape(shape), stream)
     dtype = jnp.result_type(dtype)
     if dtype == jnp.float64:
@@ -29,7 +35,15 @@ def uniform(key: Key, shape: Shape = (), dtype: DTypeLike = float, *, stream: Nu
 
 
 def normal(key: Key, shape: Shape = (), dtype: DTypeLike = float, *, stream: Numeric = 0) -> Array:
-    """Standard normal. Different streams of one key are independent."""
+    """Standard normal draws of the given `shape`. Each `stream` of a key is independent.
+
+    The method is Box–Muller in float64, and inversion in float32.
+
+    Example:
+        >>> import jax, jbayes as jb
+        >>> jb.random.normal(jax.random.key(0), 3).shape
+        (3,)
+    """
     if jnp.result_type(dtype) != jnp.float64:
         return math.sqrt(2) * jax.lax.erf_inv(2 * uniform(key, shape, dtype, stream=stream) - 1)
     return _box_muller(*bits.words(key, _shape(shape), stream))
@@ -44,16 +58,28 @@ def _box_muller(high: Array, low: Array) -> Array:
 
 
 def log_gamma(key: Key, concentration: Numeric, rate: Numeric = 1.0, shape: Shape = None) -> Array:
-    """The log of a gamma draw. It stays exact where the draw itself would underflow to 0."""
+    """The log of a draw from `gamma`. It stays exact where the draw itself would underflow to 0.
+
+    Example:
+        >>> import jax, jbayes as jb
+        >>> bool(jb.random.log_gamma(jax.random.key(0), 1e-9) < -1000)
+        True
+    """
     boosted, log_boost = _gamma_parts(key, concentration, _shape(shape, concentration, rate))
     return log(boosted) + log_boost - jnp.log(rate)
 
 
 def gamma(key: Key, concentration: Numeric, rate: Numeric = 1.0, shape: Shape = None) -> Array:
-    """Gamma with mean concentration / rate. Invalid parameters give NaN.
+    """Gamma draws with mean concentration / rate, by Marsaglia and Tsang (2000).
 
-    A draw too small for floating point, as half of them are at concentration 0.001, is returned as
-    the smallest positive number; `log_gamma` gives its true size.
+    The parameters broadcast with `shape`, and invalid ones give NaN. A draw too small for floating
+    point, as half of them are at concentration 0.001, is returned as the smallest positive number;
+    `log_gamma` gives its true size.
+
+    Example:
+        >>> import jax, jbayes as jb
+        >>> print(f"{jb.random.gamma(jax.random.key(0), 6.0, rate=2.0, shape=10_000).mean():.1f}")
+        3.0
     """
     boosted, log_boost = _gamma_parts(key, concentration, _shape(shape, concentration, rate))
     draw = jnp.maximum(boosted * jnp.exp(log_boost) / rate, jnp.finfo(boosted.dtype).tiny)
@@ -63,12 +89,29 @@ def gamma(key: Key, concentration: Numeric, rate: Numeric = 1.0, shape: Shape = 
 def scaled_inverse_chi2(
     key: Key, df: Numeric, sum_of_squares: Numeric, shape: Shape = None
 ) -> Array:
-    """sum_of_squares / χ²(df): a variance given its residuals. With scale s², pass df × s²."""
+    """Draws of sum_of_squares / χ²(df), such as a variance given its residuals.
+
+    For a scale s², pass df × s². The parameters broadcast with `shape`.
+
+    Example:
+        >>> import jax, jbayes as jb
+        >>> variances = jb.random.scaled_inverse_chi2(jax.random.key(0), 12.0, 20.0, 10_000)
+        >>> print(f"{variances.mean():.1f}")
+        2.0
+    """
     return 1 / gamma(key, df / 2, sum_of_squares / 2, shape)
 
 
 def beta(key: Key, a: Numeric, b: Numeric, shape: Shape = None) -> Array:
-    """Beta with mean a / (a + b), strictly inside (0, 1)."""
+    """Beta draws with mean a / (a + b), strictly inside (0, 1), from two gamma draws.
+
+    The parameters broadcast with `shape`.
+
+    Example:
+        >>> import jax, jbayes as jb
+        >>> print(f"{jb.random.beta(jax.random.key(0), 2.0, 8.0, 10_000).mean():.1f}")
+        0.2
+    """
     size = _shape(shape, a, b)
     both = jnp.stack([jnp.broadcast_to(a, size), jnp.broadcast_to(b, size)])
     first, second = log_gamma(key, both)
@@ -84,9 +127,15 @@ def truncated_normal(
     high: Numeric = math.inf,
     shape: Shape = None,
 ) -> Array:
-    """N(mean, sd²) restricted to (low, high), however far into a tail that lies.
+    """Draws from N(mean, sd²) restricted to (low, high), however far into a tail that lies.
 
-    The centre is drawn by inversion and the tails by rejection from a Rayleigh law (Botev 2017).
+    The centre is drawn by inversion and the tails by rejection from a Rayleigh distribution (Botev
+    2017). The parameters broadcast with `shape`.
+
+    Example:
+        >>> import jax, jbayes as jb
+        >>> bool(40 < jb.random.truncated_normal(jax.random.key(0), low=40.0) < 41)
+        True
     """
     size = _shape(shape, mean, sd, low, high)
     lower, upper = (jnp.broadcast_to((bound - mean) / sd, size) for bound in (low, high))
@@ -108,7 +157,19 @@ def truncated_normal(
 
 
 def normal_from_precision(key: Key, precision: Array, information: Array) -> Array:
-    """N(P⁻¹b, P⁻¹) for precision P and information b: in a regression, X'X/σ² and X'y/σ²."""
+    """One draw (k,) from N(P⁻¹b, P⁻¹), through the Cholesky factor of P.
+
+    Args:
+        key: A JAX key.
+        precision: P, as (k, k). In a regression it is X'X/σ².
+        information: b, as (k,). In a regression it is X'y/σ².
+
+    Example:
+        >>> import jax, jbayes as jb, numpy as np
+        >>> P = 1e6 * np.eye(2)
+        >>> print(jb.random.normal_from_precision(jax.random.key(0), P, P @ [1, 2]).round(1))
+        [1. 2.]
+    """
     factor = jnp.linalg.cholesky(precision)
     whitened = linalg.solve_triangular(factor, information, lower=True)
     noise = normal(key, whitened.shape, whitened.dtype)

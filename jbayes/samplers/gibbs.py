@@ -80,14 +80,21 @@ class Blockwise(Adaptation):
 
 
 class Gibbs(Combinator):
-    """A sweep over blocks, in the order written.
+    """Gibbs sampling: each iteration updates the blocks in the order written, each given the rest.
 
     Args:
         blocks: A dict from a name, or a tuple of names, to its update; or a list of such pairs,
             which may repeat a name. An update is any sampler, or `draw(key, p, data)`, which
-            returns a draw from the full conditional (a dict, for several names).
+            returns one chain's draw from the full conditional, in the parameter's shape (a dict, for
+            several names).
         latent: Supports of auxiliary variables that the model does not declare. Exact draws see
             them in `p`; the log density does not. Their draws are stored only if `keep` names them.
+
+    Example:
+        >>> import jbayes as jb
+        >>> def draw_mu(key, p, data):
+        ...     return data["y"].mean() + p["sd"] * jb.random.normal(key) / len(data["y"]) ** 0.5
+        >>> sampler = jb.Gibbs({"mu": draw_mu, "sd": jb.RandomWalk()})
     """
 
     blocks: tuple[Block, ...]
@@ -123,7 +130,7 @@ class Gibbs(Combinator):
             else:
                 blocks.append(block.replace(update=_traced_draw(block, whole)))
         prepared = self.replace(blocks=tuple(blocks))
-        prepared._check_latents_are_fresh()
+        prepared._check_latents_are_redrawn()
         return prepared
 
     def init(self, key: Key, theta: Positions, target: Target) -> GibbsState:
@@ -215,7 +222,7 @@ class Gibbs(Combinator):
                 f"Add an exact draw or a sampler, such as {missing[0]!r}: jb.RandomWalk()."
             )
 
-    def _check_latents_are_fresh(self) -> None:
+    def _check_latents_are_redrawn(self) -> None:
         """A sampler block integrates the latents out, so they must be redrawn before any use."""
         stale: set[str] = set()
         for block in self.blocks * 2:

@@ -29,9 +29,18 @@ class MetropolisHastings(Sampler):
     A proposal outside a parameter's support is rejected.
 
     Args:
-        propose: `propose(key, p, data)` returns new values, as a dict or, for one parameter, bare.
+        propose: `propose(key, p, data)` returns one chain's new values: a dict, or for a single
+            parameter its array.
         log_proposal: `log_proposal(new, old, data)` is log q(new | old), where both are dicts of
             all parameters. Pass None for a symmetric proposal.
+
+    Example:
+        >>> import jax.numpy as jnp, jbayes as jb
+        >>> def propose(key, p, data):
+        ...     return p["rate"] * jnp.exp(jb.random.normal(key))
+        >>> def log_proposal(new, old, data):
+        ...     return -jnp.log(new["rate"] / old["rate"]) ** 2 / 2 - jnp.log(new["rate"])
+        >>> sampler = jb.MetropolisHastings(propose, log_proposal)
     """
 
     handles_integers: ClassVar[bool] = True

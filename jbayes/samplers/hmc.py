@@ -20,12 +20,13 @@ from jbayes.samplers.metropolis import accept
 from jbayes.samplers.protocol import Clock, Cost, Info, Sampler
 
 _GOLDEN_RATIO_BITS = np.uint32(0x9E3779B9)
-# An energy error that a stable trajectory all but never makes.
+# A stable trajectory almost never has an energy error this large.
 _UNSTABLE = 10.0
 # This share of trajectories takes smaller steps, which frees a chain from a spot of high curvature.
 _SMALL_STEP_SHARE = 0.1
-# Where a trajectory is a step or two, rejections hold chains in the tails. Aiming higher then saves
-# a quarter of the draws for up to a fifth more gradients, which pays if the density is cheap.
+# Where a trajectory is a step or two, rejections hold chains in the tails. A higher acceptance rate
+# then saves a quarter of the draws for up to a fifth more gradients, which pays if the density is
+# cheap.
 _USUAL_ACCEPTANCE, _ACCEPTANCE_IF_SHORT, _CHEAP = 0.87, 0.95, 1024
 
 
@@ -36,9 +37,9 @@ class Visited(NamedTuple):
 
 
 class Trajectory(NamedTuple):
-    """The last trajectory, in the coordinates of the metric's frame, from which its length is learnt."""
+    """The last trajectory, from which its length is adapted. It is in `metric.frame()`'s coordinates."""
 
-    # Zero if it was rejected.
+    # From its start to its end; zero if it was rejected.
     jump: Positions
     # The derivative of the jump with respect to the log of the trajectory's length.
     growth: Positions
@@ -55,18 +56,24 @@ class HMCState(NamedTuple):
 
 
 class HMC(Sampler):
-    """HMC whose metric, step size and trajectory length are learnt from all chains together.
+    """Hamiltonian Monte Carlo, with its mass matrix, step size and path length learnt from all chains.
 
-    The integrator splits the energy (Shahbaba et al. 2014): it follows a fitted normal law exactly
-    and kicks with the rest of the gradient. A near-normal posterior takes one or two gradients a
-    draw in any dimension; far from normal it is the leapfrog.
+    The integrator splits the Hamiltonian (Shahbaba et al. 2014): it solves the dynamics of a fitted
+    normal distribution exactly, and applies the rest of the gradient as momentum updates. A
+    near-normal posterior takes one or two gradients per draw in any dimension; far from normal it
+    is the leapfrog.
 
     Args:
-        target_accept: The mean acceptance probability that the step size aims at. The default
-            rises to 0.95 where the density is cheap and a trajectory takes under two steps.
-        max_steps: The most gradients in one trajectory.
-        dense: True for a dense metric and False for a diagonal one. By default it is dense up to
-            128 parameters, and low-rank plus diagonal beyond.
+        target_accept: The mean acceptance probability that the step size aims at. The default rises
+            to 0.95 where the density is cheap and a trajectory takes under two steps.
+        max_steps: The most gradient evaluations in one trajectory.
+        dense: True for a dense mass matrix and False for a diagonal one. By default it is dense up
+            to 128 parameters, and diagonal plus low rank beyond.
+
+    Example:
+        >>> import jbayes as jb
+        >>> jb.HMC(target_accept=0.95)
+        HMC(target_accept=0.95, max_steps=1024, dense=None)
     """
 
     target_accept: float = static(default=_USUAL_ACCEPTANCE)
@@ -92,10 +99,10 @@ class HMC(Sampler):
     ) -> tuple[HMCState, Info]:
         geometry, metric, frequency = tuning.geometry, tuning.geometry.metric, tuning.frequency
         steps, step = _steps_and_sizes(key, state.own_step.factor, tuning, clock)
-        # Moving by velocities in the metric's frame takes one low-rank product a step, not two.
+        # With velocities in the frame's coordinates, a step takes one low-rank product and not two.
         frame = metric.frame()
         origin = frame.whiten(state.position - tuning.mean[:, None])
-        reach, sag = _rotation(frequency, step)
+        sine, cosine_less_one = _rotation(frequency, step)
 
         def kicked(velocity: Array, gradient: Array, jump: Array, time: Array) -> Array:
             force = metric.stretch_by(2, frame.whiten_gradient(gradient))
@@ -105,8 +112,8 @@ class HMC(Sampler):
             jump, velocity, last, lowest, failed_at_once = carry
             velocity = kicked(velocity, last.gradient, jump, jnp.where(index == 0, step / 2, step))
             offset = origin + jump
-            jump = jump + sag * offset + reach * velocity
-            velocity += sag * velocity - frequency**2 * reach * offset
+            jump = jump + cosine_less_one * offset + sine * velocity
+            velocity += cosine_less_one * velocity - frequency**2 * sine * offset
             # Fused with the next line, these two could not be updated in place on a GPU.
             jump, velocity = jax.lax.optimization_barrier((jump, velocity))
             position = state.position + frame.color(jump)
@@ -133,7 +140,8 @@ class HMC(Sampler):
         if wanted == _USUAL_ACCEPTANCE and isinstance(target, Target) and target.work <= _CHEAP:
             short = 2 * geometry.step_size * state.own_step.factor > tuning.length
             wanted = jnp.where(short, _ACCEPTANCE_IF_SHORT, wanted).astype(float)
-        # Smaller steps do not avoid a wall that lies further along the trajectory.
+        # A boundary of the support further along the trajectory is no reason for a smaller step
+        # size.
         signal = jnp.where(hit_wall & ~failed_at_once, wanted, info["acceptance"])
         own_step = step_size.adjust(state.own_step, signal, wanted, clock.gain)
         ceiling = jnp.maximum(1.5 * tuning.length / geometry.step_size, 1)
@@ -174,7 +182,7 @@ def _steps_and_sizes(
     key: Key, factor: Array, tuning: HMCTuning, clock: Clock
 ) -> tuple[Array, Array]:
     """The number of steps, shared by all chains, and each chain's step size."""
-    # An evenly spread jitter of the length prevents resonance.
+    # A low-discrepancy jitter of the length keeps trajectories from being periodic.
     jitter = jnp.asarray(clock.iteration, np.uint32) * _GOLDEN_RATIO_BITS / 2.0**32
     length = tuning.length * (0.6 + 0.8 * jitter.astype(float))
     typical = jnp.exp(log(factor).mean())

@@ -31,8 +31,12 @@ class Independence(AdaptiveMetropolis):
     It gives nearly independent draws when the posterior is close to normal in a few dimensions.
 
     Args:
-        proposal: A NumPyro distribution over the flat unconstrained vector. Without it, a Student t
+        proposal: A NumPyro distribution over the unconstrained vector, (size,). Without it, a Student t
             with 4 degrees of freedom is fitted during warm-up, with the help of random-walk steps.
+
+    Example:
+        >>> import jbayes as jb, numpyro.distributions as dist
+        >>> fitted, given = jb.Independence(), jb.Independence(dist.StudentT(4, 0, 2))
     """
 
     proposal: "Distribution | None" = None

@@ -28,7 +28,7 @@ class NUTSState(NamedTuple):
 
 
 class NUTS(Sampler):
-    """NUTS (Hoffman and Gelman 2014) on NumPyro's kernel.
+    """The No-U-Turn sampler (Hoffman and Gelman 2014): NumPyro's kernel, adapted from all chains.
 
     Vectorised chains all wait for the deepest tree, so `HMC` is usually faster.
 
@@ -36,8 +36,12 @@ class NUTS(Sampler):
         target_accept: The mean acceptance probability that the step size aims at. Stan and NumPyro
             reach about 0.9 when they are asked for 0.8.
         max_depth: A trajectory has at most 2^max_depth steps.
-        dense: True for a dense metric and False for a diagonal one. By default it is dense up to
-            128 parameters, and low-rank plus diagonal beyond.
+        dense: The form of the mass matrix, as for `HMC`.
+
+    Example:
+        >>> import jbayes as jb
+        >>> jb.NUTS(max_depth=12)
+        NUTS(target_accept=0.9, max_depth=12, dense=None)
     """
 
     target_accept: float = static(default=0.9)

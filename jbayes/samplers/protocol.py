@@ -17,8 +17,19 @@ Info = dict[str, Array]
 
 
 class Clock(NamedTuple):
+    """Where a run stands, as a sampler's `step` is told.
+
+    Args:
+        iteration: The number of this iteration, from 0.
+        gain: The learning rate at which a chain may adapt its own step size. It is 0 after warm-up.
+
+    Example:
+        >>> import jbayes as jb
+        >>> jb.Clock()
+        Clock(iteration=0, gain=0.0)
+    """
+
     iteration: Array | int = 0
-    # How strongly each chain may adjust its own step size. It is 0 once warm-up has ended.
     gain: Numeric = 0.0
 
 
@@ -39,15 +50,15 @@ class Modes(Record):
 
 
 class Guess(Record):
-    """What is known before the first step. NumPy arrays, with data sets on the first axis."""
+    """A normal approximation to start adaptation from. NumPy arrays, with data sets on the first axis."""
 
     mean: np.ndarray
-    # Standard deviations, very rough unless `trusted`.
+    # Standard deviations, (data set, size) like `mean`. They are very rough unless `trusted`.
     scale: np.ndarray
-    # A normal approximation at the mode, in few dimensions; it means something where `trusted`.
+    # The covariance at the mode, in few dimensions. It means something only where `trusted`.
     metric: Dense | None
     trusted: np.ndarray
-    # Where any data set has several.
+    # None unless some data set has several modes.
     modes: Modes | None = None
 
     @staticmethod
@@ -69,7 +80,7 @@ class Guess(Record):
 
 
 class Window(Record):
-    """A stretch of warm-up, with data sets on the first axis."""
+    """An adaptation window of warm-up, with data sets on the first axis."""
 
     # What `Adaptation.observe` returned, as (data set, record, ..., chain).
     observed: Tree
@@ -79,7 +90,8 @@ class Window(Record):
     iterations: Array
     elapsed: Array
     index: Array
-    # "learn" everything; "last" is the final window to learn from; "settle" only the step size.
+    # "learn" adapts all tuning, "last" is the final such window, and "settle" adapts the step size
+    # alone.
     stage: str = static()
 
     def points(self, records: Array) -> tuple[Array, Points]:
@@ -90,9 +102,9 @@ class Window(Record):
         return mean, points
 
     def uncentred(self, records: Array) -> Points:
-        """The later records as (data set, size, point), ordered by chain.
+        """The last three quarters of the records, as (data set, size, point), ordered by chain.
 
-        The place of an unusable chain is taken by a usable one.
+        An unusable chain is replaced by a usable one.
         """
         xp, chains = namespace(records), self.usable.shape[1]
         records = records[:, records.shape[1] // 4 :]
@@ -111,25 +123,40 @@ class Adaptation(Record):
 
     Tuning is shared by all chains, and has data sets on its first axis. `update` gets NumPy arrays
     on a CPU and is compiled on an accelerator, so write it for `array.__array_namespace__()`.
+
+    Example:
+        >>> import jbayes as jb
+        >>> class PooledScale(jb.Adaptation):
+        ...     def initial(self, guess):
+        ...         return guess.scale  # (data set, size)
+        ...     def observe(self, state):
+        ...         return state.position
+        ...     def update(self, state, tuning, window):
+        ...         mean, offsets = window.points(window.observed)  # (data set, size, point)
+        ...         return state, offsets.std(-1)
     """
 
     # True for an `update` that is written for NumPy alone. Windows are then copied to the host.
     on_host: ClassVar[bool] = False
 
     def initial(self, guess: Guess) -> Tree:
-        """The tuning to start from."""
+        """The first tuning, from `guess.mean` and `guess.scale`, which are (data set, size)."""
         return ()
 
     def observe(self, state: Tree) -> Tree:
-        """What `update` wants recorded during a window."""
+        """The part of the state to record during a window. `update` gets it as `window.observed`."""
         return ()
 
     def update(self, state: Tree, tuning: Tree, window: Window) -> tuple[Tree, Tree]:
-        """Learn from a window of warm-up. Nothing else may mix chains."""
+        """The state and the new tuning after a warm-up window. Only here may chains share information.
+
+        `window.observed` is (data set, record, ..., chain), and `window.usable`, (data set, chain),
+        marks the chains to learn from.
+        """
         return state, tuning
 
     def scale_step_size(self, tuning: Tree, factor: PerDataset) -> Tree:
-        """The tuning with shorter steps, after divergences; `factor` is by data set."""
+        """The tuning with its step size multiplied by `factor`, (data set,), after divergences."""
         return tuning
 
     def describe(self, tuning: Tree) -> dict[str, Array]:
@@ -138,17 +165,25 @@ class Adaptation(Record):
 
 
 class Cost(NamedTuple):
-    """What a sampler's step needs, from which the engine plans a run."""
+    """What a sampler's step needs, from which the engine plans a run.
 
-    # What it evaluates of the model's log density.
+    Args:
+        uses: What it evaluates of the model's log density: "nothing", "density" or "gradient".
+        work: The number of elements in the largest array that one chain's step makes.
+        chains_a_core: The number of chains that keeps one CPU core busy.
+        first_window: The iterations in the first adaptation window.
+        learnt: The number of coordinates whose covariance warm-up learns, if not all.
+
+    Example:
+        >>> import jbayes as jb
+        >>> jb.Cost("gradient", work=100, chains_a_core=32).first_window
+        20
+    """
+
     uses: Literal["nothing", "density", "gradient"]
-    # The entries of the largest array that one chain's step makes.
     work: int
-    # The chains that keep one CPU core busy.
     chains_a_core: int
-    # The iterations after which it is first worth adapting.
     first_window: int = 20
-    # The entries whose covariance warm-up learns, if they are not all.
     learnt: int | None = None
 
 
@@ -158,6 +193,24 @@ class Sampler(Record):
     Only `init` and `step` are required. They are pure JAX, and every array in the state has chains
     on its last axis. The default `emit` expects the state to have a `position`. If it has a
     `log_density`, that is stored as `lp`, and shows which chains lag far behind.
+
+    For `theta` of shape (size, chains), `target.log_density(theta)` is (chains,), and
+    `target.value_and_grad(theta)` adds the gradient, (size, chains).
+
+    Example:
+        >>> import collections, jax.numpy as jnp, jbayes as jb
+        >>> State = collections.namedtuple("State", "position log_density")
+        >>> class Metropolis(jb.Sampler):
+        ...     def init(self, key, theta, target):
+        ...         return State(theta, target.log_density(theta))
+        ...     def step(self, key, state, target, tuning, clock):
+        ...         first, second = jb.random.split(key)
+        ...         noise = jb.random.normal(first, state.position.shape)
+        ...         new = self.init(key, state.position + noise, target)
+        ...         ratio = jnp.exp(new.log_density - state.log_density)
+        ...         moves = jb.random.uniform(second, ratio.shape) < ratio
+        ...         state = State(*(jnp.where(moves, a, b) for a, b in zip(new, state)))
+        ...         return state, {"acceptance": moves}
     """
 
     handles_integers: ClassVar[bool] = False
@@ -169,19 +222,19 @@ class Sampler(Record):
     def step(
         self, key: Key, state: Tree, target: Target, tuning: Tree, clock: Clock
     ) -> tuple[Tree, Info]:
-        """One transition, and per-chain counts that the engine sums over iterations.
+        """One transition: the new state, and a dict of counts (chains,) that are summed over iterations.
 
-        It understands "acceptance", "divergences", "invalid" (NaN densities) and "evaluations".
+        The engine reads "acceptance", "divergences", "invalid" (NaN densities) and "evaluations".
         An "energy" is not summed, but stored with each draw.
         """
         raise NotImplementedError
 
     def emit(self, key: Key, state: Tree, target: Target) -> Values:
-        """Named quantities on the natural scale, for a kept iteration."""
+        """The quantities to store, by name, as (*shape, chains) on the natural scale."""
         return target.constrain(state.position)
 
     def refresh(self, key: Key, state: Tree, theta: Positions, target: Target) -> Tree:
-        """The state at `theta` after a sampler around this one has changed the target."""
+        """The state at `theta` after an outer sampler, such as `Gibbs`, has changed the target."""
         return self.init(key, theta, target)
 
     def prepare(self, target: Target) -> "Sampler":
@@ -215,7 +268,7 @@ class Sampler(Record):
 
 
 class Combinator(Sampler):
-    """A sampler that hands other samplers a target of its own making, or adds variables."""
+    """A sampler that runs other samplers on a target that it builds, or that adds variables."""
 
     def auxiliary(self, target: Target) -> dict[str, Any]:
         """Shapes of what `emit` returns beyond the parameters. `keep` must name it to store it."""
@@ -236,6 +289,6 @@ def log_density_of(state: Tree) -> Array | None:
 
 
 def rough_log_density_of(state: Tree) -> Array | None:
-    """Near enough to tell which chains lag far behind: in a sweep, that of the last block."""
+    """Good enough to tell which chains lag far behind. In a Gibbs sweep it is the last block's."""
     inner = getattr(state, "inner", None)
     return log_density_of(inner[-1] if type(inner) is tuple and inner else state)

@@ -78,12 +78,16 @@ class Walk(Sampler):
 
 
 class RandomWalk(Walk):
-    """Random-walk Metropolis on the unconstrained scale.
+    """Random-walk Metropolis with normal proposals on the unconstrained scale.
 
     Args:
-        cov: The proposal's covariance, used as it is: a matrix, a vector of variances or one
-            variance, in the order in which the parameters were declared. Without it, a scale for
-            each coordinate is tuned in warm-up.
+        cov: The proposal's covariance, used as it is: a matrix (size, size), variances (size,) or
+            one variance, in the order in which the parameters were declared. Without it, a scale
+            for each coordinate is tuned in warm-up.
+
+    Example:
+        >>> import jbayes as jb
+        >>> tuned, fixed = jb.RandomWalk(), jb.RandomWalk([1e-4, 0.1, 0.1])
     """
 
     cov: ArrayLike | None = None
@@ -109,9 +113,14 @@ class RandomWalk(Walk):
 
 
 class AdaptiveMetropolis(Walk):
-    """Random-walk Metropolis whose full covariance and scale are learnt from all chains together.
+    """Random-walk Metropolis whose proposal covariance is learnt in warm-up (after Haario et al. 2001).
 
-    Both are frozen when warm-up ends, so the kept draws come from an ordinary Metropolis chain.
+    The covariance and its scale are estimated from all chains together. Both are frozen when
+    warm-up ends, so the kept draws come from an ordinary Metropolis chain.
+
+    Example:
+        >>> import jbayes as jb
+        >>> sampler = jb.Gibbs({("mu", "m1"): jb.AdaptiveMetropolis(), "sigma": jb.RandomWalk()})
     """
 
     def prepare(self, target: Target) -> Sampler:

@@ -59,16 +59,22 @@ class _Tempered(Target):
 
 
 class Tempering(Combinator):
-    """Parallel tempering, for a posterior whose modes are many, or far from normal.
+    """Non-reversible parallel tempering (Syed et al. 2022), for modes that are many or far from normal.
 
-    Each chain is a ladder of laws from a wide normal reference to the posterior. Every rung takes a
-    step of the inner sampler, with its own tuning, and neighbours then try to swap. Warm-up spaces
-    the rungs so that all swaps succeed equally often. `jb.evidence` reads the evidence off the ladder.
+    Each chain is a ladder of tempered distributions, or rungs: posterior^β × reference^(1 − β),
+    where the reference is a wide normal. Every rung takes a step of the inner sampler, with its own
+    tuning, and neighbours then try to swap. Warm-up spaces the β so that all swaps succeed equally
+    often. `jb.evidence` estimates the marginal likelihood from the ladder.
 
     Args:
         inner: Any sampler that uses the log density. By default it is HMC with short trajectories,
             or `AdaptiveMetropolis()` for up to 4 parameters.
-        rungs: The laws on a ladder. By default 12 to 64, by the number of parameters.
+        rungs: The number of temperatures. By default 12 to 64, by the number of parameters.
+
+    Example:
+        >>> import jbayes as jb
+        >>> print(jb.Tempering(jb.NUTS(), rungs=16))
+        Tempering(NUTS)
     """
 
     inner: Sampler | None = None
@@ -93,7 +99,7 @@ class Tempering(Combinator):
         if target.space.discrete:
             raise InputError(
                 f"Tempering's reference is a normal law, so it cannot move the integer parameter "
-                f"{listing(target.space.discrete)}. Sum it out of the log density."
+                f"{listing(target.space.discrete)}. Sum it out, or leave the sampler out."
             )
         blocks = inner.blocks if isinstance(inner, Gibbs) else ()
         if exact := [block.label for block in blocks if not isinstance(block.update, Sampler)]:
@@ -154,7 +160,7 @@ class Tempering(Combinator):
             each, tuning.betas, state.ladder, positions[1:], tuning.inner
         )
         counts = {name: x[-1] for name, x in info.items()}
-        # A ladder has the budget of one chain, so it counts its dearest rung.
+        # A ladder has the budget of one chain, so it counts its most expensive rung.
         counts["evaluations"] = jnp.max(info.get("evaluations", jnp.ones(rungs)), axis=0) + 2
         offsets = tuning.offsets[:, None]
         counts |= _by_rung("swaps", swaps)
@@ -170,8 +176,8 @@ class Tempering(Combinator):
 
     def cost(self, target: Target) -> Cost:
         inner, rungs = self._prepared_inner.cost(target), self.rungs or 1
-        # A draw of the reference takes two iterations a rung, or more, to reach the posterior, and
-        # many must have come up before a mode is known to be absent.
+        # A draw of the reference takes at least two iterations per rung to reach β = 1, and many
+        # must have done so before a mode is known to be absent.
         window = max(inner.first_window, 16 * rungs)
         return Cost(inner.uses, inner.work * rungs, min(inner.chains_a_core, 16), window)
 
