@@ -1,4 +1,4 @@
-"""What HMC is wrapped in when a posterior needs it: a change of variables, or jumps between modes.
+"""Aids: samplers that wrap HMC in a reparameterisation ("straightening") or in jumps between modes.
 
 An aid is compiled only once it is known to be needed, so an easy posterior pays nothing for it.
 """
@@ -30,7 +30,7 @@ from jbayes.samplers.straightening.sampler import (
     StraightenedState,
 )
 
-# States of each chain that are looked at, at the least, and the iterations between them.
+# The fewest states of each chain that the search for funnels uses, and the iterations between them.
 _STATES, _SPACING = 2, 2
 
 
@@ -39,7 +39,7 @@ def can_aid(chains: Chains) -> bool:
 
 
 def can_climb(chains: Chains) -> bool:
-    """Whether the host can follow the gradient in the chains' own coordinates."""
+    """Whether L-BFGS in NumPy can move the chains, which needs the gradient in their own coordinates."""
     aid = chains.programs.aid
     return can_aid(chains) and (
         aid is None or (isinstance(aid, Straightened) and not aid.plan.correlated)
@@ -52,7 +52,7 @@ def with_jumps(chains: Chains, modes: Modes) -> Chains:
 
 
 def straighten(chains: Chains, row: int, iteration: int) -> Chains | None:
-    """The same chains on a straightened posterior, if that of `row` has funnels or heavy tails."""
+    """The same chains, reparameterised, if the data set in `row` has funnels or heavy tails."""
     programs, count = chains.programs, min(chains.layout.chains, FITTED_POINTS // _STATES)
     target, turns = programs.kernel.target, FITTED_POINTS // count
     states = chains.states_ahead(np.arange(chains.layout.batch), count, turns, iteration, _SPACING)
@@ -110,7 +110,7 @@ def straighten(chains: Chains, row: int, iteration: int) -> Chains | None:
 def _decorrelated(
     chains: Chains, sets: tuple[Correlated, ...], x: np.ndarray
 ) -> tuple[DecorrelatedDensity, np.ndarray, np.ndarray] | None:
-    """The new law, and the points and their gradients under it; None if it cannot be had."""
+    """The density of the standardised effects, and the points and gradients under it; or None."""
     try:
         density = DecorrelatedDensity(chains, sets)
     except (ValueError, TypeError, NotImplementedError):
@@ -122,7 +122,7 @@ def _decorrelated(
 
 
 def to_facts(aid: Sampler | None) -> dict[str, Any] | None:
-    """Plain JSON."""
+    """The aid as plain JSON, to be stored."""
     if isinstance(aid, Straightened):
         return dataclasses.asdict(aid.plan)
     return {"modes": aid.count} if isinstance(aid, Jumps) else None

@@ -31,8 +31,8 @@ from jbayes.results.verdict import Assessment, Verdict, ess_of
 
 # How often a run comes back to show progress, notice Ctrl-C and write checkpoints.
 CHUNK_SECONDS = 0.3
-# On a CPU each call maps its working memory anew, at about 1 ns a byte. So past this many bytes
-# a chunk is longer in proportion, up to this factor.
+# On a CPU each call allocates its working memory anew, at about 1 ns per byte. So past this many
+# bytes a chunk is longer in proportion, up to this factor.
 _WORKING_BYTES, _MOST_LENGTHENING = 1e7, 13
 
 
@@ -42,7 +42,7 @@ class Cohort:
 
     state: RunState
     recorder: Recorder
-    # Once it is done, if it has been judged.
+    # Set once it is done, if its convergence has been checked.
     draws: Draws | None = None
     verdicts: list[Verdict] | None = None
 
@@ -63,7 +63,7 @@ class Batch:
         self.job, self.layout, self._refused = chains.programs.job, chains.layout, failed
         self.findings = Findings.blank(self.layout, self.job.kernel.target.space, failed)
         self.cohorts: list[Cohort] | None = None
-        # For one iteration of one vectorised group of data sets.
+        # The time of one iteration of one vectorised group of data sets, as last measured.
         self._seconds = CHUNK_SECONDS / self.job.cost.first_window / chains.groups(count)
 
     @property
@@ -82,7 +82,11 @@ class Batch:
             self._start()
             return
         cohort = self.current
-        if cohort.state.stage == "draw" and not cohort.state.draws and self._refuses(cohort):
+        if (
+            cohort.state.stage == "draw"
+            and not cohort.state.draws
+            and self._drops_unresolved(cohort)
+        ):
             return
         if cohort.state.iteration < cohort.state.stop:
             self._run_chunk(cohort)
@@ -90,7 +94,7 @@ class Batch:
             self.chains.wait()
             self._end_window(cohort) if cohort.state.in_warmup else self._end_draws(cohort)
         if self.cohorts is not None and self.unfinished:
-            self._mind_the_time(self.current, time.monotonic() - began)
+            self._apply_time_limit(self.current, time.monotonic() - began)
 
     def draws_of(self, cohort: Cohort) -> Draws:
         state, recorder, model = cohort.state, cohort.recorder, self.job.model
@@ -120,7 +124,7 @@ class Batch:
         )
 
     def change(self, cohort: Cohort, branches: Branches) -> list[Cohort]:
-        """Replace a cohort by its parts. Those nearest their end go first."""
+        """Split a cohort by its branches. The cohorts whose phase ends soonest run first."""
         assert self.cohorts is not None
         self.chains.wait()
         parts = [Cohort(state, cohort.recorder.part(chosen)) for state, chosen in branches.items()]
@@ -139,7 +143,7 @@ class Batch:
             self.chains = aids.with_jumps(self.chains, starts.guess.modes)
         self.chains.start(starts.theta, self.chains.programs.initial_tuning(starts.guess))
         rows = np.array([row for row in range(self.count) if row not in self._refused], int)
-        if self._left_lanes(rows):
+        if self._restarts_without_lanes(rows):
             return
         failed = {row: why for row, why in starts.failed.items() if row < self.count}
         self.findings = dataclasses.replace(
@@ -162,7 +166,7 @@ class Batch:
         return fresh and aids.can_aid(self.chains)
 
     def _straightens(self, cohort: Cohort, suspect: np.ndarray) -> bool:
-        """If the suspect data sets have funnels, all begin warm-up again with those straightened."""
+        """If the suspect data sets have funnels, reparameterise all and restart warm-up; say if so."""
         rows = cohort.recorder.rows[suspect]
         if len(rows) < limits.STRAIGHTENING_SHARE * self.count or not self._can_straighten(cohort):
             return False
@@ -173,15 +177,15 @@ class Batch:
         self._begin_warmup(cohort.state.straightenings + 1)
         return True
 
-    def _left_lanes(self, rows: np.ndarray) -> bool:
-        """If lanes have changed the density, begin again with the plain one."""
+    def _restarts_without_lanes(self, rows: np.ndarray) -> bool:
+        """If the vectorised density (`numerics.lanes`) differs from the plain one, start again without it."""
         if not self.chains.lanes_disagree(rows):
             return False
         self.chains = self.chains.with_programs(Programs(self.job, self.layout, in_lanes=False))
         self.cohorts = None
         return True
 
-    def _refuses(self, cohort: Cohort) -> bool:
+    def _drops_unresolved(self, cohort: Cohort) -> bool:
         """Take out the data sets that float32 cannot resolve, and say whether there were any."""
         rows = cohort.recorder.rows
         if self.job.dtype != np.float32 or not (why := unresolved(self.chains, rows, cohort.state)):
@@ -230,7 +234,7 @@ class Batch:
             if suspect.mean() > 0.5 and self._straightens(cohort, suspect):
                 return
         evidence = warmup.end_window(self.chains, recorder, state, self.settings, self.findings)
-        # Chains that have been straightened for long and still do not mix may have the wrong layers.
+        # If chains still do not mix long after a reparameterisation, it may be the wrong one.
         if due and state.straightenings and schedule.wants_mixing(state):
             suspect = ~evidence.mixed | bool(state.returns_to_warmup > 1)
             if suspect.mean() > 0.5 and self._straightens(cohort, suspect):
@@ -239,7 +243,7 @@ class Batch:
 
     def _end_draws(self, cohort: Cohort) -> None:
         state, rows = cohort.state, cohort.recorder.rows
-        if self._left_lanes(rows) or self._refuses(cohort):
+        if self._restarts_without_lanes(rows) or self._drops_unresolved(cohort):
             return
         draws = self.draws_of(cohort)
         judged = draws.only(self.settings.judge) if self.settings.judge else draws
@@ -252,14 +256,14 @@ class Batch:
         branches: Branches = {}
         scalars = sum(math.prod(shape[1:-2]) for shape in map(np.shape, draws.values.values()))
         if scalars > limits.MANY_SCALARS and not (self.job.many or self.settings.draws):
-            # A few of them can show that the run must go on. Only all of them can end it.
+            # A few scalars can show that the run must go on, but it ends only after a check of all.
             found = self._assess(draws.some_entries(limits.ENTRIES_LOOKED_AT), bounded=False)
             if found.ess[0] < limits.PLAINLY_SHORT * self.settings.required_ess:
                 branches = self._branches(cohort, draws, found)
                 branches = {dataclasses.replace(s, weakest=None): at for s, at in branches.items()}
         if not branches or any(new.stage == "done" for new in branches):
             branches = self._branches(cohort, draws, found := self._assess(draws))
-        if longer := self._for_r_hat(next(iter(branches)), judged, found):
+        if longer := self._lengthened_for_r_hat(next(iter(branches)), judged, found):
             self.move_on(cohort, longer)
             return
         back = np.any([at & new.in_warmup for new, at in branches.items()], axis=0)
@@ -277,7 +281,9 @@ class Batch:
                 part.verdicts = verdicts[part.state]
                 part.draws = draws if len(branches) == 1 else self.draws_of(part)
 
-    def _for_r_hat(self, state: RunState, judged: Draws, found: Assessment) -> RunState | None:
+    def _lengthened_for_r_hat(
+        self, state: RunState, judged: Draws, found: Assessment
+    ) -> RunState | None:
         device, passed = self.chains.devices[0], state.stage == "done"
         if not (
             passed and on_cpu(device) and schedule.may_lengthen_for_r_hat(state, self.settings)
@@ -320,7 +326,7 @@ class Batch:
             draws, settings.required_ess, settings.draws is None, settings.judge, bounds
         )
 
-    def _mind_the_time(self, cohort: Cohort, seconds: float) -> None:
+    def _apply_time_limit(self, cohort: Cohort, seconds: float) -> None:
         state = schedule.out_of_time(cohort.state, self.settings, seconds)
         if state is cohort.state:
             return

@@ -1,4 +1,4 @@
-"""What starts and warm-up found out about a batch's data sets, which their draws cannot show."""
+"""What the search for starts and the warm-up found about each data set, which draws cannot show."""
 
 from dataclasses import dataclass
 

@@ -33,7 +33,7 @@ from jbayes.samplers.hmc import HMC
 from jbayes.samplers.protocol import Clock, Combinator, Cost, Guess, Sampler
 from jbayes.samplers.random_walk import AdaptiveMetropolis
 
-# Each way in which a sampler comes to be chosen, and how the printed fit puts it.
+# Why a sampler was chosen, and how the printed fit puts it. Format 1 stored these very words.
 REASONS = {
     "given": "",
     "own": "it is the model's own",
@@ -66,10 +66,11 @@ class Job:
 
     # The sampler before it was prepared.
     sampler: Sampler
-    # Where `models` are centred for float32: the models as given, and each one's way back to them.
+    # If `models` were centred for float32: the models as given, and for each the map back to its
+    # scale.
     originals: Sequence[Model] = ()
     back: Sequence[Mapping[str, Affine]] = ()
-    # The number of data sets that the layout is chosen for, if not its own.
+    # The number of data sets to choose the layout for, if not the number in `models`.
     planned_for: int = 0
     # Whether it runs in NumPy, as `executing/host.py` allows.
     on_host: bool = False
@@ -91,7 +92,7 @@ class Job:
             raise InputError(f'A TPU has no {dtype}. Leave dtype out, or pass device="cpu".')
         sampler, choice = _chosen(models[0], sampler)
         originals, centred = models, []
-        if dtype == np.float32 and may_centre and _is_all_ours(models[0], sampler):
+        if dtype == np.float32 and may_centre and _has_no_user_code(models[0], sampler):
             centred = [found for each in models if (found := each.centred())]
             models = [each.model for each in centred] or models
         model, back = copy.copy(models[0]), [each.back for each in centred]
@@ -104,13 +105,13 @@ class Job:
             prepared = _prepared(sampler, target, dtype)
             shapes = target.space.shapes() | (derived.program.results if derived else {})
             hidden = prepared.auxiliary(target) if isinstance(prepared, Combinator) else {}
-            digest = _digest_of_foreign_code(prepared, target, dtype)
+            digest = _digest_of_user_code(prepared, target, dtype)
         check_labels({n: s.shape for n, s in (shapes | hidden).items()}, model.dims, model.coords)
         known_names("tail_index", model.tail_index, shapes | hidden)
         stored = _stored(keep, shapes if model.keep is None else model.keep, shapes | hidden)
         # Running summaries cannot be mapped back through a matrix.
         mixed = [name for name, way in (back[0] if back else {}).items() if np.ndim(way.scale) == 2]
-        # Nor can they be taken around a circular mean.
+        # Nor can they be centred on a circular mean.
         needed = (*stored, *mixed, *target.space.circular)
         stored = tuple(name for name in shapes | hidden if name in needed)
         known_names("judge", judge or (), [*shapes, *(n for n in hidden if n in stored)])
@@ -168,7 +169,7 @@ class Job:
         return cost._replace(work=max(cost.work, self.kernel.target.size, 1))
 
     def as_stored(self, stored: Mapping[str, Any]) -> "Job":
-        """For the models as the release that stored a run had them."""
+        """The job for these models as they were defined by the release that stored a run."""
         given = self.originals or self.models
         if self.choice != "own" or (first := given[0].as_stored(stored)) is given[0]:
             return self
@@ -236,16 +237,16 @@ def _chosen(model: Model, sampler: Any) -> tuple[Sampler, str]:
     return sampler, choice
 
 
-def _is_all_ours(model: Model, sampler: Sampler) -> bool:
-    """A user's function or covariance is written for the model's own scale."""
+def _has_no_user_code(model: Model, sampler: Sampler) -> bool:
+    """Only then may the model be centred: a user's function or covariance is for the original scale."""
     parts = [*(getattr(model, name) for name in FUNCTIONS), *jax.tree.leaves(sampler)]
     functions_are_ours = all(
         part is None or (callable(part) and is_built_in(part)) for part in parts
     )
-    return functions_are_ours and not _has_foreign_class(sampler)
+    return functions_are_ours and not _has_user_class(sampler)
 
 
-def _has_foreign_class(sampler: Sampler) -> bool:
+def _has_user_class(sampler: Sampler) -> bool:
     return not all(type(part).__module__.startswith("jbayes.") for part in _samplers_in(sampler))
 
 
@@ -260,9 +261,9 @@ def _prepared(sampler: Sampler, target: Target, dtype: DTypeLike) -> Sampler:
     return cast(jax.tree.map(as_array, sampler.prepare(target)), dtype)
 
 
-def _digest_of_foreign_code(sampler: Sampler, target: Target, dtype: DTypeLike) -> str:
-    """A user's sampler may read globals, so its class alone must not find an old program."""
-    if not _has_foreign_class(sampler):
+def _digest_of_user_code(sampler: Sampler, target: Target, dtype: DTypeLike) -> str:
+    """A user's sampler may read globals, so its compiled program is cached by its trace, not its class."""
+    if not _has_user_class(sampler):
         return ""
 
     def sweep(key: Any, theta: Any, tuning: Tree, clock: Clock, target: Target) -> Tree:

@@ -26,17 +26,18 @@ from jbayes.errors import InputError
 from jbayes.numerics.programs import precision
 from jbayes.numerics.threads import in_parallel, single_threaded_blas
 
-# Threads that run batches meet this seldom, in chunks, since each then waits for the others.
+# The threads that run batches synchronise only once in so many chunks, since each waits for the
+# rest.
 _CHUNKS_A_ROUND = 4
 
 
 class Group(NamedTuple):
-    """Data sets that one program serves: their places in the call, and a key for each."""
+    """Data sets that share one compiled program: their positions in the call, and a key for each."""
 
     job: Job
     places: np.ndarray
     keys: np.ndarray
-    # By place in the group, why one cannot be fitted. Another's data stand in for it.
+    # By position in the group, why a data set cannot be fitted. Another's data fill its row.
     refused: dict[int, str]
 
 
@@ -170,7 +171,7 @@ class Run:
 
 @contextlib.contextmanager
 def host_arithmetic(dtype: DTypeLike) -> Iterator[None]:
-    """Starts and tuning meet NaNs and infinities as a matter of course, and deal with them."""
+    """For starts and tuning in NumPy, which expect NaNs and infinities and so must not warn of them."""
     with np.errstate(all="ignore"), single_threaded_blas(), precision(dtype):
         yield
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# How strongly each chain adjusts its own step size.
+# By stage, the learning rate at which each chain adapts its own step size.
 _GAINS = {"learn": 1.0, "last": 1.0, "settle": 0.6}
 
 Phase = tuple[str, int]
@@ -14,7 +14,7 @@ Phase = tuple[str, int]
 
 @dataclass(frozen=True)
 class RunState:
-    """Where a cohort stands. It is plain JSON."""
+    """Where a cohort stands. It is stored as JSON, so its fields must keep their names."""
 
     first_window: int
     stage: str = "learn"
@@ -25,7 +25,8 @@ class RunState:
     windows: int = 0
     # Phases that are already decided, as (stage, iterations).
     queue: tuple[Phase, ...] = ()
-    # The iteration at which the kept draws begin, their spacing, and how much that has been widened.
+    # The iteration at which the kept draws begin, their thinning, and the factor by which that has
+    # grown.
     warmup: int = 0
     thin: int = 1
     further_thinning: int = 1
@@ -34,22 +35,23 @@ class RunState:
     evaluations_an_iteration: float = 1.0
     # In iterations, as warm-up measured it.
     autocorrelation_time: float = 1.0
-    # Windows in a row in which some data sets had mixed; checks in a row that more draws failed.
+    # Consecutive windows in which only some data sets had mixed; and consecutive convergence checks
+    # whose failure a small ESS does not explain.
     windows_waited: int = 0
     failed_checks: int = 0
     step_size_cuts: int = 0
     returns_to_warmup: int = 0
-    # The window after which the density was last searched for funnels, and how often warm-up
-    # has begun again on a straightened posterior.
+    # The window after which the density was last searched for funnels, and how often warm-up has
+    # restarted after a reparameterisation.
     searched_after: int | None = None
     straightenings: int = 0
-    # The scalar with the smallest ESS, when that was all that the last check found wanting.
+    # The scalar with the smallest ESS, if ESS was the only check that failed last time.
     weakest: int | None = None
-    # How far short of its target the ESS fell at the last check, and the checks in a row at which
-    # that had hardly changed.
+    # The target ESS divided by the ESS at the last check, and the consecutive checks at which that
+    # ratio had hardly fallen.
     shortfall: float = 0.0
     stagnant_checks: int = 0
-    # The seconds that lengthening the run for split R-hat was foreseen to take.
+    # The seconds that lengthening the run for split R-hat was predicted to take.
     seconds_for_r_hat: float = 0.0
     # "budget", "hopeless", "time" or "interrupt", if one of those ended warm-up or the draws.
     cut_short_by: str = ""
@@ -75,13 +77,13 @@ class WindowEvidence(NamedTuple):
     """Arrays have an entry for each data set of the cohort."""
 
     evaluations_an_iteration: float
-    # Whether steps were too long, in a "check".
+    # In a "check": whether there were too many divergences or large energy errors.
     diverged: np.ndarray
     # Measured on `records` evenly spaced iterations, where `wants_mixing` asks for it.
     mixed: np.ndarray
     ess_a_chain: np.ndarray
     records: int
-    # In a "check", the share of data sets in which some chain cannot move at the common step size.
+    # In a "check": the share of data sets in which some chain cannot move at the common step size.
     stranded: float = 0.0
 
 
@@ -91,7 +93,7 @@ class DrawEvidence(NamedTuple):
     failed: Mapping[str, np.ndarray]
     ess: np.ndarray
     weakest: np.ndarray
-    # The most draws a chain that fit in memory.
+    # The most draws per chain that fit in memory.
     room: int
 
 

@@ -1,9 +1,14 @@
 """What a run does next: pure functions from its state and a phase's evidence to the next phase.
 
-A run is a series of phases. Windows of warm-up "learn" all tuning ("last" is the final one of a
-fixed warm-up), "settle" tunes the step size alone, "check" looks for divergences with tuning
-frozen, and "draw" keeps draws. Data sets that share a state form a cohort, and a decision may split
-it. Only `out_of_time` depends on the clock.
+A run is a series of phases, which docs/how-a-run-works.md describes. Their stages are:
+
+- "learn": a warm-up window that adapts all tuning; "last" is the final one of a fixed warm-up.
+- "settle": a window that adapts the step size alone.
+- "check": a look for divergences, with all tuning frozen.
+- "draw": draws are kept.
+
+Data sets that share a state form a cohort, and a decision may split it. Only `out_of_time` depends
+on the clock.
 """
 
 import math
@@ -27,12 +32,13 @@ def begin(settings: Settings, first_window: int) -> RunState:
 
 
 def wants_mixing(state: RunState) -> bool:
-    """Whether the end of this window must decide if warm-up goes on."""
+    """Whether mixing must be measured at the end of this window, to decide if warm-up goes on."""
     enough = state.windows + 1 >= limits.WINDOWS_BEFORE_MIXING_COUNTS
     return state.stage == "learn" and not state.queue and enough
 
 
 def may_stay_apart(state: RunState) -> bool:
+    """Whether warm-up may end with chains that each mix well but disagree, as in separate modes."""
     return state.windows >= limits.WINDOWS_BEFORE_STAYING_APART
 
 
@@ -46,12 +52,12 @@ def may_search_for_funnels(state: RunState) -> bool:
 
 
 def laggards_may_climb(state: RunState) -> bool:
-    """At the end of every other window, once the first has shown where most chains are."""
+    """Whether chains far below the rest are moved up by L-BFGS now: after every second window."""
     return state.stage == "learn" and state.windows % 2 == 1
 
 
-def learns_again(state: RunState, settings: Settings, stranded: float) -> bool:
-    """A chain that shorter steps for all have not freed needs its own step size for longer."""
+def returns_to_adaptation(state: RunState, settings: Settings, stranded: float) -> bool:
+    """Whether to adapt again, since cutting the common step size has not freed the stuck chains."""
     affordable = state.evaluations < limits.WARMUP_BUDGET_SHARE * settings.most_evaluations
     allowed = settings.warmup is None and state.returns_to_warmup < limits.MOST_RETURNS_TO_WARMUP
     tried = state.step_size_cuts >= limits.CUTS_BEFORE_LEARNING_AGAIN
@@ -60,11 +66,11 @@ def learns_again(state: RunState, settings: Settings, stranded: float) -> bool:
 
 def after_window(state: RunState, settings: Settings, evidence: WindowEvidence) -> Branches:
     state, everyone = (
-        _charged(state, evidence.evaluations_an_iteration),
+        _with_evaluations(state, evidence.evaluations_an_iteration),
         np.ones_like(evidence.mixed),
     )
     if state.stage == "check":
-        if learns_again(state, settings, evidence.stranded):
+        if returns_to_adaptation(state, settings, evidence.stranded):
             state = replace(state, returns_to_warmup=state.returns_to_warmup + 1, step_size_cuts=0)
             length = _window_length(state.first_window, state.windows)
             return {_enter(state, "learn", length): everyone}
@@ -77,7 +83,9 @@ def after_window(state: RunState, settings: Settings, evidence: WindowEvidence) 
     if state.queue or state.stage != "learn":
         return {_next_phase(state, settings): everyone}
 
-    ready = evidence.mixed & ~_worth_tuning(_measured(state, evidence, everyone), settings)
+    ready = evidence.mixed & ~_worth_tuning(
+        _with_autocorrelation_time(state, evidence, everyone), settings
+    )
     waited = state.windows_waited + 1 if ready.any() else 0
     if ready.mean() < limits.READY_SHARE and waited <= limits.WINDOWS_OF_WAITING:
         ready = ~everyone
@@ -87,18 +95,18 @@ def after_window(state: RunState, settings: Settings, evidence: WindowEvidence) 
         ready = everyone
     branches = {}
     if ready.any():
-        done = _measured(state, evidence, ready)
+        done = _with_autocorrelation_time(state, evidence, ready)
         settle = "settle", max(state.first_window, (state.stop - state.origin) // 3)
         branches[_enter(replace(done, queue=(_check(done, settings),)), *settle)] = ready
     if not ready.all():
-        rest = replace(_measured(state, evidence, ~ready), windows_waited=waited)
+        rest = replace(_with_autocorrelation_time(state, evidence, ~ready), windows_waited=waited)
         branches[_enter(rest, "learn", _window_length(state.first_window, state.windows))] = ~ready
     return branches
 
 
 def after_draws(state: RunState, settings: Settings, evidence: DrawEvidence) -> Branches:
     """Each data set ends, draws more, or returns to warm-up."""
-    state, ess = _charged(state, evidence.evaluations_an_iteration), evidence.ess
+    state, ess = _with_evaluations(state, evidence.evaluations_an_iteration), evidence.ess
 
     def any_of(kinds: list[str]) -> np.ndarray:
         return np.any([np.zeros(len(ess), bool), *(evidence.failed[k] for k in kinds)], axis=0)
@@ -107,7 +115,7 @@ def after_draws(state: RunState, settings: Settings, evidence: DrawEvidence) -> 
     incurable = any_of([kind for kind in kinds if kind.startswith(_INCURABLE)])
     going_on = any_of(kinds) & ~incurable & (settings.draws is None)
     in_doubt = any_of([kind for kind in kinds if kind != "ess"])
-    # Few effective draws are reason enough for chains to disagree.
+    # With a small ESS, chains may disagree by chance alone.
     ample = state.draws * state.further_thinning > limits.AMPLE_DRAWS
     unexplained = in_doubt & ((ess > settings.required_ess) | ample)
     diverged = any_of([kind for kind in kinds if kind in ("divergences", "neck")])
@@ -132,8 +140,9 @@ def may_lengthen_for_r_hat(state: RunState, settings: Settings) -> bool:
 def lengthened_for_r_hat(
     state: RunState, r_hat: float, seconds_an_evaluation: float, seconds_a_draw: float
 ) -> RunState | None:
-    """Split R-hat² − 1 falls in inverse proportion to a chain's length, or faster if it is thinned.
+    """The longer run that should bring split R-hat under 1.01, if that is needed and cheap.
 
+    Split R-hat² − 1 falls in inverse proportion to a chain's length, or faster if it is thinned.
     Thinning leaves about as many draws to store and check as before.
     """
     if not r_hat > limits.R_HAT_LIMIT:
@@ -150,11 +159,11 @@ def lengthened_for_r_hat(
 
 
 def topped_up(state: RunState, settings: Settings, weakest_ess: float) -> RunState | None:
-    """While the weakest scalar is a little short, the others need no second look."""
+    """A slightly longer run, without a full check, if the smallest ESS is still a little short."""
     shortfall = settings.required_ess / weakest_ess if weakest_ess > 0 else math.inf
     if not (1 < shortfall < 1 / 0.6 and state.draws < settings.most_draws // 2):
         return None
-    state = replace(_charged(state, state.evaluations_an_iteration), weakest=None)
+    state = replace(_with_evaluations(state, state.evaluations_an_iteration), weakest=None)
     return extended(state, _even(state.draws * (_with_margin(shortfall) - 1)))
 
 
@@ -163,11 +172,14 @@ def extended(state: RunState, draws: int) -> RunState:
 
 
 def out_of_time(state: RunState, settings: Settings, seconds: float) -> RunState:
-    """An open warm-up may take half of the time. A run that is cut short still draws a little."""
+    """The state after the time limit is applied. A run that is cut short still makes a few draws.
+
+    A warm-up of unfixed length may take half of the time.
+    """
     if state.stage == "draw" and state.draws and seconds >= settings.seconds:
         return replace(state, stage="done", cut_short_by="time")
     if state.in_warmup and seconds >= settings.seconds / (2 if settings.warmup is None else 1):
-        return _abandoned(state, settings, "time")
+        return _cut_short(state, settings, "time")
     if settings.warmup is settings.draws is None and seconds > limits.PATIENCE * settings.seconds:
         an_iteration = seconds * state.evaluations_an_iteration / max(state.evaluations, 1)
         needed = (
@@ -178,17 +190,17 @@ def out_of_time(state: RunState, settings: Settings, seconds: float) -> RunState
         )
         measured = state.windows >= limits.WINDOWS_BEFORE_STAYING_APART and state.stage == "learn"
         if measured and needed > limits.HOPELESS_SHORTFALL * settings.seconds:
-            return _abandoned(state, settings, "hopeless")
+            return _cut_short(state, settings, "hopeless")
     return state
 
 
-def _abandoned(state: RunState, settings: Settings, cause: str) -> RunState:
+def _cut_short(state: RunState, settings: Settings, cause: str) -> RunState:
     late = replace(state, queue=(), cut_short_by=cause, autocorrelation_time=1.0)
     return _next_phase(late, settings)
 
 
 def resumed(state: RunState) -> RunState:
-    """Draws that the clock ended go on."""
+    """For a resumed checkpoint: draws that the time limit or an interrupt ended go on."""
     cut_short = state.stage == "done" and state.iteration < state.stop
     return replace(state, stage="draw", cut_short_by="") if cut_short else state
 
@@ -207,7 +219,7 @@ def _after_failure(
     state = replace(
         state, shortfall=shortfall, stagnant_checks=(state.stagnant_checks + 1) * stagnant
     )
-    lasting, affordable = state.failed_checks >= 2, _affordable(state, settings)
+    lasting, affordable = state.failed_checks >= 2, _affordable_iterations(state, settings)
     if state.cut_short_by == "hopeless" or _is_hopeless(state, affordable):
         return replace(state, stage="done", cut_short_by="hopeless")
     may_return = (
@@ -244,7 +256,7 @@ def _after_failure(
 
 
 def _is_hopeless(state: RunState, affordable: float) -> bool:
-    """Only once tuning has had its chance: in a long warm-up, or in a second one."""
+    """Whether the budget cannot reach the target ESS, even after a long warm-up or a second one."""
     tuned = state.returns_to_warmup > 0 or state.windows > limits.WINDOWS_BEFORE_STAYING_APART
     needed = (state.shortfall - 1) * (state.iteration - state.warmup)
     stagnant = state.stagnant_checks >= limits.STAGNANT_CHECKS
@@ -254,13 +266,14 @@ def _is_hopeless(state: RunState, affordable: float) -> bool:
 def _next_phase(state: RunState, settings: Settings) -> RunState:
     if state.queue:
         return _enter(replace(state, queue=state.queue[1:]), *state.queue[0])
-    time, half_budget = state.autocorrelation_time, _affordable(state, settings) / 2
+    time, half_budget = state.autocorrelation_time, _affordable_iterations(state, settings) / 2
     length = settings.draws or settings.common_length
     share = limits.COMMON_LENGTH_SPACING if settings.common_length else limits.DRAW_SPACING
     spacing = min(share * time, half_budget / (length or limits.FEWEST_DRAWS))
     thin = settings.thin or (1 if settings.draws else max(1, int(spacing)))
     if not length:
-        # The first look comes early, since warm-up's estimate of the time is rough.
+        # The first check comes early, since warm-up's estimate of the autocorrelation time is
+        # rough.
         expected = settings.required_ess * time / (settings.chains or 1) / 8
         length = min(_even(min(expected, half_budget / 4) / thin), settings.most_draws // 4)
         length = max(length, limits.FEWEST_DRAWS)
@@ -282,7 +295,9 @@ def _window_length(first: int, index: int) -> int:
     return round(first * limits.WINDOW_GROWTH**index)
 
 
-def _measured(state: RunState, evidence: WindowEvidence, chosen: np.ndarray) -> RunState:
+def _with_autocorrelation_time(
+    state: RunState, evidence: WindowEvidence, chosen: np.ndarray
+) -> RunState:
     """With the autocorrelation time of the median of the chosen data sets."""
     length = state.stop - state.origin
     ess = float(np.median(evidence.ess_a_chain[chosen]).clip(1, length))
@@ -293,6 +308,7 @@ def _measured(state: RunState, evidence: WindowEvidence, chosen: np.ndarray) -> 
 
 
 def _worth_tuning(state: RunState, settings: Settings) -> np.bool_:
+    """Whether another window would cost little beside the draws that it may speed up."""
     drawing = settings.required_ess * state.autocorrelation_time / (settings.chains or 1)
     if settings.draws:
         drawing = settings.draws * (settings.thin or 1)
@@ -301,16 +317,20 @@ def _worth_tuning(state: RunState, settings: Settings) -> np.bool_:
 
 
 def _check(state: RunState, settings: Settings) -> Phase:
-    forgetting = round(min(state.autocorrelation_time, _affordable(state, settings) / 20))
-    return "check", max(4, forgetting, min(limits.CHECK_TRANSITIONS // (settings.chains or 1), 16))
+    decorrelation = round(
+        min(state.autocorrelation_time, _affordable_iterations(state, settings) / 20)
+    )
+    return "check", max(
+        4, decorrelation, min(limits.CHECK_TRANSITIONS // (settings.chains or 1), 16)
+    )
 
 
-def _charged(state: RunState, each: float) -> RunState:
+def _with_evaluations(state: RunState, each: float) -> RunState:
     total = state.evaluations + each * (state.stop - state.origin)
     return replace(state, evaluations=total, evaluations_an_iteration=each)
 
 
-def _affordable(state: RunState, settings: Settings) -> float:
+def _affordable_iterations(state: RunState, settings: Settings) -> float:
     """The iterations that the rest of the budget pays for."""
     return max(settings.most_evaluations - state.evaluations, 0) / state.evaluations_an_iteration
 

@@ -34,7 +34,7 @@ class Settings:
     target_ess: float | None
     max_time: float | None
     dtype: str | None
-    # The draws a chain that each of many data sets keeps, where `draws` leaves that open.
+    # In `sample_many` without `draws`: the draws per chain that every data set keeps.
     common_length: int | None = None
     # The quantities that the verdict rests on, if not all.
     judge: list[str] | None = None
@@ -82,12 +82,12 @@ class Settings:
 
     @property
     def most_evaluations(self) -> float:
-        """The density evaluations a chain that an open-ended run may use."""
+        """The density evaluations per chain that an open-ended run may use."""
         return limits.BASE_EVALUATIONS + limits.EVALUATIONS_AN_EFFECTIVE_DRAW * self._ess_a_chain
 
     @property
     def most_draws(self) -> int:
-        """The draws a chain that an open-ended run may keep."""
+        """The draws per chain that an open-ended run may keep."""
         return int(max(limits.BASE_DRAWS, limits.DRAWS_AN_EFFECTIVE_DRAW * self._ess_a_chain))
 
     @property

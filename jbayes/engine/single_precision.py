@@ -16,7 +16,7 @@ from jbayes.model.target import each_chain
 from jbayes.numerics import resolution
 from jbayes.numerics.records import Array, Tree, Values
 
-# Enough points to tell a spread within a factor of two, and far enough apart to differ.
+# Enough points to estimate an sd within a factor of two, and the iterations between them.
 _POINTS, _SPACING = 16, 16
 # The sd of the log density's error. It bounds the error of a posterior mean, in posterior sds.
 _LOG_DENSITY_ERROR = 0.05
@@ -30,7 +30,7 @@ def unresolved(chains: Chains, rows: np.ndarray, state: RunState) -> dict[int, s
         chains.programs.kernel,
         _some_states(chains, rows, state),
     )
-    # An exact sweep on a centred model never adds up the log density.
+    # A Gibbs sweep of exact draws on a centred model never evaluates the log density.
     compared = kernel.target.density is not None and (
         job.cost.uses != "nothing" or not job.back or checks.holds_density(states)
     )
@@ -65,7 +65,7 @@ def unresolved(chains: Chains, rows: np.ndarray, state: RunState) -> dict[int, s
 
 
 def _some_states(chains: Chains, rows: np.ndarray, state: RunState) -> Tree:
-    """Those of a few chains. If there are too few, of copies that are run a little further."""
+    """The states of a few chains. If there are too few chains, copies are run on to give more."""
     stride, count = _SPACING * state.thin, min(chains.layout.chains, _POINTS)
     return chains.states_ahead(rows, count, _POINTS // count, state.iteration, stride)
 

@@ -188,7 +188,7 @@ class Climber(NamedTuple):
 
 
 def _clear_peak(starts: Starts) -> Peak | None:
-    """The highest peak of the search, if a normal law describes the heaviest well."""
+    """The highest peak of the search, if a normal distribution describes the heaviest well."""
     if starts.summit is None or not starts.guess.trusted[0]:
         return None
     return starts.summit[0], _first(starts.guess.dense())

@@ -1,4 +1,4 @@
-"""A model restated on a scale that float32 resolves, and the way back, in float64 on the host."""
+"""A model centred and scaled so that float32 resolves it, and the float64 maps back to its own scale."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class Affine(NamedTuple):
-    """A quantity is shift + scale × its restated value. For a vector, `scale` may be a matrix."""
+    """A quantity is shift + scale × its value in the centred model. For a vector, `scale` may be a matrix."""
 
     scale: Any
     shift: Any = 0.0

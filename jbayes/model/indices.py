@@ -1,4 +1,4 @@
-"""Finding indices that JAX would clamp, drop or wrap round without a word."""
+"""Finding indices that JAX would silently clamp, drop or wrap round."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,8 @@ from jbayes.numerics.tracing import Program, Traced
 
 _BLOCK_ENTRIES = 2**20
 _WIDEST = 256
-# A faulty index is let pass if a mask keeps it from the results at this many random parameters.
+# A faulty index is allowed if a mask keeps it from affecting the results at so many random
+# parameters.
 _TRIALS = 32
 
 # For each array that a function captured, whether it counts as data.

@@ -14,7 +14,7 @@ from jbayes.numerics.programs import precision
 from jbayes.numerics.records import Tree
 from jbayes.numerics.tracing import Traced, fingerprint
 
-_REMEDY = "Put back what it read, or sample again. Values that vary between fits belong in data."
+_REMEDY = "Undo the change, or sample again. Pass values that vary between fits as data."
 
 
 class Kept:

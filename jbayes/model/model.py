@@ -55,7 +55,7 @@ class Model:
             constant. Only then does `jb.evidence` mean anything. If the one exception is an improper
             prior, give text that names it; two models with the same text have a Bayes factor.
         tail_index: For a quantity whose posterior is known to have moments only below some
-            order, that order: 1 for a Cauchy law. Others are judged from their draws.
+            order, that order: 1 for a Cauchy distribution. Others are judged from their draws.
 
     Example:
         >>> import jbayes as jb

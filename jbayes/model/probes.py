@@ -1,4 +1,4 @@
-"""What a model's functions give at fixed points, for where their programs cannot be compared."""
+"""The values of a model's functions at fixed points, to compare models whose programs cannot be."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +17,8 @@ from jbayes.numerics.tracing import Traced
 POINTS = 16
 _MOST_DATASETS = 256
 _TOLERANCE = {8: 1e-10, 4: 1e-4}
-# Each point is evaluated again this many roundings away, to see how much rounding matters there.
+# Each point is evaluated again this many machine epsilons away, to measure the rounding error
+# there.
 _NUDGE, _MARGIN = 16, 100
 
 

@@ -17,7 +17,7 @@ RESERVED = ("chain", "draw", "dataset")
 
 
 class Dependent(Support):
-    """A support that the data or earlier parameters move. `like` is one instance of it."""
+    """A support that depends on the data or on earlier parameters. `like` is one instance of it."""
 
     like: Support
     resolve: Callable[[Values, Tree], Support]
@@ -36,7 +36,7 @@ class Dependent(Support):
 
 
 class Space(Record):
-    """JAX sorts the keys of a dict, so the order is held here."""
+    """Names and supports. JAX sorts the keys of a dict, so the declared order is held here."""
 
     names: tuple[str, ...] = static()
     supports: tuple[Support, ...]

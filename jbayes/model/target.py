@@ -25,7 +25,7 @@ def each_chain(function: Callable[..., Tree], *args: Tree) -> Tree:
 
 
 class Target(Record):
-    """The law of the parameters in `space`, given the data and any other parameters.
+    """The distribution of the parameters in `space`, given the data and any other parameters.
 
     Arrays have chains on their last axis: `theta` is (size, chains), on the unconstrained scale.
     """
@@ -34,7 +34,8 @@ class Target(Record):
     density: Traced | None
     data: Tree
     given: Values
-    # Set by the engine on a CPU. Results then cannot be differentiated further.
+    # Whether chains are vectorised by `numerics.lanes`. Results then cannot be differentiated
+    # further.
     in_lanes: bool = static(default=False)
     # False only to find a mode on the natural scale.
     jacobian: bool = static(default=True)
@@ -45,7 +46,7 @@ class Target(Record):
 
     @property
     def work(self) -> int:
-        """The entries of the largest array that one chain's density makes."""
+        """A measure of cost: the number of elements in the largest array that one chain's density makes."""
         return max(self.size, largest_array(self.density))
 
     def one_log_density(self, theta: FlatVector, given: Values) -> Array:

@@ -74,12 +74,12 @@ class InverseWishart(Record):
         return self.replace(scale=covariance_matrix(f"The scale of {name}", scale, labels))
 
     def block(self, chosen: slice) -> Self:
-        """The law of a block on the diagonal."""
+        """The distribution of a block on the diagonal."""
         scale = self.scale[chosen, chosen]
         return self.replace(df=self.df - len(self.scale) + len(scale), scale=scale)
 
     def margins(self) -> tuple[InverseGamma, ...]:
-        """The law of each variance."""
+        """The distribution of each variance."""
         shape = (self.df - len(self.scale) + 1) / 2
         return tuple(InverseGamma(shape, scale / 2) for scale in self.scale.diagonal())
 

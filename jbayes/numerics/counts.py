@@ -8,7 +8,7 @@ from jbayes.numerics.records import Array, Key
 
 # JAX's sampler works in float32, whose rounding is harmless up to this mean.
 _SMALL = 200.0
-# Arrivals are skipped up to this many sds short of the mean: too many once in 10¹⁸ times.
+# Arrivals are skipped until this many sds short of the mean, which overshoots once in 10¹⁸ draws.
 _MARGIN = 9.0
 
 

@@ -47,9 +47,9 @@ def before_jumps(jaxpr: Jaxpr, used: Sequence[bool], exact: Sequence[bool]) -> t
 
 
 def with_exact_division(jaxpr: Jaxpr, exact: Sequence[bool]) -> Any:
-    """Some versions of XLA divide an array by a number by multiplying, so that 49 / 49 is below 1.
+    """`jaxpr`, with true division wherever a quotient reaches a discontinuity; itself if none does.
 
-    The result keeps every division that reaches a discontinuity. It is `jaxpr` if there is none.
+    Some versions of XLA divide an array by a number by multiplying, so that 49 / 49 is below 1.
     """
     strict, equations = before_jumps(jaxpr, [True] * len(exact), exact)[1], []
     for equation in jaxpr.eqns:

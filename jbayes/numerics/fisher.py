@@ -1,9 +1,9 @@
-"""Learning a metric from positions and gradients together.
+"""Estimating the metric (the inverse mass matrix) from positions and gradients together.
 
 The covariance Σ with Σ Cov(gradient) Σ = Cov(position) minimises the Fisher divergence from a
-normal law (Seyboldt et al., nutpie). For a normal posterior it is exact from size + 1 points,
-wherever they lie, so it is useful long before the chains have mixed.
-All arrays are (data set, size, point), and centred.
+normal distribution (Seyboldt et al., nutpie). For a normal posterior it is exact from size + 1
+points, wherever they lie, so it is useful long before the chains have mixed. All arrays are (data
+set, size, point), and centred.
 """
 
 from jbayes.numerics.arrays import namespace
@@ -54,11 +54,11 @@ def diagonal(x: Array, g: Array, reach: Array, old: Array) -> Array:
 
 
 def _low_rank(x: Array, g: Array, rank: int) -> tuple[Array, Array]:
-    """Directions from half of the chains and stretches from the rest: noise is then not fitted."""
+    """Directions come from half of the chains and their scales from the rest, to avoid overfitting."""
     xp, half = namespace(x), x.shape[-1] // 2
     x, g = xp.nan_to_num(x), xp.nan_to_num(g)
-    # Position and gradient cancel along every direction that is already right. What is left shows
-    # both the wide and the stiff ones, with far less noise than the positions alone.
+    # Position and gradient cancel along every direction that is already standard normal. Their sum
+    # shows both the wide and the narrow directions, with far less noise than the positions alone.
     basis = leading_directions((x + g)[..., :half], rank)
     held_out = [outer_mean(basis.mT @ points[..., half:]) for points in (x, g)]
     directions, stretch = _geometric_mean(held_out[0], held_out[1], 1e-5)

@@ -43,7 +43,7 @@ _REGROUPED_SUM = 24
 
 class Lanes(NamedTuple):
     array: Array
-    # If the array is `operation(inner, number)`, with one number a chain, its sum is found from
+    # If the array is `operation(inner, number)`, with one number per chain, its sum is found from
     # that of `inner`. A density and its gradient then share one pass over the data.
     operation: str = ""
     inner: Any = None
@@ -103,7 +103,7 @@ def _apply(equation: Equation, inputs: list[Lanes], exact: bool) -> list[Lanes]:
 
 
 def _as_operation(name: str, inputs: list[Lanes]) -> tuple[Any, ...]:
-    """How a long array came from another and one number a chain, if it did."""
+    """How a long array came from another and one number per chain, if it did."""
     if name not in ("neg", "mul", "div", "add", "add_any"):
         return ()
     lengths = [math.prod(x.array.shape[:-1]) for x in inputs]

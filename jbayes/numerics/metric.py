@@ -1,6 +1,8 @@
-"""Linear maps W that make a posterior look like a standard normal: W W' is its covariance.
+"""Metrics: linear maps W from a standard normal to an approximation of the posterior.
 
-Points are columns. The methods run in JAX or NumPy, with or without a leading axis of data sets.
+W W' is the posterior covariance, and HMC's inverse mass matrix. `color` applies W, and `whiten` its
+inverse. Points are columns. The methods run in JAX or NumPy, with or without a leading axis of data
+sets.
 """
 
 from jbayes.numerics.arrays import namespace
@@ -38,7 +40,7 @@ class Dense(Record):
         return transposed_product(self.inverse, white)
 
     def frame(self) -> "Dense":
-        """The metric without its stretch, of which a dense one has none."""
+        """The metric without its low-rank part, of which a dense one has none."""
         return self
 
     def stretch_by(self, power: int, points: Array) -> Array:
@@ -95,7 +97,7 @@ class LowRank(Record):
         return {"variances": self.variances()}
 
     def frame(self) -> "LowRank":
-        """The metric without its stretch."""
+        """The metric without its low-rank part."""
         return LowRank(self.scale, self.directions[..., :0], self.stretch[..., :0])
 
     def stretch_by(self, power: int, points: Array) -> Array:

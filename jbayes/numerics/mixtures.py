@@ -1,4 +1,4 @@
-"""Laws that quadrature gives, on the host. Components run along the first axis."""
+"""Posterior distributions from quadrature, as mixtures, in NumPy. Components are on the first axis."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _BLOCK_ENTRIES = 2**20
 
 
 class LogGrid:
-    """The law of x > 0, from the log density of t = log x up to a constant.
+    """The distribution of x > 0, from the log density of t = log x up to a constant.
 
     The trapezoid rule on the whole line converges geometrically as `step` shrinks. Beyond `high`
     the density of t is taken to fall as exp(−index t), so moments exist below the order `index`.
@@ -64,13 +64,13 @@ class LogGrid:
 
 @dataclass(frozen=True)
 class StudentMixture:
-    """For each column of `loc` and `scale`, a mixture of t laws; of normal ones if df is ∞."""
+    """For each column of `loc` and `scale`, a mixture of t distributions; of normal ones if df is ∞."""
 
     weights: np.ndarray
     df: float
     loc: np.ndarray
     scale: np.ndarray
-    # Moments exist below this order, which the mixing law may make smaller than df.
+    # Moments exist below this order, which the mixing distribution may make smaller than df.
     index: Any = math.inf
 
     @property
@@ -103,7 +103,7 @@ class StudentMixture:
 
 @dataclass(frozen=True)
 class RootInverseGammaMixture:
-    """The law of sigma when 1/sigma² is a mixture of gamma laws with one shape."""
+    """The distribution of sigma when 1/sigma² is a mixture of gamma distributions with one shape."""
 
     weights: np.ndarray
     shape: float
@@ -133,7 +133,7 @@ class RootInverseGammaMixture:
 
 @dataclass(frozen=True)
 class InBlocks:
-    """A law for each of many rows, built a block at a time so that memory stays bounded."""
+    """A distribution for each of many rows, built a block at a time so that memory stays bounded."""
 
     law: Callable[[slice], Any]
     rows: int

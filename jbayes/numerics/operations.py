@@ -1,4 +1,4 @@
-"""A rough count of a program's arithmetic, from which its time is foreseen without a clock."""
+"""A rough count of a program's arithmetic, from which its time is predicted without a clock."""
 
 import functools
 import math
@@ -10,13 +10,13 @@ _FREE = ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "opti
 _SLOW = dict.fromkeys(("exp", "log", "log1p", "expm1", "logistic", "tanh", "pow", "gather"), 8)
 _SLOW |= dict.fromkeys(("lgamma", "digamma", "erf", "erfc", "erf_inv", "sin", "cos", "sort"), 40)
 _MATRIX = ("cholesky", "triangular_solve", "lu", "eigh", "qr", "svd")
-# What starting any operation costs, and the turns that a loop of unknown length is taken to make.
+# The fixed cost of any operation, and the iterations assumed for a loop of unknown length.
 _OVERHEAD, _TURNS = 20, 10
 
 
 @functools.lru_cache(maxsize=64)
 def operations(jaxpr: Jaxpr, loops: int) -> float:
-    """In one turn of the outermost `loops` open loops, whose lengths the caller knows."""
+    """The count for one iteration of the outermost `loops` while loops, whose lengths the caller knows."""
     bodies = [e for e in jaxpr.eqns if e.primitive.name == "while"]
     return sum(_of_equation(equation, loops) for equation in bodies or jaxpr.eqns)
 

@@ -1,4 +1,4 @@
-"""Products of a matrix with one column a chain, in the forms that XLA is fast at on a CPU."""
+"""Products of a matrix with one column per chain, in the forms that XLA is fast at on a CPU."""
 
 import jax
 import jax.numpy as jnp

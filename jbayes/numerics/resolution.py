@@ -8,7 +8,7 @@ from jbayes.numerics.records import Tree
 _EPSILON = float(np.finfo(np.float32).eps)
 # Rounding may be this share of a quantity's spread. It then adds 0.1% to the variance.
 _OF_THE_SPREAD = 0.03
-# Data are held to more, since rounding adds to a residual that may be far below their spread.
+# The limit is stricter for data, whose residuals may be far smaller than their spread.
 _OF_THE_DATA = 1e-3
 # A spread below this share of the mean is float64's own rounding of a constant.
 _CONSTANT = 1e-13

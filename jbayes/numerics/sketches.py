@@ -1,4 +1,4 @@
-"""Signed digests of numbers, for telling an edit from another machine's last digits."""
+"""Digests of numbers that tell an edit from the rounding differences between machines."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -9,18 +9,18 @@ from jax.scipy import special, stats
 
 from jbayes.numerics.records import Array
 
-# Beyond this, a symmetric law is taken to have no mass.
+# Beyond this, a symmetric distribution is taken to have no mass.
 _REMOTE = 1e29
 
 
 @jax.custom_jvp
 def incomplete_beta(a: Array, b: Array, x: Array) -> Array:
-    """The beta law's distribution function. JAX's own has no derivative in a or b."""
+    """The beta distribution's distribution function. JAX's own has no derivative in a or b."""
     return _incomplete_beta(a, b, x)
 
 
 def _incomplete_beta(a: Array, b: Array, x: Array) -> Array:
-    """Near the centre of a narrow law JAX's continued fraction stops short; a series steps in."""
+    """Near the centre of a narrow distribution JAX's continued fraction stops short; a series steps in."""
     total = a + b
     z = (x * total - a) * jnp.sqrt((total + 1) / (a * b))
     skew = 2 * (b - a) / (total + 2) * jnp.sqrt((total + 1) / (a * b))
@@ -58,7 +58,7 @@ def log_cdf(x: Array, df: Array) -> Array:
 
 
 def log_symmetric_mass(log_cdf: Callable[[Array], Array], low: Array, high: Array) -> Array:
-    """log P(low < x < high) for a law that is symmetric about 0, however far out that lies."""
+    """log P(low < x < high) for a distribution that is symmetric about 0, however far out that lies."""
     mirror = low > -high
     low, high = jnp.where(mirror, -high, low), jnp.where(mirror, -low, high)
     open_below, open_above = low < -_REMOTE, high > _REMOTE
@@ -68,7 +68,7 @@ def log_symmetric_mass(log_cdf: Callable[[Array], Array], low: Array, high: Arra
 
 
 def truncated_quantile(probability: Array, df: Array, low: Array, high: Array) -> Array:
-    """Of the t law restricted to (low, high)."""
+    """Of the t distribution restricted to (low, high)."""
     mirror = low > -high
     low, high = jnp.where(mirror, -high, low), jnp.where(mirror, -low, high)
     share = jnp.where(mirror, 1 - probability, probability)

@@ -31,7 +31,7 @@ log_normal_cdf.defjvps(lambda t, value, x: t * jnp.exp(-(x * x + _LOG_2PI) / 2 -
 
 
 def log_extreme_cdf(x: Array) -> Array:
-    """log(1 − exp(−eˣ)), for the smallest extreme-value law."""
+    """log(1 − exp(−eˣ)), for the smallest extreme-value distribution."""
     return jnp.log(-jnp.expm1(-jnp.exp(jnp.clip(x, -30, 30)))) + jnp.minimum(x + 30, 0)
 
 

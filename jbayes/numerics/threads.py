@@ -32,7 +32,7 @@ def cores() -> int:
 
 
 def most_threads() -> int:
-    """For work that goes to and fro between XLA and NumPy: spare ones fill the waits, and gain a tenth."""
+    """For work that alternates between XLA and NumPy, where spare threads fill the waits and save 10%."""
     return cores() * 3 // 2
 
 
@@ -78,7 +78,7 @@ def lapack_turns() -> threading.Semaphore | None:
 
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T], workers: int = 0) -> list[R]:
-    """`[function(item) for item in items]` on `workers` threads, by default one a core."""
+    """`[function(item) for item in items]` on `workers` threads, by default one per core."""
     items = list(items)
     _keep_freed_blocks()
     workers = min(workers or cores(), len(items))

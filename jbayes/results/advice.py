@@ -43,24 +43,24 @@ SENTENCES = {
     ),
     "ess": (
         "The effective sample size of {names} is too small ({ess:,.0f}; {required:,.0f} needed). "
-        "Draw more. If that hardly helps, the data may not tell it from other parameters, or its "
+        "Draw more. If that hardly helps, the data may not identify it, or its "
         "prior may be improper."
     ),
     "divergences": (
         "{count} transitions diverged{place}, so part of the posterior may be missing. " + _NARROW
     ),
     "neck": (
-        "{share:.0%} of the trajectories broke down in the densest part of the posterior{place}, "
-        "so a tail is probably missing. " + _NARROW
+        "{share:.0%} of the trajectories from the draws of highest density had a large energy "
+        "error{place}, so a tail is probably missing. " + _NARROW
     ),
     "limits": (
         "Draws of {names} lie against the limits of floating point, so the mass beyond is missing. "
-        "The posterior is improper there, as under a prior of 1/x on a scale, or it has a pole at a "
-        "bound. Use a proper prior with less mass at the extremes."
+        "The posterior is improper there, as under a prior of 1/x on a scale, or its density is "
+        "infinite at a bound. Use a proper prior with less mass at the extremes."
     ),
     "ladder": (
-        "Two rungs of the ladder hardly ever swap, so the modes are not weighed. Give Tempering "
-        "more rungs, or a longer warm-up."
+        "Two neighbouring rungs hardly ever swap, so the modes' weights are unreliable. Give "
+        "Tempering more rungs, or a longer warm-up."
     ),
     "labels": (
         "The posterior has more modes than can be weighed, and they differ only by labels. Judge "
@@ -78,10 +78,10 @@ SENTENCES = {
         "The log density was NaN or +inf at {count} proposals. They were rejected, as if the "
         "density were zero there; check that this is what the model means."
     ),
-    "modes": "The posterior has several modes, which one chain cannot weigh. Run more.",
+    "modes": "The posterior has several modes, which one chain cannot weigh. Run more chains.",
     "budget": (
         "The run ended after {number:,} iterations without converging, with its budget of draws or "
-        "of retries spent. To go on regardless, set warmup and draws, or call extend."
+        "of new warm-ups spent. To go on regardless, set warmup and draws, or call extend."
     ),
     "hopeless": (
         "The run was stopped after {number:,} iterations, since its budget would not have been "

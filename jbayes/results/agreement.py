@@ -71,15 +71,19 @@ def drift(halves: Halves) -> PerScalar:
 def separation(split: ScalarDraws, halves: Halves) -> PerScalar:
     """The share of variance that lies between chains which each look well mixed, beyond chance.
 
-    Chains that sit in different modes show it even when every group has its share of each mode.
+    It reveals chains in different modes even where nested R-hat does not, because every group of
+    chains is split between the modes alike.
     """
     rows, length, chains = split.shape[0], split.shape[1], split.shape[2] // 2
     if length < 32 or chains < 8:
         return namespace(split).zeros(rows)
     eighths = split[:, : length // 4 * 4].reshape(rows * 4, length // 4, -1)
     eighths = chain_means(eighths).reshape(rows, 8, chains)
-    wander, within = eighths.var(axis=1, ddof=1).mean(axis=1), halves.variances.mean(axis=1)
+    between_eighths, within = (
+        eighths.var(axis=1, ddof=1).mean(axis=1),
+        halves.variances.mean(axis=1),
+    )
     between = eighths.mean(axis=1).var(axis=1, ddof=1)
-    # Chains that mix would give between = wander / 8.
-    share = (between - wander).clip(0) / (between + within)
-    return namespace(split).where(wander < 0.25 * within, share, 0)
+    # Chains that mix would give between = between_eighths / 8.
+    share = (between - between_eighths).clip(0) / (between + within)
+    return namespace(split).where(between_eighths < 0.25 * within, share, 0)

@@ -58,19 +58,20 @@ def _joined(results: list[Columns]) -> Columns:
 def diagnose(draws: ScalarDraws, groups: np.ndarray, rough: bool = False) -> Columns:
     """ESS, R-hats and the other evidence for a verdict. `groups` says which chains share a start.
 
-    `rough` puts a smooth squashing function in the place of ranks, at a fifth of the cost, and
-    runs in JAX too.
+    `rough` approximates rank normalisation by a smooth bounded function. That takes a fifth of the
+    time, and runs in JAX too.
     """
     xp, split = namespace(draws), agreement.split_in_halves(draws)
     rows, flat = len(split), split.reshape(len(split), -1)
     finite = xp.isfinite(draws).all(axis=(1, 2))
     if xp is not np or not finite.all():
         flat = xp.where(finite[:, None], flat, 0)
-    # For each quantity: spread, location, and being in the lower and in the upper tail.
+    # Four series for each quantity: folded and plain normal scores, and indicators of the two 5%
+    # tails.
     parts, constant = (_squashed if rough else _ranked)(flat)
     series, constant = xp.stack(parts, dtype=np.float32), constant & finite
     if draws.shape[1] % 2 and not rough:
-        # The tails' cuts count the middle draws, which the halves leave out.
+        # The tail quantiles include each chain's middle draw, which splitting in halves leaves out.
         low, high = np.quantile(draws * 1.0, [0.05, 0.95], axis=(1, 2), method="lower")[..., None]
         series[2], series[3] = flat <= low, flat > high
     series = series.reshape(-1, *split.shape[1:])

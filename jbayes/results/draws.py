@@ -41,7 +41,7 @@ class Draws:
     # The continuous parameters, which must move. Anything else may rightly be constant.
     continuous: tuple[str, ...] = ()
     running: dict[str, Running] = field(default_factory=dict)
-    # One number a draw, such as the log density.
+    # One number per draw, such as the log density.
     stats: dict[str, np.ndarray] = field(default_factory=dict)
     # The sampler's counts for each (data set, chain), over `iterations` iterations.
     counts: dict[str, np.ndarray] = field(default_factory=dict)
@@ -67,7 +67,7 @@ class Draws:
 
     @property
     def length(self) -> int:
-        """Draws a chain."""
+        """Draws per chain."""
         for array in self.values.values():
             return array.shape[-2]
         return int(next(iter(self.running.values())).counts.sum())
@@ -106,9 +106,9 @@ class Draws:
         return np.concatenate([array.ravel() for array in spread])
 
     def must_move(self, constant: np.ndarray) -> np.ndarray:
-        """Which (data set, scalar) are continuous parameters, given those that are `constant`.
+        """Which (data set, scalar) are continuous parameters, and so must not be `constant`.
 
-        The zeros and ones that a Cholesky factor or a correlation matrix always has are not.
+        The fixed zeros and ones of a Cholesky factor or a correlation matrix are exempt.
         """
         wanted, first = self.per_row(dict.fromkeys(self.continuous, True), False), 0
         wanted = np.tile(wanted, (len(constant), 1))
@@ -137,7 +137,7 @@ class Draws:
             return in_parallel(functools.partial(getattr, self), ("estimates", "diagnostics"))
 
     def columns(self, function: Callable[[np.ndarray], Columns]) -> Columns:
-        """Apply a function of (quantity, draw, chain) to every scalar of every data set."""
+        """Apply a function of (scalar, draw, chain) to all draws. Its columns become (data set, scalar)."""
         return self._columns(functools.partial(diagnostics.by_blocks, function))
 
     def _columns(self, of_arrays: Callable[[list[np.ndarray]], Columns]) -> Columns:
@@ -191,7 +191,7 @@ class Draws:
         """With at most so many evenly spaced rows of each quantity. They lose their labels."""
         values = dict(self.analysed)
         for name, array in values.items():
-            # A square matrix is kept whole, since its shape excuses its fixed entries.
+            # A square matrix is kept whole, so that `must_move` can recognise its fixed entries.
             if (shape := array.shape[1:-2]) and shape[-2:] != (shape[-1],) * 2:
                 values[name] = array[:, :: max(-(-shape[0] // most), 1)]
         return replace(self, values=values, circular={}, coords={})

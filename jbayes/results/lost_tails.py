@@ -11,17 +11,19 @@ from jbayes.results.draws import Draws
 
 # The share of draws, those of highest density, that stand for the narrowest part of a posterior.
 _NARROWEST = 0.02
-# If this share of the trajectories there break down, the part beyond is visited too seldom to be
-# weighed. A hard wall does not count, and a steep one lies where the density is low.
+# If this share of the trajectories from there stall (diverge or have a large energy error), the
+# region beyond is visited too seldom to get its right weight. A hard boundary does not count, and a
+# steep one lies where the density is low.
 STALLED_SHARE = 0.04
 # A share of draws beyond which floating point has cut off enough to matter.
 _AT_LIMIT = 0.001
 
 
 def stalled_share(draws: Draws, cautious: bool) -> np.ndarray:
-    """By data set: the share of trajectories that broke down around the draws of highest density.
+    """By data set: the share of the trajectories from the draws of highest density that stalled.
 
-    Under `keep` their places are not stored. If `cautious`, half are then taken to be there.
+    Under `keep` it is not stored where they began. If `cautious`, half of all stalls are then
+    assumed to be there.
     """
     found = np.zeros(draws.datasets)
     if cautious and draws.running and "stalled" in draws.counts:
@@ -37,7 +39,7 @@ def stalled_share(draws: Draws, cautious: bool) -> np.ndarray:
 
 
 def where_trouble_lies(draws: Draws, dataset: int, stat: str) -> str:
-    """Words such as " where tau is small", if one scalar marks the draws before a `stat`."""
+    """Words such as " where tau is small", if one scalar is extreme in the draws just before a `stat`."""
     if stat not in draws.stats or not draws.values:
         return ""
     marks = np.nan_to_num(draws.stats[stat][dataset, 1:]).ravel()
@@ -85,7 +87,7 @@ def at_limits(draws: Draws, bounds: Mapping[str, tuple[np.ndarray, np.ndarray]])
 
 
 def _cut_off(distance: np.ndarray) -> bool:
-    """Whether the log distance from a bound ends at a wall, and not in a tail that dies away."""
+    """Whether the distribution of the log distance from a bound is truncated, and does not tail off."""
     logs = np.log(np.maximum(distance, 1e-300))
     lowest, middle = logs.min(), np.median(logs)
     return bool(middle - lowest > 15 and (logs < lowest + (middle - lowest) / 10).mean() > 0.015)

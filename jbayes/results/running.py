@@ -1,7 +1,8 @@
 """Means, sds and convergence checks for quantities whose draws are not stored.
 
-A run is cut into at most 32 batches, which merge in pairs when they are full. Each keeps the mean
-and the sum of squares of each group of chains, so memory does not grow with draws or chains.
+These are batch means. A run is cut into at most 32 batches, which merge in pairs when they are full.
+Each keeps the mean and the sum of squares of each group of chains, so memory does not grow with
+draws or chains.
 """
 
 import math
@@ -56,7 +57,7 @@ class Moments(NamedTuple):
 
 
 class Running(Record):
-    """`cells` is (data set, *shape, batch, group); `counts` is the draws a chain in each batch."""
+    """`cells` is (data set, *shape, batch, group); `counts` is the draws per chain in each batch."""
 
     cells: Moments
     counts: np.ndarray
@@ -75,7 +76,7 @@ class Running(Record):
         return self.replace(cells=Moments(*(x[chosen] for x in self.cells)))
 
     def with_batches(self, batches: Sequence[tuple[Moments, int]]) -> "Running":
-        """Append batches, each given as (data set, *shape, group), with its draws a chain."""
+        """Append batches, each given as (data set, *shape, group), with its draws per chain."""
         shape, groups = self.cells.mean.shape[:-2], self.cells.mean.shape[-1]
         counts = np.append(self.counts, [count for _, count in batches]).astype(int)
         merges = len(counts) == BATCHES and counts[-1] == counts[0]

@@ -38,7 +38,7 @@ def _hill(tail: np.ndarray) -> float:
 
 
 def pareto_shape(excess: np.ndarray) -> float:
-    """The shape of a generalised Pareto law for sorted excesses (Zhang and Stephens 2009)."""
+    """The shape of a generalised Pareto distribution for sorted excesses (Zhang and Stephens 2009)."""
     count, quartile = len(excess), excess[len(excess) // 4]
     if not quartile > 0:
         return 0.0

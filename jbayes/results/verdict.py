@@ -32,7 +32,8 @@ LEAST_SWAP_RATE = 0.02
 _OF_EACH_QUANTITY = ("disagree", "separate", "drift", "ess", "unsettled", "labels", "budget")
 # With many more draws than this a quantity, an evenly thinned subset is judged first.
 _PLENTY = 2**15
-# With this few, ranking costs little more than screening, and the summary needs it anyway.
+# With this few draws, exact ranks cost little more than the rough screen, and the summary needs
+# them.
 _FEW = 2**11
 
 
@@ -56,9 +57,10 @@ class Verdict:
         return not {"start", "finite"} & set(self.failures)
 
     def after(self, parent: "Verdict", judged: bool) -> "Verdict":
-        """This verdict, on quantities that were computed from the parent's draws.
+        """This verdict, on quantities computed from the parent's draws, with the failures that it inherits.
 
-        They are `judged` if they were checked and vary, since a constant passes every check.
+        They are `judged` if they were checked and are not constant, since a constant passes every
+        check.
         """
         answered = _OF_EACH_QUANTITY if judged else ()
         inherited = {k: v for k, v in parent.failures.items() if k not in answered}
@@ -74,11 +76,12 @@ def judge(draws: Draws, required_ess: float = MINIMUM_ESS) -> list[Verdict]:
 
 
 class Assessment:
-    """Every check on every data set, as arrays.
+    """Every convergence check on every data set, as arrays.
 
-    Ranking every draw can cost more than making it. So a rough screen goes first, on a thinned
-    subset if draws are plentiful, and only scalars that it does not clear by a margin are ranked.
-    If `provisional`, a data set whose ESS plainly falls short is ranked only for its verdict.
+    Rank-normalising a draw can cost more than making it. So an approximate screen goes first, on a
+    thinned subset if there are many draws, and only scalars that do not pass it by a margin are
+    ranked. If `provisional`, a data set whose ESS is clearly too small is not ranked until
+    `verdicts` is called.
     """
 
     def __init__(
@@ -254,16 +257,16 @@ def drift_limit(draws: Draws, table: Columns) -> np.ndarray:
     return DRIFT_TOLERANCE + (quantile / np.sqrt(counts))[which]
 
 
-def stragglers(heights: np.ndarray) -> np.ndarray:
-    """How many chains' mean log density, (data set, chain), is lower than chance allows.
+def stragglers(log_densities: np.ndarray) -> np.ndarray:
+    """How many chains have a mean log density, (data set, chain), lower than chance allows.
 
-    Ranks hide a few chains that are very far out, though they ruin the mean. Whatever the tails of a
-    posterior, those of its log density fall about exponentially.
+    Rank-based checks miss a few chains that are very far out, though those ruin the mean. Whatever
+    the tails of a posterior, its log density has a roughly exponential lower tail.
     """
-    chains, ranked = heights.shape[1], np.sort(heights, axis=1)
+    chains, ranked = log_densities.shape[1], np.sort(log_densities, axis=1)
     median, low = ranked[:, chains // 2, None], ranked[:, -(-chains // 10) - (chains == 1), None]
     with np.errstate(invalid="ignore"):
-        return (heights < median - (median - low + 1) * (math.log(chains) + 5)).sum(axis=1)
+        return (log_densities < median - (median - low + 1) * (math.log(chains) + 5)).sum(axis=1)
 
 
 def _alarm(column: np.ndarray) -> float:

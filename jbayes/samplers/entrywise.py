@@ -15,7 +15,7 @@ from jbayes.samplers.protocol import Clock, Info, Sampler
 
 
 class Entrywise(Sampler):
-    """A step is ±k or more with probability 1/k, so it needs no scale. A finite range wraps around."""
+    """A step has size k or more with probability 1/k, so it needs no tuning. A finite range wraps around."""
 
     handles_integers: ClassVar[bool] = True
 

@@ -1,4 +1,4 @@
-"""What HMC and NUTS share: the adaptation of the metric and the step size."""
+"""What HMC and NUTS share: the adaptation of the step size and the metric (inverse mass matrix)."""
 
 from typing import Any, NamedTuple
 
@@ -23,7 +23,8 @@ DIVERGENCE = 1000.0
 class Geometry(NamedTuple):
     metric: Metric
     step_size: Array
-    # Early windows are kept cheap: long trajectories under a poor metric teach little.
+    # A cap that grows with each window, since long trajectories under a poor mass matrix are
+    # wasted.
     max_steps: Array
 
 
@@ -73,7 +74,8 @@ class GeometryAdaptation(Adaptation):
         most = xp.full_like(old.max_steps, xp.minimum(allowed, self.max_steps))
         new = Geometry(old.metric, old.step_size * factor, most)
         if points is not None:
-            # At first the chains have not spread out, and the gradients know better than they do.
+            # At first the chains have not spread out, so the sds that their gradients imply may far
+            # exceed their own spread.
             reach = xp.where(learning & (window.index < 6), 100.0, 1.5)
             metric = fisher.refit(old.metric, points.offsets, points.gradients, reach)
             before, after = (_stiffness(m, points.gradients) for m in (old.metric, metric))

@@ -1,4 +1,4 @@
-"""How HMC learns the normal law that it follows exactly, and the length of its trajectories."""
+"""Adapting HMC's trajectory length, and the normal distribution whose dynamics it solves exactly."""
 
 import math
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from jbayes.samplers.protocol import Adaptation, Guess, Window
 _QUARTER_PERIOD = math.pi / 2
 # A trajectory is lengthened while the squared jump grows at least as this power of its length.
 _WORTHWHILE_GROWTH = 0.4
+# The most by which the length may exceed what `max_steps` steps cover.
 _BEYOND_THE_CAP = 1.25
 
 
@@ -53,7 +54,8 @@ class HMCAdaptation(Adaptation):
         widest = xp.nan_to_num(root_mean_square(white).max(-1), nan=1.0).clip(1, 1e3)
         relative = (tuning.relative_length * _length_change(tuning, points, window)).clip(1e-3, 100)
         length = _QUARTER_PERIOD * widest * relative
-        # The next window grows from the length that it can run within max_steps, not the one asked.
+        # The next update starts from the length that `max_steps` allows, not the one that was
+        # wanted.
         reachable = relative * geometry.step_size * geometry.max_steps / length
         relative = xp.minimum(relative, xp.maximum(1, reachable))
         # If this window proves to be the last, the draws keep near a length that has been tried.
@@ -70,7 +72,7 @@ class HMCAdaptation(Adaptation):
 
 
 def _frequency(white: Points, slopes: Points) -> Array:
-    """The frequency of the normal law that best explains the gradients; 0 if none explains much."""
+    """The frequency of the normal distribution that best explains the gradients; 0 if none explains much."""
     xp = namespace(white)
     spread, slope, restoring = (
         xp.einsum("dsn,dsn->d", a, b)
@@ -81,11 +83,12 @@ def _frequency(white: Points, slopes: Points) -> Array:
 
 
 def _length_change(tuning: HMCTuning, points: WindowPoints, window: Window) -> Array:
-    """Lengthen until the slowest quantities forget their start, but only while that pays.
+    """The factor by which to change the trajectory length.
 
-    It pays while their mean squared jump still grows, much as in SNAPER (Sountsov and Hoffman 2021).
-    A slow hyperparameter's jump pauses after its first swing, so the bar is set low.
-    The quantities are the model's coordinates and the widest whitened direction.
+    It aims at zero lag-one autocorrelation in the slowest of the model's coordinates and the widest
+    whitened direction. But it lengthens only while their expected squared jump distance still
+    grows, much as in SNAPER (Sountsov and Hoffman 2021). The growth that is required is low, since
+    a slow hyperparameter's jump distance levels off for a while after its first oscillation.
     """
     xp, metric, path = namespace(points.mean), tuning.geometry.metric, window.observed.trajectory
     frame, white = metric.frame(), xp.nan_to_num(metric.whiten(points.offsets))
@@ -101,12 +104,12 @@ def _length_change(tuning: HMCTuning, points: WindowPoints, window: Window) -> A
     # 1 − the lag-one autocorrelation, among trajectories that were accepted.
     decorrelation = xp.nan_to_num(squared / (2 * variance * moved), nan=1.0).clip(1e-6, 2)
     weight = (decorrelation.min(-1, keepdims=True) / decorrelation) ** 4
-    # However small each weight, thousands of quick quantities would outvote one slow one.
+    # Only the three slowest count: thousands of small weights would outweigh one large one.
     weight *= decorrelation <= xp.sort(decorrelation, axis=-1)[:, :3][:, -1:]
     weight /= weight.sum(-1, keepdims=True)
     elasticity = (weight * xp.nan_to_num(2 * (jump * growth).mean(-1) / squared)).sum(-1)
     wanted = _QUARTER_PERIOD / xp.arccos(1 - (weight * decorrelation).sum(-1))
-    # A jump that has stopped growing says that the length suffices, not that it is far too much.
+    # A jump distance that has stopped growing shows that the length is enough, not far too long.
     paying = xp.exp(elasticity - _WORTHWHILE_GROWTH).clip(0.8)
     change = xp.minimum(wanted, paying).clip(0.5, 2)
     return xp.where(path.hit_wall.mean((1, 2, 3)) > 0.4, 0.6, change)

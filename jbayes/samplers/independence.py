@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # Even, so that a chi-square is the log of a product of uniforms.
 _DEGREES_OF_FREEDOM = 4
-# The t law's scale, in posterior standard deviations.
+# The t distribution's scale, in posterior standard deviations.
 _WIDTH = 0.9
 
 

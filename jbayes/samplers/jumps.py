@@ -32,7 +32,7 @@ from jbayes.samplers.protocol import (
     Window,
 )
 
-# Responsibilities come from t laws, so that a mode keeps its own tail when that is heavy.
+# Responsibilities come from t distributions, so that a mode keeps its own tail when that is heavy.
 _DEGREES_OF_FREEDOM = 20
 # The other moves redraw k where the chain stands, which joins modes that overlap.
 _JUMPING_SHARE = 0.8
@@ -43,7 +43,7 @@ class JumpState(NamedTuple):
     log_density: PerChain
     # −1 before the first step.
     mode: Array
-    # That of z.
+    # The state of HMC in z.
     inner: tuple[HMCState]
 
 
@@ -53,7 +53,7 @@ class JumpTuning(NamedTuple):
 
 
 class _WithinMode(Record):
-    """The law of z, jointly with each chain's mode."""
+    """The distribution of z, jointly with each chain's mode."""
 
     target: Target
     modes: Modes
@@ -97,7 +97,7 @@ class Jumps(Combinator):
         theta, extra = within.placed(inner.position)
         info = info | {"evaluations": info["evaluations"] + 1, "jumps": mode != state.mode}
         if "stalled" in info:
-            # A stall is laid to the draw before it, and after a jump the chain is no longer there.
+            # A large energy error is attributed to the previous draw, which is wrong after a jump.
             info["stalled"] &= ~info["jumps"]
         return JumpState(theta, inner.log_density - extra, mode, (inner,)), info
 
@@ -142,7 +142,7 @@ def _change_mode(
 ) -> tuple[Array, HMCState]:
     inner, uniforms = state.inner[0], variates.uniform(key, (3, len(state.mode)))
     jumping = (uniforms[0] < _JUMPING_SHARE) & (state.mode >= 0) & modes.complete
-    # Light modes are proposed more often than their weights, which are rough.
+    # Modes of little mass are proposed more often than their weights imply, since those are rough.
     proposal = jax.nn.log_softmax(modes.log_weight / 3)[:, None]
     chances = jnp.exp(jnp.where(jumping, proposal, _responsibilities(modes, state.position)))
     mode = (jnp.cumsum(chances, axis=0) < uniforms[1] * chances.sum(0)).sum(0, dtype=np.int32)

@@ -1,4 +1,4 @@
-"""The ladder of `Tempering`: its reference law, the spacing of its rungs, and the evidence."""
+"""Adapting `Tempering`: its reference distribution, its inverse temperatures β (rungs), and the evidence."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -22,7 +22,7 @@ class TemperingState(NamedTuple):
     # Of the top rung, which is the posterior.
     position: Positions
     log_density: PerChain
-    # The same, with a leading axis of rungs.
+    # The positions and untempered log densities of all rungs, with a leading axis of rungs.
     positions: Array
     heights: Array
     # log(posterior / reference) before the last swaps, with the reference's own draw first.
@@ -124,7 +124,7 @@ def log_evidence(
 
 
 def _respaced(betas: np.ndarray, energies: np.ndarray) -> np.ndarray:
-    """Rungs at equal steps of the barrier, the sum of the pairs' rejection rates."""
+    """New β at equal steps of the communication barrier: the cumulative sum of swap rejection rates."""
     gaps = np.diff(betas, prepend=0, axis=1)[..., None]
     # Where the posterior is 0 no spacing helps, so those draws of the reference do not count.
     possible = np.isfinite(energies[:, :-1])

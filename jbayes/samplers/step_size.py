@@ -1,6 +1,6 @@
-"""Step sizes. In warm-up each chain adjusts its own; between windows they are pooled.
+"""Step sizes. Within a warm-up window each chain adapts its own; at the window's end they are pooled.
 
-A chain far out in a tail needs another step size than the rest, and a pooled one would freeze it.
+A chain far out in a tail needs another step size than the rest, and could not move at a pooled one.
 """
 
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from jbayes.samplers.protocol import Window
 class OwnStep(NamedTuple):
     # Multiplies the pooled step size. It is exactly 1 after warm-up.
     factor: Array
-    # How many sure acceptances (positive) or sure rejections (negative) came in a row.
+    # How many consecutive acceptance probabilities were near 1 (positive) or near 0 (negative).
     streak: Array
 
 
@@ -35,7 +35,7 @@ def adjust(
     def adjusted(where: Array) -> OwnStep:
         up, down = jnp.maximum(own.streak, 0) + 1, jnp.minimum(own.streak, 0) - 1
         streak = jnp.where(acceptance > 0.995, up, jnp.where(acceptance < 0.005, down, 0))
-        # A streak is surprising only once it outlasts what the wanted rate would produce.
+        # A streak counts only once it is longer than the target rate would produce by chance.
         usual = 2 + 1 / jnp.where(streak > 0, 1.1 - wanted, wanted)
         urgency = gain + 0.5 * jnp.maximum(jnp.abs(streak) - usual, 0)
         change = jnp.clip(urgency * (acceptance - wanted), -2.0, 1.5)

@@ -98,8 +98,8 @@ class Tempering(Combinator):
             raise InputError("Tempering cannot be a Gibbs block. Use jb.Tempering(jb.Gibbs(...)).")
         if target.space.discrete:
             raise InputError(
-                f"Tempering's reference is a normal law, so it cannot move the integer parameter "
-                f"{listing(target.space.discrete)}. Sum it out, or leave the sampler out."
+                "Tempering's reference is a normal distribution, so it cannot move the integer "
+                f"parameter {listing(target.space.discrete)}. Sum it out, or leave the sampler out."
             )
         blocks = inner.blocks if isinstance(inner, Gibbs) else ()
         if exact := [block.label for block in blocks if not isinstance(block.update, Sampler)]:

@@ -13,7 +13,7 @@ from jbayes.numerics.shapes import Points
 from jbayes.samplers import step_size
 from jbayes.samplers.protocol import Adaptation, Guess, Window
 
-# The visits that a coordinate needs to find its scale from many orders of magnitude away.
+# The updates that one coordinate needs to find its scale from many orders of magnitude away.
 _SCAN_VISITS = 40
 
 

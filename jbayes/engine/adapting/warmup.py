@@ -26,7 +26,7 @@ def end_window(
     if state.stage == "check":
         if aids.can_aid(chains) and rates["unstable"].any():
             stranded = mixing.stranded(recorder.host_counts(), length)
-        if not schedule.learns_again(state, settings, stranded.mean()):
+        if not schedule.returns_to_adaptation(state, settings, stranded.mean()):
             diverged = stranded | mixing.steps_too_long(rates, len(rows))
             shorten_steps(chains, rows[diverged])
     else:

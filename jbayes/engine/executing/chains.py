@@ -24,16 +24,16 @@ from jbayes.samplers.step_size import without_own_steps
 
 
 class Piece(NamedTuple):
-    """Whose records an `Output` begins with."""
+    """The data sets, chains and iterations that the first records of an `Output` belong to."""
 
-    # Positions among the rows that were ordered.
+    # Positions among the rows that `advance` was given.
     datasets: slice
     chains: slice
     # The iterations that had been run at each record.
     iterations: np.ndarray
 
 
-# Takes a call's output, and returns the part of its work that must wait for the device.
+# Stores a call's output. It returns a function for the part of that which must wait for the device.
 Sink = Callable[[Piece, Output], Callable[[], None]]
 
 
@@ -154,7 +154,7 @@ class Chains:
     def states_ahead(
         self, rows: np.ndarray, count: int, turns: int, iteration: int, stride: int
     ) -> Tree:
-        """`first_states` now and at later turns, side by side. Only a copy of the chains moves."""
+        """`first_states` at `turns` times, `stride` iterations apart. Only a copy of the chains moves."""
         found, ahead = [self.first_states(count)], self.copy() if turns > 1 else self
         for turn in range(turns - 1):
             order = Order(iteration + turn * stride, 1, stride, 0, 0, 0.0, 0)
@@ -170,7 +170,7 @@ class Chains:
         self.set_states(self.workspace.own(self.workspace.run(without_own_steps, self.states())))
 
     def advance(self, rows: np.ndarray, order: Order, sink: Sink, watching: bool) -> None:
-        """Carry out an order of any length. On an accelerator its last call may still be running."""
+        """Run `order`, in as many calls as it takes. On an accelerator the last may still be running."""
         layout, output = self.layout, self.programs.output
         buffers = jax.tree.leaves((output.records, output.watch if watching else None))
         capacity = min((buffer.shape[1] for buffer in buffers), default=min(order.records, 4096))

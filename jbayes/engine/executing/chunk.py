@@ -1,4 +1,8 @@
-"""The compiled programs of a run: one starts a tile's chains, and one advances them."""
+"""The compiled programs of a run: one starts a tile's chains, and one advances them.
+
+A tile is the set of chains that one core or device runs. A record is an iteration whose values are
+written out: a kept draw, or in warm-up a point to adapt from.
+"""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,7 +21,7 @@ from jbayes.samplers.protocol import Clock, Sampler, log_density_of, rough_log_d
 if TYPE_CHECKING:
     from jbayes.engine.executing.layout import Layout
 
-# Warm-up watches at most this many entries of each parameter.
+# Warm-up monitors at most this many entries of each parameter.
 _WATCHED = 128
 _LONGEST_BUFFER = 4096
 
@@ -30,11 +34,11 @@ class Kernel(Record):
     derived: Traced | None
     stored: tuple[str, ...] = static()
     unstored: tuple[str, ...] = static()
-    # Stands for the code of a sampler that is not ours, which may change between runs.
+    # A hash of a user's own sampler, whose code may change between runs.
     digest: str = static(default="")
     # The derived quantities that the verdict is to rest on, which warm-up must watch too.
     judged: tuple[str, ...] = static(default=())
-    # Among many data sets it would add much memory, and is never looked at.
+    # False for many data sets, where the energy would take much memory and is never read.
     records_energy: bool = static(default=False)
 
     @property
@@ -47,7 +51,7 @@ class Kernel(Record):
 
 
 class OwnData(Record):
-    """The place of an array that differs between data sets."""
+    """A placeholder, among the shared data, for an array that differs between data sets."""
 
     index: int = static()
 
@@ -92,10 +96,12 @@ class Records(NamedTuple):
 
 
 class Watch(NamedTuple):
-    """What warm-up looks at."""
+    """What warm-up monitors."""
 
     parameters: Array
+    # The log density.
     height: Array | None
+    # What the sampler's `Adaptation.observe` returned.
     observed: Tree
 
 
@@ -107,7 +113,7 @@ class Counts(Record):
 
 
 class Output(NamedTuple):
-    """Buffers are (data set, record, ..., chain), and mean nothing beyond what was ordered."""
+    """Buffers are (data set, record, ..., chain). Only the first `Order.records` records are valid."""
 
     counts: Counts
     records: Records
@@ -125,7 +131,7 @@ def start(kernel: Kernel, _: None, key_data: Array, theta: Array) -> Carry:
 def advance(
     kernel: Kernel, order: Order, rows: Array, fixed: ReadOnly, carry: Carry, *, layout: "Layout"
 ) -> tuple[Carry, Output]:
-    """Carry out an order for some rows of a batch. Rows past its end are padding, and come last."""
+    """Run `order` for some rows of a batch. Row numbers past its end are padding, and come last."""
     mover, size = _Mover(kernel, order, layout), layout.together
 
     def rows_of(group: Array) -> Array:
@@ -162,7 +168,8 @@ def quantities(kernel: Kernel, key: Key, state: Tree) -> Values:
     values, target = dict(kernel.sampler.emit(key, state, kernel.target)), kernel.target
     if kernel.derived is not None:
         derived = kernel.derived
-        # What the sampler has at hand wins, and the compiler then drops that part of `derived`.
+        # Values that the sampler emits take precedence, so the compiler drops that part of
+        # `derived`.
         values = each_chain(lambda one: derived.on_subset(one, target.data), values) | values
     return values
 
@@ -182,13 +189,13 @@ class _Mover:
             return jax.jit(jax.vmap(function, axes) if layout.together > 1 else function)
 
         self._step = lifted(self._step_one, 0, 0, 0, None)
-        self._look = lifted(self._look_one, 0, 0, 0, None)
+        self._record = lifted(self._record_one, 0, 0, 0, None)
         self._keys = lifted(_keys_of_steps, 0, None)
 
     def blank_output(self, fixed: ReadOnly, state: Tree) -> Output:
         layout, iteration = self._layout, self._order.iteration
         counts = jax.eval_shape(self._step, fixed, state, fixed.key, self._clock(iteration))[1]
-        _, records, watch = jax.eval_shape(self._look, fixed, state, counts, iteration)
+        _, records, watch = jax.eval_shape(self._record, fixed, state, counts, iteration)
 
         def buffers(entry: Tree, budget: int) -> Tree:
             each = max(bytes_of(entry) * layout.per_call // layout.together, 1)
@@ -214,12 +221,12 @@ class _Mover:
             (state, moments), counts, buffers = loop
             if block == 1:
                 state, counts, stop = self._until_record(fixed, state, counts, number)
-                values, *entries = self._look(fixed, state, counts, stop)
+                values, *entries = self._record(fixed, state, counts, stop)
                 moments = self._added(moments, values, number)
                 buffers = jax.tree.map(lambda b, x: _write(b, x, row, number), buffers, entries)
                 return Carry(state, moments), counts, buffers
             (state, counts), (trail, stops, slots) = self._block(fixed, state, counts, number)
-            values, *entries = jax.vmap(lambda *x: self._look(fixed, *x))(*trail, stops)
+            values, *entries = jax.vmap(lambda *x: self._record(fixed, *x))(*trail, stops)
             for index in range(block if moments else 0):
                 own = {name: values[name][index] for name in moments}
                 added, kept = self._added(moments, own, slots[index]), slots[index] < order.records
@@ -269,7 +276,7 @@ class _Mover:
                 jax.tree.map(lambda t, x: _set_rows(t, x, each[0]), loop[1], rows),
             ), None
 
-        # With the loop's own counter as the place, XLA would have the host work out each copy.
+        # If the loop's counter gave the position, XLA would go back to the host for each copy.
         places = jax.lax.optimization_barrier(since[::unroll] - since[0])
         keys, pair = jnp.moveaxis(self._keys(fixed.key, iterations), -2, 0), (state, counts)
         each = keys, self._clock(iterations), (iterations >= order.iteration) & (since <= end)
@@ -281,7 +288,7 @@ class _Mover:
         return last, (trail, stops, jnp.where(kept, since // order.stride - 1, spare))
 
     def _first_of_blocks(self) -> Array:
-        """Unrolled copies may round differently, so an iteration always runs in the same one."""
+        """Unrolled copies of a step may round differently, so an iteration always runs in the same copy."""
         return self._order.iteration - self._order.iteration % self._layout.unroll
 
     def _clock(self, iteration: Array) -> Clock:
@@ -302,7 +309,7 @@ class _Mover:
         counts = {name: jnp.broadcast_to(jnp.asarray(x, float), width) for name, x in info.items()}
         return jax.tree.map(lambda x, old: x.astype(old.dtype), new, state), counts
 
-    def _look_one(self, fixed: ReadOnly, state: Tree, counts: Values, stop: Array) -> Any:
+    def _record_one(self, fixed: ReadOnly, state: Tree, counts: Values, stop: Array) -> Any:
         kernel = self._kernel.given(fixed.data)
         key = bits.fold_in(bits.as_key(fixed.key), 2 * stop.astype(jnp.uint32) + 1)
         values = quantities(kernel, key, state)

@@ -1,7 +1,7 @@
 """A job's programs in NumPy, for a sampler whose whole run takes less time than compiling it.
 
-They stand in for those of `chunk.py`, so the schedule, the recording and the verdict are unchanged.
-All chains of all data sets are lanes on the last axis of one array.
+They replace those of `chunk.py`, so the schedule, the recording and the verdict are unchanged. All
+chains of all data sets lie on the last axis of one array, and each is called a lane.
 """
 
 import functools

@@ -19,8 +19,9 @@ _SIDE_BY_SIDE_ENTRIES, _SIDE_BY_SIDE_CHAINS = 2**12, 128
 # The data sets of one call and of one batch on a CPU: enough to spread Python's overhead.
 _MOST_A_CALL, _MOST_A_BATCH = 64, 1024
 _MOST_DEFAULT_CHAINS = 1024
-# On an accelerator, iterations whose states are all held so that they can be recorded at once. A
-# Metropolis step on a small density is only a few launches, so there the loop's own count too.
+# On an accelerator, the states of a block of iterations are held and then recorded at once. A
+# Metropolis step on a small density is so cheap that the loop's own overhead matters, so it is
+# unrolled.
 _BLOCK, _SMALL_DENSITY, _UNROLLED_BLOCK, _UNROLL = 8, 4096, 32, 4
 _BUFFER_BYTES = {True: 2**20, False: 2**26}
 
@@ -112,7 +113,7 @@ class Layout:
 
 
 def default_chains(many: bool, size: int, cost: Cost, device: Device, workers: int) -> int:
-    """Before the device's memory has its say."""
+    """The default number of chains, before the device's memory is taken into account."""
     if many:
         return 4 if cost.uses == "nothing" else min(16, cost.chains_a_core)
     if not on_cpu(device):

@@ -16,7 +16,7 @@ _ALWAYS_FITS = 2**28
 
 
 def fitted(programs: Programs, fewer_chains: bool, free: int | None = None) -> Programs:
-    """The programs of the first layout, from this one down, that fits in `free` bytes a device.
+    """The programs of the first layout, from this one down, that fits in `free` bytes per device.
 
     Layouts shrink by halves, so a small change in the free memory seldom changes the draws.
     """

@@ -44,7 +44,7 @@ class Resident:
 
 
 class Programs:
-    """It compiles from shapes alone, so a run can be planned before anything is on a device."""
+    """Compiled from shapes alone, so that a run can be planned before anything is on a device."""
 
     def __init__(
         self, job: "Job", layout: "Layout", in_lanes: bool, aid: Sampler | None = None
@@ -116,7 +116,7 @@ class Programs:
 
     @functools.cached_property
     def carry(self) -> Carry:
-        """The shapes of one tile's."""
+        """The shapes of one tile's `Carry`."""
         if isinstance(self.aid, Straightened):
             plain = self.with_aid(None).carry
             return plain._replace(state=self.aid.state_around(plain.state))
@@ -124,12 +124,12 @@ class Programs:
 
     @functools.cached_property
     def output(self) -> chunk.Output:
-        """The shapes of one call's."""
+        """The shapes of one call's `Output`."""
         return shapes_of(self.advance(self.job.devices[0]).results[1])
 
     @functools.cached_property
     def tuning(self) -> Tree:
-        """The shapes of a batch's."""
+        """The shapes of a batch's tuning."""
         one = self.initial_tuning(Guess.blank(self.kernel.target.size))
         return jax.tree.map(lambda x: self._batched(x[0, ...]), one)
 

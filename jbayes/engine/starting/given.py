@@ -44,7 +44,7 @@ class Init(Record):
 
 
 def chains_in(init: GivenInit, target: Target) -> int | None:
-    """The chain count that an init with one value a chain implies."""
+    """The chain count that an init with one value per chain implies."""
     for name, value in init.items() if isinstance(init, dict) else ():
         if name in target.space.names and np.ndim(value) > len(target.space[name].shape):
             return len(value)

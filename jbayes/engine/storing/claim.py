@@ -1,7 +1,8 @@
-"""One process at a time in a checkpoint's folder, with no lock that a file system may lack.
+"""One process at a time in a checkpoint's folder, without file locks, which some systems lack.
 
-A claim names its process. A living one on this host is refused. Whether one on another host lives
-cannot be known, so its claim is taken over, and it stops before it would next write.
+A claim is a file that names its process. If that process is alive on this host, another is refused.
+Whether one on another host is alive cannot be known, so its claim is taken over, and it stops
+before its next write.
 """
 
 import json

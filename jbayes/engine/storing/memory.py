@@ -24,7 +24,7 @@ def memory_budget() -> int:
 
 
 def room_for(draws: Draws) -> int:
-    """The most draws a chain that a store like this one may grow to."""
+    """The most draws per chain that a store like this one may grow to."""
     size = sum(array.nbytes for array in (*draws.values.values(), *draws.stats.values()))
     return memory_budget() * draws.length // size if size > _ALWAYS_FITS // 8 else 2**31
 

@@ -1,4 +1,4 @@
-"""Where a cohort's records go: stored draws, running summaries, and the watch on a window."""
+"""Where a cohort's records go: stored draws, running summaries, and what warm-up monitors."""
 
 import copy
 import threading
@@ -28,7 +28,7 @@ class Recorder:
 
     records: Records
     _running: dict[str, Running]
-    # Batches that have yet to join those. Each joining copies all the batches so far.
+    # Finished batches of draws that are not yet in `_running`, since each merge copies all of it.
     _closed: tuple[tuple[dict[str, Moments], int], ...]
     # Draws that are in the chains' own moments, and not yet in `running`.
     accumulated: int
@@ -212,7 +212,7 @@ class Recorder:
         return records, length // records
 
     def _batch_length(self, state: RunState) -> int:
-        """Closing a batch of the running summaries costs several draws, so only a short run has 1."""
+        """Draws per batch of the running summaries. Ending one is costly, so only a short run has 1."""
         if len(self._counts):
             return int(self._counts[0])
         return max(4 if state.planned_draws >= FEWEST_DRAWS else 1, self.accumulated + 1)

@@ -1,4 +1,4 @@
-"""A run as plain data, from which it goes on bit for bit. Every array has a name."""
+"""A run as plain data, from which it can continue bit for bit. Every array has a name."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -11,7 +11,7 @@ from jbayes.results.running import Moments
 
 
 def uncentred(draws: Draws, ways: Sequence[Mapping[str, Affine]]) -> Draws:
-    """`ways` has an entry for each data set. What they change comes out in float64."""
+    """`ways` has each data set's maps back to its scale. Quantities that they change become float64."""
     means = mapped({name: own.cells.mean for name, own in draws.running.items()}, ways)
     running = dict(draws.running)
     for name in running.keys() & ways[0].keys():

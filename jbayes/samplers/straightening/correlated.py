@@ -1,9 +1,9 @@
 """A change of variables for effects that are correlated within groups, as intercepts and slopes are.
 
-Their covariance may be written in any way, so no formula for it is fitted. The density is asked
-instead: given all else, its gradient at a fixed centre and one step along each kind of effect give
-every group's precision P = LL' and mean m. Then x = m + L'⁻¹z makes z standard normal if the effects
-are normal, and is a change of variables in any case (compare Kleppe 2019).
+Their covariance may be written in any way, so no formula for it is fitted. Instead, given all other
+parameters, the gradient at a fixed centre and at one step along each kind of effect gives every
+group's conditional precision P = LL' and mean m. Then x = m + L'⁻¹z makes z standard normal if
+the effects are normal, and is a valid change of variables in any case (compare Kleppe 2019).
 
 With k effects a group, a gradient of z costs about 2(k + 2) of the model's.
 """
@@ -92,7 +92,7 @@ class Correlated(Record):
 
 
 class Decorrelated(Target):
-    """The law of z. Each of `sets` is placed given those before it, with the later ones centred."""
+    """The target in z. Each of `sets` is standardised given those before it, with later ones at centre."""
 
     sets: tuple[Correlated, ...] = ()
 

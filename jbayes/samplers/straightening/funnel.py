@@ -1,7 +1,8 @@
-"""A change of variables that straightens one funnel.
+"""A change of variables that removes one funnel, by standardising its effects.
 
-Given the hyperparameters h, each effect is taken to be normal, as if from two sources, such as its
-prior and its data. Source k has the precision λₖ = aₖ exp(cₖ·h) and the location mₖ = bₖ·h. Then
+Given the hyperparameters h, each effect's density is taken to be the product of two normal factors,
+or sources, such as its prior and its likelihood. Source k has the precision λₖ = aₖ exp(cₖ·h) and
+the location mₖ = bₖ·h. Then
 
     x = exp(e·h) (λ₁m₁ + λ₂m₂) / (λ₁ + λ₂) + z / √(λ₁ + λ₂)
 
@@ -31,15 +32,16 @@ from jbayes.numerics.records import Array, Record, static
 
 @dataclass(frozen=True)
 class Wiring:
-    """Which entries of the flat vector a funnel moves, and which it reads."""
+    """Which coordinates a funnel transforms (its effects), and which it conditions on."""
 
     effects: Entries
-    # Hyperparameters that all effects read. A bounded one is also read on its natural scale, and
-    # these are the places in `shared` of those bounded on one side and on both.
+    # Hyperparameters of all the effects. A bounded one also enters on its natural scale;
+    # `half_lines` and `intervals` are the positions in `shared` of those bounded on one side and on
+    # both.
     shared: Entries
     half_lines: Entries = ()
     intervals: Entries = ()
-    # Hyperparameters of which each effect reads its own: a local scale, or its group's mean.
+    # Hyperparameters of which each effect has its own: a local scale, or its group's mean.
     local: tuple[Entries, ...] = ()
     # How many of those, from the first, are scales.
     local_scales: int = 0
@@ -67,7 +69,7 @@ class Features(NamedTuple):
 
 
 class Law(NamedTuple):
-    """The effects' conditional law at some points. Arrays are (..., effect, point)."""
+    """The effects' conditional distribution at some points. Arrays are (..., effect, point)."""
 
     mean: Array
     sd: Array
@@ -93,7 +95,7 @@ class Funnel(Record):
 
     @staticmethod
     def plain(wiring: Wiring, datasets: int) -> "Funnel":
-        """One that changes nothing."""
+        """The identity map."""
         size, features = len(wiring.effects), wiring.width + len(wiring.local)
         basis: Dense | Cosines | None = Cosines() if wiring.basis == "cosines" else None
         if wiring.basis == "dense":
@@ -190,7 +192,7 @@ class Funnel(Record):
     def _with_influence(
         self, gradient: Array, features: Features, law: Law, offset: Array, slope: Array, sign: int
     ) -> Array:
-        """Add to the hyperparameters' gradient what reaches them through the effects."""
+        """Add to the hyperparameters' gradient the chain-rule terms that pass through the effects."""
         xp, wiring, width = namespace(gradient), self.wiring, self.wiring.width
         widening = (slope * offset + 1) / 2
         by_location = [slope * law.stretch * share for share in law.shares]

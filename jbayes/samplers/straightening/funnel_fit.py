@@ -3,6 +3,8 @@
 If z is standard normal, its gradient is −z. So the fit minimises Σ log mean (gradient + z)² over
 the effects, by Gauss–Newton steps. Normal effects leave no residual wherever the points lie, so a
 few chains that have not mixed are enough. Arrays are (data set, effect, point).
+
+Anchors are extra points in the neck and the mouth of the funnel, beyond where chains have been.
 """
 
 from typing import NamedTuple
@@ -23,8 +25,8 @@ _HALVINGS = 4
 _BLOCK = 100
 # Points with a larger squared residual than this many medians may not have reached the posterior.
 _OUTLYING = 9.0
-# The anchors' share of the loss, and a squared residual there that does no harm. Their part is a
-# mean of logarithms, so one that no coefficients can fit costs the others little.
+# The anchors' share of the loss, and a squared residual there that is negligible. Their term is a
+# mean of logarithms, so an anchor that cannot be fitted hardly affects the rest.
 _ANCHORS_SHARE, _HARMLESS = 0.3, 0.02
 # Prior sds of one step: of a log precision, an exponent, and a slope in standardised units.
 _PRECISION_STEP, _EXPONENT_STEP, _SLOPE_STEP = 3.0, 1.0, 10.0
@@ -110,7 +112,8 @@ def _of_effects(funnel: Funnel, chosen: slice) -> Funnel:
 def refit(funnel: Funnel, x: np.ndarray, gradient: np.ndarray, anchors: int) -> Funnel:
     """The last `anchors` points lie beyond the posterior. It is `funnel` itself if none is better."""
     points = _points(funnel, x, gradient, anchors)
-    # The old coefficients are judged on points that are new to them, and the new ones are not.
+    # The old coefficients are judged out of sample and the new ones in sample, so a gain must
+    # exceed that optimism.
     by_chance = 2 * (2 + funnel.free[0, 3:].sum()) / points.drawn
     return _descend(_Trial.of(funnel, points), points, 8, by_chance).funnel
 
@@ -219,7 +222,7 @@ def _eliminated(
     for column, (derivative, feature) in enumerate(factors, 2):
         np.multiply(derivative, features[feature], out=columns[:, :, column])
     columns[:, :, -1] = -trial.residual * root
-    # Each effect counts by how well it is fitted.
+    # Each effect is weighted by the inverse of its residual variance.
     products = columns @ columns.mT / trial.noise(weights, points.drawn)[..., None, None]
     products[~np.isfinite(products)] = 0
 

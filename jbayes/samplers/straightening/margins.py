@@ -1,4 +1,4 @@
-"""A rising function of each log scale that makes its marginal law near normal.
+"""An increasing function of each log scale that makes its marginal distribution near normal.
 
 A scale that the data allow to be 0 has a long lower tail and a steep upper one, which no single
 step size suits. The function is piecewise linear with rounded corners.
@@ -74,7 +74,7 @@ class Margins(Record):
         for _ in range(3):
             reached = new._curve(levels + 0 * wanted)[0]
             new = new.replace(slopes=new.slopes * np.diff(wanted) / np.diff(reached))
-        new = new.replace(slopes=_without_pressing(new.slopes))
+        new = new.replace(slopes=_without_compressed_tails(new.slopes))
         shift = (wanted - new._curve(levels + 0 * wanted)[0])[..., len(levels) // 2]
         sound = np.isfinite(shift) & (new.slopes > 0).all(-1)
         slopes = np.where(sound[..., None], new.slopes, self.slopes)
@@ -90,10 +90,10 @@ class Margins(Record):
         return value, slope, _ROUNDING**2 * (turn / (root * root * root)).sum(-2)
 
 
-def _without_pressing(slopes: np.ndarray) -> np.ndarray:
-    """A tail that was wrongly pressed together would be long in z, and chains slow to fill it.
+def _without_compressed_tails(slopes: np.ndarray) -> np.ndarray:
+    """A slope that is too small in a tail would make that tail long in z, and slow to explore.
 
-    So slopes never fall along the longer tail, and on the other not below half the median.
+    So slopes never decrease along the longer tail, and none is below half their median.
     """
     low, high = np.split(slopes, 2, axis=-1)
     rising_low = np.maximum.accumulate(low[..., ::-1], axis=-1)[..., ::-1]
@@ -104,9 +104,10 @@ def _without_pressing(slopes: np.ndarray) -> np.ndarray:
 
 
 def _quantiles(x: np.ndarray, gradient: np.ndarray, anchors: int, levels: np.ndarray) -> np.ndarray:
-    """At some normal scores. The last `anchors` points show the tails beyond the others."""
+    """Marginal quantiles at the normal scores `levels`. The last `anchors` points lie far in the tails."""
     order = np.argsort(x[:-anchors])[: (len(x) - anchors) // _BINS * _BINS].reshape(_BINS, -1)
-    # The ends of each bin's gradients are dropped, since a chain that lags has wild ones.
+    # Each bin's extreme gradients are trimmed, since a chain outside the typical set gives
+    # outliers.
     trimmed = np.sort(gradient[order])[:, 1:-1]
     places, scores = x[order].mean(1), trimmed.mean(1)
     middle, spread = places[_BINS // 2], np.ptp(places) / 3

@@ -1,4 +1,7 @@
-"""HMC on a straightened posterior. The change of variables is refitted in each window of warm-up."""
+"""HMC on a reparameterised ("straightened") posterior, whose map is refitted in each warm-up window.
+
+The map from HMC's coordinates z to the model's is a composition of layers.
+"""
 
 import functools
 import math
@@ -42,7 +45,8 @@ Layer = Funnel | HeavyTails | Margins
 Layers = tuple[Layer, ...]
 
 FITTED_POINTS, ANCHORS = 128, 16
-# A refit that moves no point by this many conditional sds is not worth mapping a window again.
+# A refit that moves no point by this many conditional sds is discarded, since adopting one means
+# transforming the window's records again.
 _WORTHWHILE_CHANGE = 0.25
 # Points are mapped in blocks whose arrays stay in a core's cache.
 _CACHED_ENTRIES = 2**16
@@ -83,20 +87,21 @@ class Plan:
 class StraightenedState(NamedTuple):
     position: Positions
     log_density: PerChain
-    # That of z, which is the one to show whether a chain lags.
+    # The state of HMC in z, whose log density shows whether a chain lags.
     inner: tuple[HMCState]
 
 
 class StraightenedTuning(NamedTuple):
     layers: Layers
-    # Points far down and up each funnel and their gradients, as (2, size, point). Every fit includes them.
+    # Points in the neck and mouth of each funnel and their gradients, as (2, size, point). Every
+    # refit includes them.
     anchors: Array
     inner: Tree
     correlated: tuple[Correlated, ...] = ()
 
 
 class _Straight(Record):
-    """The law of z."""
+    """The distribution of z."""
 
     target: Target
     layers: Layers
@@ -131,7 +136,7 @@ class Straightened(Combinator):
         if tuning.correlated:
             theta, more = base.placed(theta)
             log_jacobian += more
-        # Rounding must not pass for a move.
+        # A rejected chain keeps its exact position, or rounding would hide that it is stuck.
         stayed = inner.log_density == state.inner[0].log_density
         theta = jnp.where(stayed, state.position, theta)
         return StraightenedState(theta, inner.log_density - log_jacobian, (inner,)), info
@@ -201,7 +206,7 @@ class Straightening(Adaptation):
             flat = (x.reshape(*x.shape[:2], -1) for x in (z, gradient))
             z, gain, gradient = (
                 x.reshape(*x.shape[:2], -1, z.shape[-1]).transpose(0, 2, 1, 3)
-                for x in _under_others(old, layers, *flat)
+                for x in _under_new_layers(old, layers, *flat)
             )
             seen = seen._replace(position=z[:, :-1], gradient=gradient[:, :-1])
             window = window.replace(observed=seen)
@@ -247,7 +252,7 @@ def forward(layers: Layers, z: Array) -> tuple[Array, Array, Callable[[Array], A
     return z, total, lambda gradient: functools.reduce(lambda g, step: step(g), steps, gradient)
 
 
-def _under_others(
+def _under_new_layers(
     old: Layers, new: Layers, z: np.ndarray, gradient: np.ndarray
 ) -> list[np.ndarray]:
     """The same points under new layers: z, the gain in log density as one row, and the gradient."""
@@ -273,7 +278,7 @@ def refitted(old: Layers, x: Array, gradient: Array, anchors: Array) -> Layers:
     for layer in reversed(old):
         refit: Any = funnel_fit.refit if isinstance(layer, Funnel) else type(layer).refit
         if isinstance(layer, Margins):
-            # Where the funnels are not straight, the gradient says little of the margin.
+            # Where the effects are not well standardised, the gradient says little of the marginal.
             x[..., -count:] = np.where(misfit[..., -count:] < 0.3, x[..., -count:], np.nan)
         layers.insert(0, refit(layer, x, gradient, count))
         if len(layers) < len(old):
@@ -288,7 +293,7 @@ def _after_window(old: Layers, anchors: Array, window: Window) -> Layers:
     """`old` itself if no data set gains."""
     z, gradient = _spread_points(window, old)
     layers = refitted(old, *pushed_forward(old, z, gradient)[::2], anchors)
-    new, _, gradient = _under_others(old, layers, z, gradient)
+    new, _, gradient = _under_new_layers(old, layers, z, gradient)
     changes = [(entries_of(new - z, _moved_by(layer)) ** 2).mean(1).max(-1) for layer in old]
     change = np.sqrt(np.max(changes, axis=0))
     gains = (change > _WORTHWHILE_CHANGE) & np.isfinite(change + gradient.sum((1, 2)))
@@ -317,7 +322,7 @@ def _spread_points(window: Window, layers: Layers) -> tuple[np.ndarray, np.ndarr
 
 
 def _fewer_records(seen: HMCState) -> HMCState:
-    """Mapping a record costs as much as making it."""
+    """A thinned window, since transforming a record costs as much as sampling it."""
     _, records, size, chains = seen.position.shape
     wanted = max(-(-max(512, 12 * min(size, 64)) // chains), 4)
     return jax.tree.map(lambda x: x[:, :: max(records // wanted, 1)], seen)
