@@ -141,7 +141,7 @@ def test_a_saved_fit_opens_whole_and_goes_on(tmp_path):
         assert np.array_equal(data.posterior["x"].sel(term="a b"), fit.draws["x"][..., 1])
     longer = jb.load(path, model, jb.AdaptiveMetropolis()).extend(50)
     assert longer.summary().equals(adaptive(model, keep=["x", "up"], draws=350).summary())
-    with pytest.raises(jb.InputError, match="needs its code back"):
+    with pytest.raises(jb.InputError, match="needs its model"):
         loaded.extend(1)
     with pytest.raises(jb.InputError, match="difference in the data"):
         jb.load(path, model.with_data(MODEL.data | {"sd": [1.0, 1.0]}))
