@@ -25,7 +25,7 @@ from jbayes.model.model import Model
 from jbayes.models.builtin import BuiltIn
 from jbayes.models.core.derived import HELD_OUT
 from jbayes.models.exact import generator_of
-from jbayes.models.families.continuous import censored_side
+from jbayes.models.families.continuous import is_exact
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -201,7 +201,7 @@ def cross_validate(
             found[2:, fold == index] = np.log(density["mean"]), density["mcse"] / density["mean"]
     table = {"fold": names[fold], "observed": observed[row]}
     table |= dict(zip(("predicted", "mcse", "log_density", "log_density_mcse"), found, strict=True))
-    exact = (censored_side(observed, data) == 0) & (data.get("width", 0 * observed) == 0)
+    exact = np.broadcast_to(is_exact(observed, data), observed.shape)
     frame = pd.DataFrame(table, model.observed_rows[row])
     result = CrossValidation(frame, fits, parts[fold, row], exact[row])
     if result.problems:

@@ -14,6 +14,7 @@ import numpy as np
 from jbayes.errors import InputError, known_names, listing
 from jbayes.inference.mapping import over_draws
 from jbayes.inputs import columns, ids
+from jbayes.inputs.annotations import Id
 from jbayes.models.builtin import BuiltIn, numbers
 from jbayes.numerics.records import Array, Values
 from jbayes.results.draws import Draws
@@ -27,7 +28,7 @@ _MOST_VALUES = 12
 _MOST_ROWS = 10**6
 
 
-class Cells(NamedTuple):
+class CellMeans(NamedTuple):
     """Draws as (1, cell, ..., draw, chain), and the value of each variable in each cell."""
 
     draws: np.ndarray
@@ -56,7 +57,7 @@ class WithFormula(BuiltIn):
 
     def cells(
         self, draws: Draws, names: Sequence[str], at: Mapping[str, Any] | None, scale: str
-    ) -> Cells:
+    ) -> CellMeans:
         known_names("scale", [scale], ("link", "response"))
         if not self.design.variables or "beta" not in self.params:
             raise InputError(
@@ -82,10 +83,10 @@ class WithFormula(BuiltIn):
         found = over_draws(
             "marginal_means", means, draws.only(["beta", "sigma", "cutpoints"]), None
         )[0]
-        return Cells(found, table, self.category_labels if found.ndim > 4 else None)
+        return CellMeans(found, table, self.category_labels if found.ndim > 4 else None)
 
     def contrasts(
-        self, cells: Cells, by: Sequence[str], weights: Any
+        self, cells: CellMeans, by: Sequence[str], weights: Mapping[str, Any] | Id | None
     ) -> tuple[np.ndarray, list[str]]:
         return _contrasted(cells, by, weights)
 
@@ -159,17 +160,17 @@ class WithFormula(BuiltIn):
         gaps = np.abs(scaled[:, kept] @ aliases - scaled[:, ~kept])[:, aliased]
         if (lost := (gaps > 1e-7 * np.abs(scaled).max()).any(1)).any():
             raise InputError(
-                f"The marginal mean of {listing(np.array(Cells(X, table, None).labels)[lost])} cannot "
+                f"The marginal mean of {listing(np.array(CellMeans(X, table, None).labels)[lost])} cannot "
                 "be estimated: it depends on which aliased columns were dropped. Choose the levels "
                 "that it averages over with at=."
             )
         return X[:, kept]
 
 
-def _contrasted(cells: Cells, by: Sequence[str], weights: Any) -> tuple[np.ndarray, list[str]]:
+def _contrasted(cells: CellMeans, by: Sequence[str], weights: Any) -> tuple[np.ndarray, list[str]]:
     """The draws and labels of contrasts among the cells, within each value of `by`."""
     names = [name for name in cells.table.columns if name not in by]
-    levels = list(dict.fromkeys(Cells(cells.draws, cells.table[names], None).labels))
+    levels = list(dict.fromkeys(CellMeans(cells.draws, cells.table[names], None).labels))
     if weights is None:
         weights = {f"{b} - {a}": {b: 1, a: -1} for a, b in itertools.combinations(levels, 2)}
     elif not isinstance(weights, Mapping):
@@ -180,7 +181,9 @@ def _contrasted(cells: Cells, by: Sequence[str], weights: Any) -> tuple[np.ndarr
     matrix = np.array([_contrast(name, given, levels) for name, given in weights.items()])
     draws = cells.draws[0].reshape(-1, len(levels), *cells.draws.shape[2:])
     found = np.einsum("kl,bl...->bk...", matrix, draws).reshape(1, -1, *draws.shape[2:])
-    within = [f" | {x}" for x in dict.fromkeys(Cells(found, cells.table[list(by)], None).labels)]
+    within = [
+        f" | {x}" for x in dict.fromkeys(CellMeans(found, cells.table[list(by)], None).labels)
+    ]
     return found, [f"{name}{suffix}" for suffix in within or [""] for name in weights]
 
 

@@ -44,6 +44,15 @@ class WithCurves(WithBreedingValues):
             at: A row for each point, with the covariates of the random slopes, such as
                 `{"dim": [30, 150, 305]}`; and the column of `residual_by`, if the model has one.
             trait: The trait's name, if there are several.
+
+        Example:
+            >>> import jbayes as jb
+            >>> tests = {"id": list("aaabbb"), "t": [-1, 0, 1] * 2, "y": [20, 24, 27, 22, 21, 19]}
+            >>> genetic, known = {"id": jb.Animal()}, {"id": [[2, 0], [0, 1]], "residual": 1}
+            >>> model = jb.models.mixed("y ~ t + (t | id)", tests, genetic=genetic, variances=known)
+            >>> curve = model.h2_along(jb.exact(model).sample(seed=1), {"t": [0, 1]})
+            >>> curve.draws["h2"].mean((0, 1)).round(3).tolist()
+            [0.667, 0.75]
         """
         if not isinstance(fit, Fit):
             raise InputError("This needs draws; for an exact posterior, pass its sample().")

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     import pandas as pd
     from scipy import sparse
 
+    from jbayes.inference.fit import Fit
+    from jbayes.models.equations.blup import Blup
+
 
 # Quantities with more entries than this get running summaries, not stored draws.
 MOST_STORED = 10_000
@@ -53,7 +56,7 @@ class WithGeneticParts:
             )
         return merit
 
-    def require_own(self, posterior: Any) -> None:
+    def require_own(self, posterior: "Fit | Blup") -> None:
         """Refuse a posterior whose animals or traits are not this model's, in this order."""
         theirs = posterior.raw.coords if hasattr(posterior, "raw") else posterior.model.coords
         for dim in sorted(theirs.keys() & self.coords.keys() - {"term", "missing_row"}):

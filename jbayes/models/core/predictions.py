@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,9 @@ from jbayes.inference.fit import Fit
 from jbayes.inference.mapping import over_draws
 from jbayes.inference.prediction import MOST_NUMBERS
 from jbayes.inputs import columns, outcomes
+from jbayes.inputs.annotations import Table
 from jbayes.inputs.formulas import new_columns
+from jbayes.inputs.genotypes import GenotypesLike
 from jbayes.model.data import as_arrays
 from jbayes.models.core import density, records
 from jbayes.models.core.derived import GENOMIC
@@ -28,17 +30,21 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+# New rows. A marker model also takes the pair (rows, their genotypes).
+NewRows = Table | tuple[Table, GenotypesLike] | None
+
+
 class WithPredictions(WithFormula):
     """The part of `CoreModel` that reads new rows."""
 
     spec: Specification
 
-    def data_for(self, new: Any) -> Tree:
+    def data_for(self, new: NewRows) -> Tree:
         """`data` for new rows. A group that the fit has not seen gets a new effect."""
         return self._data_of(new, self._names, True)
 
     def predictions(
-        self, draws: Draws, new: Any, of: str, groups: str | Sequence[str], key: np.ndarray
+        self, draws: Draws, new: NewRows, of: str, groups: str | Sequence[str], key: np.ndarray
     ) -> tuple[dict[str, np.ndarray], dict, dict]:
         values = self.over_rows(functools.partial(_predicted, of), draws, new, groups, of, key)
         if of != "mean" or "categories" not in self.data:
@@ -49,7 +55,7 @@ class WithPredictions(WithFormula):
         self,
         function: Callable[..., Values],
         draws: Draws,
-        new: Any,
+        new: NewRows,
         groups: str | Sequence[str],
         of: str = "mean",
         key: np.ndarray | None = None,
@@ -106,7 +112,7 @@ class WithPredictions(WithFormula):
         known_names("groups", groups, self._names)
         return list(groups)
 
-    def _data_of(self, new: Any, given: list[str], of_records: bool) -> Tree:
+    def _data_of(self, new: NewRows, given: list[str], of_records: bool) -> Tree:
         """Terms that are not `given` need no column of groups."""
         spec, frame = self.spec, columns.as_frame(new, "new")
         own_if_unknown, levels = spec.options.unknown_groups == "own", []

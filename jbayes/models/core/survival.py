@@ -16,6 +16,7 @@ from jbayes.inputs import columns
 from jbayes.inputs.annotations import Table
 from jbayes.models.builtin import numbers, require
 from jbayes.models.core.model import CoreModel
+from jbayes.models.exact import quantiles_around
 from jbayes.models.families.base import MASSES, NODES
 from jbayes.models.families.continuous import censored_side
 from jbayes.numerics.records import Array, Tree, Values
@@ -259,10 +260,9 @@ def _averaged(
 
 
 def _quantiles(values: np.ndarray, prob: float) -> tuple[list[str], np.ndarray]:
-    tail = (1 - number_between("prob", prob, 0, 1)) / 2
-    levels = tail, 0.5, 1 - tail
-    found = np.quantile(values[0], levels, axis=(-2, -1), method="inverted_cdf")
-    return [f"q{100 * level:.10g}" for level in levels], found
+    levels = quantiles_around(number_between("prob", prob, 0, 1))
+    found = np.quantile(values[0], [*levels.values()], axis=(-2, -1), method="inverted_cdf")
+    return list(levels), found
 
 
 def _times(given: ArrayLike) -> np.ndarray:

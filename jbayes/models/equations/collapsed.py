@@ -11,7 +11,7 @@ import numpy as np
 from jbayes.model.target import Target, each_chain
 from jbayes.models.equations import proposals
 from jbayes.models.equations.marginal import Marginal
-from jbayes.models.equations.strata import Strata, sources_of
+from jbayes.models.equations.strata import Strata, outlines_of
 from jbayes.models.equations.tuning import FittedLaws, Seen
 from jbayes.models.predictor.terms import Softened, sd_units
 from jbayes.numerics import bits, variates
@@ -105,7 +105,7 @@ class Collapsed(Combinator):
                 blocks[-1] = blocks[-1]._replace(is_correlated=True)
         plan = data["system"].elimination
         costly = plan.updates[:, 0].size + plan.core**3 / 3 / UPDATE_COST > _WORTH_SCREENING
-        strata = Strata.drawn(*sources_of(data)) if costly and blocks else None
+        strata = Strata.drawn(*outlines_of(data)) if costly and blocks else None
         return self.replace(scales=proposals.Scales(tuple(blocks)), strata=strata)
 
     def init(self, key: Array, theta: Array, target: Target) -> Tree:

@@ -25,7 +25,7 @@ _SMALLEST_MULTIPLE = 0.1
 _AMONG_RELATIVES = 30
 
 
-class Source(NamedTuple):
+class TermOutline(NamedTuple):
     """A term, as far as the strata need to know it."""
 
     # Its number of coefficients in each trait.
@@ -45,11 +45,11 @@ class Strata(Record):
     level: Array
 
     @classmethod
-    def drawn(cls, sources: Sequence[Source], traits: int) -> Self:
+    def drawn(cls, outlines: Sequence[TermOutline], traits: int) -> Self:
         """For covariances in units of the response's variance. Nothing is fitted yet."""
-        rng, rows = np.random.default_rng(0), max([1, *(max(s.widths) for s in sources)])
-        count = min(_STRATA_A_TERM * max(len(sources), 1) * rows, _MOST_STRATA)
-        maps = np.stack([_drawn_map(rng, sources, traits, rows, k) for k in range(count)], axis=2)
+        rng, rows = np.random.default_rng(0), max([1, *(max(s.widths) for s in outlines)])
+        count = min(_STRATA_A_TERM * max(len(outlines), 1) * rows, _MOST_STRATA)
+        maps = np.stack([_drawn_map(rng, outlines, traits, rows, k) for k in range(count)], axis=2)
         weights = np.zeros((2, (1 + len(maps) ** 2) * count))
         return cls(maps, weights, np.zeros(()))
 
@@ -118,7 +118,7 @@ def _ridge(X: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
 
 
 def _drawn_map(
-    rng: np.random.Generator, sources: Sequence[Source], traits: int, rows: int, index: int
+    rng: np.random.Generator, outlines: Sequence[TermOutline], traits: int, rows: int, index: int
 ) -> np.ndarray:
     """A stratum has some of the traits, and for each some contrasts among a level's records."""
     present = np.ones((traits, rows), bool)
@@ -129,16 +129,16 @@ def _drawn_map(
         0, 0.4, (rows, 1)
     )
     loadings = []
-    for source in sources:
-        bounds = np.log([_SMALLEST_MULTIPLE, source.largest_multiple])
+    for outline in outlines:
+        bounds = np.log([_SMALLEST_MULTIPLE, outline.largest_multiple])
         multiple = np.exp(rng.uniform(*bounds)) * (rng.random() > 0.3) * (index > 1)
         own = (
             contrasts
-            if max(source.widths) > 1 or rng.random() < 0.5
+            if max(outline.widths) > 1 or rng.random() < 0.5
             else rng.permutation(contrasts.T).T
         )
         scales = rng.lognormal(0, 0.15 * (index % 2), traits) * multiple**0.5
-        blocks = zip(np.eye(traits), scales, source.widths, strict=True)
+        blocks = zip(np.eye(traits), scales, outline.widths, strict=True)
         loadings.append(np.hstack([np.kron(t[:, None], x * own[:, :w]) for t, x, w in blocks]))
     order, identity = traits * rows, np.eye(traits)
     parts = [np.einsum("ia,jb->ijab", x, x) for x in loadings]
@@ -164,8 +164,8 @@ def _inverted(matrices: Array) -> tuple[Array, Array]:
     return -matrices, xp.log(xp.stack(pivots)).sum(0)
 
 
-def sources_of(data: Tree) -> tuple[list[Source], int]:
-    """A `Source` for each random term, and the number of traits."""
+def outlines_of(data: Tree) -> tuple[list[TermOutline], int]:
+    """A `TermOutline` for each random term, and the number of traits."""
     terms, shares = random_terms(data), data.get("traits", ())
     widths = [[0] * len(shares) if shares else [term.width] for term in terms]
     for share in shares:
@@ -175,5 +175,5 @@ def sources_of(data: Tree) -> tuple[list[Source], int]:
     for term, own in zip(terms, widths, strict=True):
         largest = 4 * max(len(data["y"]) / traits / term.structure.size, 1)
         is_related = type(term.structure) is not Unrelated
-        found.append(Source(own, max(largest, is_related * _AMONG_RELATIVES)))
+        found.append(TermOutline(own, max(largest, is_related * _AMONG_RELATIVES)))
     return found, traits

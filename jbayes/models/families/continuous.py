@@ -36,6 +36,11 @@ def censored_side(y: Array, data: Tree) -> Array:
     return 1.0 * (side > 0) - 1.0 * (side < 0)
 
 
+def is_exact(y: Array, data: Tree) -> Array:
+    """Which records are not censored; one value for all if none can be."""
+    return (censored_side(y, data) == 0) & (data.get("width", 0) == 0)
+
+
 class Normal(Family):
     # Whether the weights are one over residual variances that are known, so that sigma is 1.
     known_variances: bool = static(default=False)
@@ -78,8 +83,7 @@ class Normal(Family):
     def log_constant(self, data: Tree) -> Array:
         """The log Jacobian from a standardised error to the response, for uncensored records."""
         y = data[self.response]
-        exact = (censored_side(y, data) == 0) & (data.get("width", 0) == 0)
-        return jnp.where(exact, self._log_jacobian(y, data), 0)
+        return jnp.where(is_exact(y, data), self._log_jacobian(y, data), 0)
 
     def log_likelihood_over(self, p: Values, eta: Array, variance: Array, data: Tree) -> Array:
         if type(self) is not Normal or INCOMPLETE & set(data):

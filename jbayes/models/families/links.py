@@ -13,7 +13,7 @@ from jbayes.numerics import tails
 from jbayes.numerics.records import Array
 
 
-class Link(NamedTuple):
+class LinkFunction(NamedTuple):
     log_cdf: Callable[[Array], Array]
     quantile: Callable[[Any], Any]
     variance: float
@@ -22,9 +22,9 @@ class Link(NamedTuple):
 
 
 LINKS = {
-    "logit": Link(jax.nn.log_sigmoid, logit, math.pi**2 / 3, "π²/3"),
-    "probit": Link(tails.log_normal_cdf, ndtri, 1.0, "1"),
-    "cloglog": Link(
+    "logit": LinkFunction(jax.nn.log_sigmoid, logit, math.pi**2 / 3, "π²/3"),
+    "probit": LinkFunction(tails.log_normal_cdf, ndtri, 1.0, "1"),
+    "cloglog": LinkFunction(
         tails.log_extreme_cdf, lambda mean: np.log(-np.log1p(-mean)), math.pi**2 / 6, "π²/6"
     ),
 }

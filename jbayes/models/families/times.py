@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 from jbayes import random
 from jbayes.errors import InputError
 from jbayes.models.families.base import Places
-from jbayes.models.families.continuous import Normal, censored_side
+from jbayes.models.families.continuous import Normal, censored_side, is_exact
 from jbayes.models.predictor import scoring
 from jbayes.numerics import tails
 from jbayes.numerics.records import Array, Tree, Values
@@ -57,7 +57,7 @@ class Weibull(Normal):
             raise InputError("There is no event: every time is censored.")
         super().check(data, places)
         if "truncated" in data:
-            exact = (censored_side(data["time"], data) == 0) & (data.get("width", 0) == 0)
+            exact = is_exact(data["time"], data)
             at_risk = data["time"] > data["truncated"][0]
             places.require("time", at_risk | ~exact, "is an event with no time at risk before it,")
 

@@ -1,7 +1,7 @@
 """The posterior of a normal linear model: t distributions, mixed over g (or sigma) by quadrature."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -109,7 +109,9 @@ class LinearPosterior(Exact):
         data = self.model.data
         return table_of(self._law(-data["X"], data["y"]), self._index(None), prob)
 
-    def combination(self, weights: Any, prob: float = 0.95) -> "pd.DataFrame":
+    def combination(
+        self, weights: Mapping[str, float] | Sequence[Any] | np.ndarray, prob: float = 0.95
+    ) -> "pd.DataFrame":
         """Linear combinations of the coefficients, each with its probability of exceeding 0.
 
         Args:

@@ -13,7 +13,7 @@ from jbayes.models.builtin import numbers
 from jbayes.models.core.specification import Options, by_name, specified
 from jbayes.models.core.survival import SurvivalModel
 from jbayes.models.families.times import Weibull
-from jbayes.models.markers.model import SCALED, TITLES, Genotyped, MarkerModel
+from jbayes.models.markers.model import SCALED, TITLES, MarkerModel, RecordGenotypes
 from jbayes.models.markers.results import individuals_of
 from jbayes.models.markers.slabs import LaplaceSlab, MarkerPrior, NormalSlab, StudentSlab
 
@@ -84,7 +84,7 @@ def markers(
     individual = individuals_of(
         frame.iloc[rows] if id else frame, id, genotypes.ids, len(genotypes)
     )
-    genotyped = Genotyped(genotypes, individual if id else individual[rows], id, prior)
+    genotyped = RecordGenotypes(genotypes, individual if id else individual[rows], id, prior)
     kind = SurvivalMarkerModel if isinstance(spec.family, Weibull) else MarkerModel
     return kind(
         dataclasses.replace(spec, has_markers=True),

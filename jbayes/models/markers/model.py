@@ -41,7 +41,7 @@ SCALED = {
 }
 
 
-class Genotyped(NamedTuple):
+class RecordGenotypes(NamedTuple):
     genotypes: Genotypes
     # The individual of each row of the design, the column that says so, and the name of the prior.
     individual: np.ndarray
@@ -59,7 +59,11 @@ class MarkerModel(WithMarkerResults):
     _ridge: bool | None = None
 
     def __init__(
-        self, spec: Specification, entries: dict[str, Any], genotyped: Genotyped, prior: MarkerPrior
+        self,
+        spec: Specification,
+        entries: dict[str, Any],
+        genotyped: RecordGenotypes,
+        prior: MarkerPrior,
     ) -> None:
         genotypes, individual, self.id, self._kind = genotyped
         observed, (mean, missing_counts, varies) = ~np.isnan(spec.design.y), genotypes.tally()

@@ -49,6 +49,16 @@ class WithMarkerResults(CoreModel):
         """A table by marker: the effect's `mean`, `sd` and `mcse`, and any `inclusion` probability.
 
         Where the alleles are known, it is the effect of substituting `allele` for `other_allele`.
+
+        Example:
+            >>> import numpy as np
+            >>> import jbayes as jb
+            >>> rng = np.random.default_rng(1)
+            >>> genotypes = rng.binomial(2, 0.5, (60, 3))
+            >>> lines = {"y": 2 * genotypes[:, 1] + rng.normal(size=60)}
+            >>> model = jb.models.markers("y ~ 1", lines, genotypes, prior="ridge")
+            >>> model.marker_effects(jb.sample(model, seed=1))["mean"].idxmax()
+            '1'
         """
         table = fit.summary("effect")[["mean", "sd", "mcse"]]
         if "pi" in self.params:

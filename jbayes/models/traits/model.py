@@ -19,7 +19,7 @@ from jbayes.inference.prediction import MOST_NUMBERS
 from jbayes.inputs import columns
 from jbayes.inputs.annotations import Table
 from jbayes.model.data import as_arrays
-from jbayes.model.model import Observations
+from jbayes.model.model import Model, Observations
 from jbayes.model.space import Space
 from jbayes.model.supports import real
 from jbayes.models.builtin import BuiltIn, numbers, same_values
@@ -27,6 +27,7 @@ from jbayes.models.core import density, predictions, priors, records, solving
 from jbayes.models.core.derived import CANDIDATES, SUMMED
 from jbayes.models.core.genetic_parts import Source
 from jbayes.models.core.model import CoreModel
+from jbayes.models.core.predictions import NewRows
 from jbayes.models.core.specification import Options
 from jbayes.models.predictor.coefficients import Independent
 from jbayes.models.predictor.terms import rows_of
@@ -134,6 +135,16 @@ class SeveralTraits(CoreModel):
         Args:
             fit: From `jb.sample`, or the `sample()` of an exact posterior.
             name: The trait's response.
+
+        Example:
+            >>> import jbayes as jb
+            >>> lambs = {"sire": list("aabbcc"), "gain": [9, 8, 6, 7, 9, 9], "fat": [3, 4, 2, 2, 6, 5]}
+            >>> known = {"sire": [[1, 0.2], [0.2, 1]], "residual": [[4, 0], [0, 4]]}
+            >>> formulas = ["gain ~ (1 | sire)", "fat ~ (1 | sire)"]
+            >>> model = jb.models.mixed(formulas, lambs, variances=known)
+            >>> fat = model.trait(jb.exact(model).sample(1000, seed=1), "fat")
+            >>> fat.draws["u_sire"].shape
+            (1, 1000, 3)
         """
         known_names("name", [name], self.traits)
         if not isinstance(fit, Fit):
@@ -147,13 +158,13 @@ class SeveralTraits(CoreModel):
         about = {"source": f"{draws.chains:,} × {draws.length:,} draws for the trait {name}"}
         return Fit(Outcome(draws, [fit.raw_verdict], about), part)
 
-    def data_for(self, new: Any) -> Tree:
+    def data_for(self, new: NewRows) -> Tree:
         """A trait that is blank in a row, or has no column, does not count towards its density."""
         data = self._data_of(new, self._names, True, blanks=True)
         return data if np.isfinite(data["y"]).any() else self._data_of(new, self._names, True)
 
     def predictions(
-        self, draws: Draws, new: Any, of: str, groups: str | Sequence[str], key: np.ndarray
+        self, draws: Draws, new: NewRows, of: str, groups: str | Sequence[str], key: np.ndarray
     ) -> tuple[dict[str, np.ndarray], dict, dict]:
         given = self._given_terms(groups)
         data = self._data_of(
@@ -187,7 +198,7 @@ class SeveralTraits(CoreModel):
     def centred(self) -> None:
         return None
 
-    def require_comparable(self, other: Any) -> None:
+    def require_comparable(self, other: Model) -> None:
         super().require_comparable(other)
         if isinstance(other, SeveralTraits):
             for pair in zip(self._stack.parts, other._stack.parts, strict=True):
