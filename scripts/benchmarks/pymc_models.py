@@ -26,19 +26,23 @@ def run(repeats: int, names: list[str]) -> None:
 
 
 def density_error(model: jb.Model, original: Any, points: int = 5) -> float:
-    """The largest relative difference from PyMC's log density, Jacobians included."""
+    """The largest relative difference from PyMC's log density, Jacobians included.
+
+    Points where PyMC's is not finite are passed over, since its censored Weibull term underflows.
+    """
     import jax
     import pytensor
 
     with pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):
         theirs, start = original.compile_logp(), original.initial_point()
         ours, errors = jax.jit(model.log_posterior), []
-        for theta in np.random.default_rng(0).uniform(-1, 1, (points, model.size)):
+        for theta in np.random.default_rng(0).uniform(-1, 1, (20 * points, model.size)):
             point = {}
             for name, entries in model.space.slices().items():
                 free = original.rvs_to_values[original[_in_pymc(name, original)]].name
                 point[free] = theta[entries].reshape(start[free].shape)
-            errors.append(abs(ours(theta) / theirs(point) - 1))
+            if len(errors) < points and np.isfinite(reference := theirs(point)):
+                errors.append(abs(ours(theta) / reference - 1))
     return float(np.max(errors))
 
 
