@@ -44,7 +44,7 @@ def as_markdown(docstring: str) -> str:
             lines.append("  " * (listing and line.startswith(" ")) + line.strip())
     if example:
         # Not "python": tests/test_manual.py runs those blocks, and these run as doctests.
-        lines += ["```pycon", textwrap.dedent(example), "```"]
+        lines += ["", "```pycon", textwrap.dedent(example), "```"]
     return "\n".join(lines)
 
 

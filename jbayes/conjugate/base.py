@@ -18,7 +18,14 @@ if TYPE_CHECKING:
 
 
 class Conjugate(Record):
-    """What is believed after the data so far. `update` returns the belief after more."""
+    """What is believed after the data so far. `update` returns the belief after more.
+
+    Example:
+        >>> import jbayes as jb
+        >>> belief = jb.conjugate.binomial(a=1, b=1).update(7, 8)
+        >>> round(float(belief.posterior.mean), 2)
+        0.8
+    """
 
     parameter: ClassVar[str]
     _log_evidence: Array

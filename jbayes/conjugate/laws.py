@@ -25,7 +25,14 @@ _SEARCH: dict[str, tuple[Any, float]] = {
 
 
 class Law(Record):
-    """A distribution on the line. A moment that does not exist is NaN."""
+    """A distribution on the line. A moment that does not exist is NaN.
+
+    Example:
+        >>> import jbayes as jb
+        >>> posterior = jb.conjugate.poisson([2, 5], shape=2, rate=1).posterior
+        >>> round(float(posterior.mean), 2), round(float(posterior.sd), 2)
+        (3.0, 1.0)
+    """
 
     support: ClassVar[str] = "real"
 

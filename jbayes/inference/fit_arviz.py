@@ -32,6 +32,12 @@ class WithArviz:
         Args:
             var_name: The sites of a NumPyro model whose rows are left out, where it has several.
             options: Passed to `arviz.loo`.
+
+        Example:
+            >>> import jbayes as jb
+            >>> fit = jb.sample(jb.models.dose_response(jb.datasets.beetles()), seed=1)
+            >>> fit.loo(pointwise=True).pareto_k.shape
+            (8,)
         """
         import arviz
 

@@ -37,6 +37,14 @@ class WithMeans:
             at: Values by column, in place of a factor's levels or a covariate's mean.
             scale: "link", that of the linear predictor; or "response", which takes each mean through
                 the inverse link, for one trial or one unit of exposure.
+
+        Example:
+            >>> import jbayes as jb
+            >>> data = {"sex": list("ffffmmmm"), "y": [0.9, 1.1, 0.8, 1.2, 2.9, 3.1, 2.8, 3.2]}
+            >>> model = jb.models.linear("y ~ sex", data, prior=jb.priors.Jeffreys())
+            >>> fit = jb.exact(model).sample(2000, seed=1)
+            >>> fit.marginal_means("sex").summary()["q50"].round(1).tolist()
+            [1.0, 3.0]
         """
         cells = self._cells(listed(names), at, scale)
         return self._of_cells("marginal_mean", cells.draws, cells.labels, cells, scale)
@@ -55,9 +63,16 @@ class WithMeans:
         Args:
             names: As for `marginal_means`. So are `at` and `scale`.
             weights: By default every pair of levels is compared. Give one level to compare the others
-                with it, or a dict of named contrasts,
-                such as `{"a - rest": {"a": 1, "b": -0.5, "c": -0.5}}`.
+                with it, or named contrasts, such as `{"a - rest": {"a": 1, "b": -0.5, "c": -0.5}}`.
             by: Columns within whose levels the contrasts are taken.
+
+        Example:
+            >>> import jbayes as jb
+            >>> data = {"sex": list("ffffmmmm"), "y": [0.9, 1.1, 0.8, 1.2, 2.9, 3.1, 2.8, 3.2]}
+            >>> model = jb.models.linear("y ~ sex", data, prior=jb.priors.Jeffreys())
+            >>> fit = jb.exact(model).sample(2000, seed=1)
+            >>> fit.contrasts("sex", "f").summary()["q50"].round(1).tolist()
+            [2.0]
         """
         cells = self._cells([*listed(by), *listed(names)], at, scale, listed(names))
         draws, labels = self.model.contrasts(cells, listed(by), weights)

@@ -116,6 +116,20 @@ def calibrate(
         replicates: How many data sets to simulate. 1,000 detect a bias of about 0.2 sd.
         seed: An int or a JAX key.
         **settings: As for `sample_many`.
+
+    Example:
+        >>> import jbayes as jb
+        >>> model = jb.Model(
+        ...     None,
+        ...     {"mu": jb.real()},
+        ...     {"y": 0.0},
+        ...     sample_prior=lambda key, data: {"mu": jb.random.normal(key)},
+        ...     simulate=lambda key, p, data: {"y": p["mu"] + jb.random.normal(key)},
+        ... )
+        >>> def draw_mu(key, p, data):
+        ...     return data["y"] / 2 + jb.random.normal(key) / 2**0.5
+        >>> jb.calibrate(model, jb.Gibbs({"mu": draw_mu}), replicates=50, seed=1).passed
+        True
     """
     part_of(model, "simulate")
     count, key = whole_number("replicates", replicates, 20), key_data(checked_seed(seed))
