@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from benchmarks.population import model_of, population
 from breeding import herd, tabular
+from scipy import sparse
 
 import jbayes as jb
 from jbayes.inputs import inbreeding
 from jbayes.models import mixed
 from jbayes.models.core import solving, specification
+from jbayes.models.equations import blup, substitution
 from jbayes.models.equations.iterative import IterativeBlup
 
 
@@ -117,3 +119,20 @@ def test_gibbs_has_the_collapsed_samplers_posterior_of_genetic_slopes():
     )
     z = (gibbs["mean"] - collapsed["mean"]) / np.hypot(gibbs.mcse, collapsed.mcse)
     assert z.abs().max() < 4.5 and abs((gibbs.sd / collapsed.sd).mean() - 1) < 0.02
+
+
+@pytest.mark.parametrize("traits", [1, 2])
+def test_many_variances_at_once_are_those_of_a_solution_each(traits, monkeypatch):
+    monkeypatch.setattr(substitution, "_SPARSE_COLUMN", 10)
+    posterior = jb.exact(model_of(*population(1000, traits), "fixed", known=True))
+    rows = {
+        "u_id": sparse.random_array(
+            (200, 1000 * traits), density=0.003, random_state=1, format="csr"
+        )
+    }
+    found = posterior.joint(rows)[1], posterior.combination(rows).sd ** 2
+    assert 20 < posterior._substitution._core.sum() < 800 * traits
+    monkeypatch.setattr(blup, "_SOLVES_AT_ONCE", 200)
+    expected = posterior.joint(rows)[1]
+    np.testing.assert_allclose(found[0], expected, atol=1e-12)
+    np.testing.assert_allclose(found[1], expected.diagonal(), atol=1e-12)

@@ -19,6 +19,7 @@ from jbayes.models.equations.henderson import (
     residual_precisions,
     standardised,
 )
+from jbayes.models.equations.substitution import Substitution
 from jbayes.models.exact import Exact
 from jbayes.models.predictor.structures import Rotated
 from jbayes.models.predictor.terms import (
@@ -110,6 +111,8 @@ class Blup(Exact):
     def joint(self, weights: "Mapping[str, sparse.sparray]") -> tuple[np.ndarray, np.ndarray]:
         """The mean and the covariance matrix of a `combination`."""
         matrix, offset = self._combined(weights)
+        if self._is_sparse(matrix):
+            return self._mean(matrix, offset), self._substitution.covariance(matrix.tocsr())
         solved = (self._rotated(found) for _, found in self._solved(matrix))
         return self._mean(matrix, offset), np.hstack([matrix @ found for found in solved])
 
@@ -216,8 +219,20 @@ class Blup(Exact):
         return matrix, offset
 
     def _law(self, matrix: "sparse.sparray", offset: Array, own: Array) -> NormalEffects:
-        variances = [(columns * found).sum(0) for columns, found in self._solved(matrix)]
-        return NormalEffects(self._mean(matrix, offset), np.sqrt(own + np.concatenate(variances)))
+        if self._is_sparse(matrix):
+            variances = self._substitution.variances(matrix.tocsr())
+        else:
+            variances = np.concatenate([(x * found).sum(0) for x, found in self._solved(matrix)])
+        return NormalEffects(self._mean(matrix, offset), np.sqrt(own + variances))
+
+    def _is_sparse(self, matrix: "sparse.sparray") -> bool:
+        """Whether it has too many rows for a solution each, and no dense relationships to pass."""
+        dense = any(isinstance(term.structure, Rotated) for term in self._terms)
+        return matrix.shape[0] > _SOLVES_AT_ONCE and not dense
+
+    @functools.cached_property
+    def _substitution(self) -> Substitution:
+        return Substitution(self._factor)
 
     def _mean(self, matrix: "sparse.sparray", offset: Array) -> np.ndarray:
         return offset + matrix @ self._rotated(self._solution.copy())
