@@ -24,3 +24,4 @@ dependencies:
   - xarray>=2025.9
   - pip:
       - bed-reader>=1.0
+      - funsor>=0.4.6

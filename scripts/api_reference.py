@@ -11,12 +11,33 @@ import jbayes as jb
 from jbayes.inference.importance import Weighted
 from jbayes.inference.mapping import Estimate
 from jbayes.inference.modes import Laplace
+from jbayes.models.averaging.result import Average
+from jbayes.models.core.model import CoreModel
+from jbayes.models.core.survival import SurvivalModel
 from jbayes.models.cross_validation import CrossValidation
 from jbayes.models.exact import Exact
+from jbayes.models.linear.model import Linear
+from jbayes.models.linear.posterior import LinearPosterior
+from jbayes.models.markers.model import MarkerModel
+from jbayes.models.traits.model import SeveralTraits
 from jbayes.studies.calibration import Calibration
 from jbayes.studies.result import Study
 
 RESULTS = (Estimate, Exact, Laplace, Weighted, CrossValidation, Study, Calibration)
+RESULTS += (LinearPosterior, Average)
+
+# The built-in models and their results have many methods that are not for users.
+METHODS = {
+    "Mixed models and GLMs": (
+        CoreModel,
+        "breeding_values selection_index probability_top probability_better genetic_trend "
+        "plot_trend h2_along breeding_values_along with_data",
+    ),
+    "Models of several traits": (SeveralTraits, "trait"),
+    "Survival models": (SurvivalModel, "survivor hazard median_time plot plot_kaplan_meier"),
+    "Marker models": (MarkerModel, "marker_effects breeding_values plot_manhattan"),
+    "Linear models": (Linear, "gibbs"),
+}
 
 
 def signature(item: Any) -> str:
@@ -59,8 +80,13 @@ def entry(name: str, item: Any) -> Iterator[str]:
                 inspect.isfunction(function) and function.__doc__
             )
             if documented and not member.startswith("_"):
-                call = "" if isinstance(value, property) else signature(getattr(item, member))
-                yield f"**`.{member}{call}`** {as_markdown(inspect.getdoc(function) or '')}".strip()
+                yield method(item, member)
+
+
+def method(owner: type, name: str) -> str:
+    member = getattr(owner, name)
+    call = "" if isinstance(member, property) else signature(member)
+    return f"**`.{name}{call}`** {as_markdown(inspect.getdoc(member) or '')}".strip()
 
 
 def public(prefix: str, module: ModuleType) -> Iterator[tuple[str, Any]]:
@@ -79,6 +105,9 @@ if __name__ == "__main__":
     parts = ["# API reference", "Built from the docstrings by `scripts/api_reference.py`."]
     for name, item in public("jb", jb):
         parts += [f"## {name}"] if inspect.ismodule(item) else entry(name, item)
+    parts.append("## Methods of the built-in models")
+    for title, (owner, names) in METHODS.items():
+        parts += [f"### {title}", *(method(owner, name) for name in names.split())]
     parts.append("## Results")
     parts += [part for result in RESULTS for part in entry(result.__name__, result)]
     sys.stdout.buffer.write(("\n\n".join(parts) + "\n").encode())

@@ -13,7 +13,7 @@ from jbayes.engine.job import Job
 from jbayes.engine.run_state import RunState
 from jbayes.errors import listing
 from jbayes.model.target import each_chain
-from jbayes.numerics import resolution
+from jbayes.numerics import bits, resolution
 from jbayes.numerics.records import Array, Tree, Values
 
 # Enough points to estimate an sd within a factor of two, and the iterations between them.
@@ -87,7 +87,7 @@ class _Wanted(int):
 
 def _readings(kernel: Kernel, with_density: _Wanted, state: Tree) -> tuple[Values, Array, Array]:
     theta, log_density = checks.density_in_use(kernel, state) if with_density else (None, None)
-    return quantities(kernel, checks.any_key(), state), theta, log_density
+    return quantities(kernel, bits.any_key(), state), theta, log_density
 
 
 def _references(kernel: Kernel, _: None, values: Values, theta: Array) -> tuple[Array, Values]:

@@ -18,7 +18,7 @@ def prior_draws(model: Model, count: int, seed: np.ndarray) -> Values:
     nothing = {"": np.zeros(count)}
     whole = DrawMap("The model", lambda key, _, x: model.joint_prior(key, x), nothing, model.data)
     if whole.size:
-        return whole(nothing, seed)
+        return _finite(whole(nothing, seed))
     parameters, observations = joint_draws(model, count, seed)
     if clashes := set(parameters) & set(observations):
         raise InputError(f"simulate returns {listing(clashes)}, which is also a parameter.")
@@ -40,7 +40,10 @@ def joint_draws(model: Model, count: int, seed: np.ndarray) -> tuple[Values, Val
         return values, simulate(second, values, data)
 
     nothing = {"": np.zeros(count)}
-    drawn = DrawMap("sample_prior or simulate", draw, nothing, model.data)(nothing, seed)
+    return _finite(DrawMap("sample_prior or simulate", draw, nothing, model.data)(nothing, seed))
+
+
+def _finite(drawn: Tree) -> Tree:
     if not all(np.isfinite(array).all() for array in jax.tree.leaves(drawn)):
         raise InputError("Some draws from the prior are NaN or infinite. Use a narrower prior.")
     return drawn

@@ -10,7 +10,7 @@ from jbayes.model.model import Model
 
 
 def from_pymc(model: Any, *, normalized: bool = False) -> Model:
-    """Make a `Model` of a PyMC or Bambi model. It needs `pip install "jbayes[pymc]"`.
+    """Make a `Model` of a PyMC or Bambi model. It needs PyMC 5.28 or later.
 
     The log density and the transforms are PyMC's own, translated by PyTensor's JAX backend.
     Draws are on the natural scale, under PyMC's names, dims and coords. Deterministics become
@@ -37,7 +37,7 @@ def from_pymc(model: Any, *, normalized: bool = False) -> Model:
     libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
     is_bambi = "bambi" in libraries and hasattr(model, "formula")
     if not is_bambi and not ("pymc" in libraries and hasattr(model, "free_RVs")):
-        remedy = "" if importlib.util.find_spec("pymc") else ' Run pip install "jbayes[pymc]".'
+        remedy = "" if importlib.util.find_spec("pymc") else " Run pip install pymc."
         raise InputError(
             f"from_pymc takes a pymc.Model or a bambi.Model, not {type(model).__name__}.{remedy}"
         )

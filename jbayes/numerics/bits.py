@@ -61,6 +61,11 @@ def as_key(data: Array) -> Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
+def any_key() -> Array:
+    """For a function whose result does not depend on its key."""
+    return as_key(np.zeros(2, np.uint32))
+
+
 def derive(key_data: np.ndarray, number: Array | int) -> np.ndarray:
     """`fold_in` on the host, for key data of shape (..., 2)."""
     halves = (key_data[..., :1], key_data[..., 1:])

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jbayes.numerics import compat, staleness
+from jbayes.numerics import bits, compat, staleness
 from jbayes.numerics.compat import Jaxpr
 from jbayes.numerics.exactness import with_exact_division
 from jbayes.numerics.hashing import Hash
@@ -137,11 +137,7 @@ def traced_in(tree: Tree) -> list[Traced]:
 @functools.cache
 def key_shape() -> jax.ShapeDtypeStruct:
     """A stand-in for a random key, to trace with."""
-    return jax.eval_shape(_any_key)
-
-
-def _any_key() -> jax.Array:
-    return jax.random.wrap_key_data(np.zeros(2, np.uint32), impl="threefry2x32")
+    return jax.eval_shape(bits.any_key)
 
 
 def fingerprint(tree: Tree) -> str:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from jbayes.engine.executing.chunk import Kernel
 from jbayes.numerics import bits
@@ -30,7 +29,7 @@ def density_in_use(kernel: Kernel, state: Tree) -> tuple[Array, Array]:
     if holds_density(state):
         return state.position, state.log_density
     target = kernel.target
-    values = kernel.sampler.emit(any_key(), state, target)
+    values = kernel.sampler.emit(bits.any_key(), state, target)
     theta = target.unconstrain(target.space.in_order(values))
     return theta, target.log_density(theta)
 
@@ -47,7 +46,3 @@ def holds_density(state: Tree) -> bool:
 def as_point(state: Tree) -> Tree:
     """All that `density_in_use` needs of a state."""
     return Point(state.position, state.log_density) if holds_density(state) else state
-
-
-def any_key() -> Array:
-    return bits.as_key(np.zeros(2, np.uint32))
