@@ -82,7 +82,7 @@ def known_names(argument: str, names: Iterable[Any], known: Iterable[str]) -> No
     for name in names:
         if name not in choices:
             nearest = difflib.get_close_matches(str(name), [str(c) for c in choices], n=1)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Use {listing(choices)}."
+            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Use {listing(choices, 24)}."
             raise InputError(f"{argument} names {name!r}, which does not exist. {hint}")
 
 

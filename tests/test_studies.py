@@ -131,7 +131,7 @@ def test_failures_are_counted_and_summarised_both_ways():
         status[["failed", "unconverged", "converged"]]
     )
     assert every["coverage"] <= 1 - status["failed"] / 60 < good["coverage"]
-    assert {"too large", "log_densi"} <= set(study.table["problem"].str[:9])
+    assert {"too large", "The log d"} <= set(study.table["problem"].str[:9])
 
 
 def test_shards_and_restarts_change_nothing(tmp_path, plain, monkeypatch):

@@ -58,6 +58,7 @@ def table_of(
     errors = {p: why for p, why in outputs.problems.items() if p not in sampling.refused}
     if errors := errors | sampling.unstarted:
         parts += _of_failures(design, task, known, errors, parts)
+    truths.warn_of_moving_baselines([part.labels for part in parts], known)
     failed, problems = np.zeros(len(datasets), bool), np.full(len(datasets), "", object)
     for part in parts:
         failed[list(part.failed)], problems[list(part.problems)] = (

@@ -1,5 +1,6 @@
 """`Estimates`: what a method returns if it is no Bayesian model, and its rows in a study's table."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from jbayes.results.draws import row_labels
 
 # The columns of `Reported.numbers`.
 FIELDS = ("value", "se", "lower", "upper", "p_value")
+_SPLINE_COLUMN = re.compile(r"(\bbs\([^:]*\))\[(\d+)\]")
 
 
 @dataclass(frozen=True)
@@ -124,11 +126,13 @@ def _of_statsmodels(fit: Any, level: float) -> Estimates:
     """Its coefficients, labelled as `jb.models.linear` labels those of the same table or matrix."""
     ends, value = np.asarray(fit.conf_int(alpha=1 - level)), fit.params
     if hasattr(value, "loc"):
-        labels = [INTERCEPT if label == "const" else str(label) for label in value.index]
+        labels = _renumbered([INTERCEPT if name == "const" else str(name) for name in value.index])
     else:
         first = list(getattr(fit.model, "exog_names", None) or ())[:1] == ["const"]
         labels = [INTERCEPT] * first + [f"x{i}" for i in range(len(value) - first)]
     reports = getattr(fit, "mle_retvals", None) or {}
+    # A GLM that fits every response exactly, as under separation, still says that it has converged.
+    separated = hasattr(fit, "mu") and np.allclose(fit.mu, fit.model.endog)
     return Estimates(
         np.asarray(value),
         se=np.asarray(fit.bse),
@@ -136,5 +140,19 @@ def _of_statsmodels(fit: Any, level: float) -> Estimates:
         upper=ends[..., 1],
         p_value=np.asarray(fit.pvalues),
         labels=labels,
-        converged=bool(reports.get("converged", getattr(fit, "converged", True))),
+        converged=not separated and bool(reports.get("converged", getattr(fit, "converged", True))),
     )
+
+
+def _renumbered(labels: list[str]) -> list[str]:
+    """Patsy counts a B-spline's columns from 0. Formulaic does so only with `include_intercept`."""
+    found = (column for label in labels for column in _SPLINE_COLUMN.findall(label))
+    shifted = {
+        term for term, number in found if number == "0" and "include_intercept=True" not in term
+    }
+    return [
+        _SPLINE_COLUMN.sub(
+            lambda column: f"{column[1]}[{int(column[2]) + (column[1] in shifted)}]", label
+        )
+        for label in labels
+    ]
