@@ -49,7 +49,7 @@ def data(fit):
 
 def test_plates_label_every_group(fit, data):
     assert groups_of(data) >= GROUPS | {"prior_predictive", "sample_stats"}
-    assert "theta[C]" in fit.summary().index
+    assert "theta[C]" in fit.summary().index and "y[C]" in fit.predict().summary().index
     assert data["observed_data"]["y"].sel(school="C") == -3
     assert np.array_equal(data["constant_data"]["sd"], SD)
     theta = data["posterior"]["theta"].sel(school="C")
@@ -121,6 +121,36 @@ def test_a_formula_has_its_rows_and_predictors(tmp_path):
     assert np.array_equal(found["observed_data"]["y"], seen["yield_"])
     assert found["constant_data"]["f"].sel(row="r5") == "c"
     assert found["constant_data"]["x"].sel(row="r5") == TABLE.x["r5"]
+
+
+def test_masked_observations_are_left_out_of_every_group():
+    def model(y):
+        mu = numpyro.sample("mu", dist.Normal())
+        with numpyro.plate("unit", 3), numpyro.handlers.mask(mask=y > -9):
+            numpyro.sample("obs", dist.Normal(mu, 1), obs=y)
+
+    model = jb.from_numpyro(model, (np.array([0.5, -9, 1.5]),), coords={"unit": list("abc")})
+    fit = jb.Fit.from_draws({"mu": rng.normal(size=(4, 400))}, model=model)
+    found = fit.to_arviz(predictive=True)
+    for group in "observed_data", "log_likelihood", "posterior_predictive", "prior_predictive":
+        assert list(found[group]["y"]["y_seen"].to_numpy()) == ["a", "c"]
+    terms = stats.norm.logpdf([0.5, 1.5], fit.draws["mu"][..., None])
+    np.testing.assert_allclose(found["log_likelihood"]["y"], terms)
+    fit.plot_predictive()
+
+
+def test_counts_and_survival_times_are_as_arviz_expects():
+    table = {"n": [0, 3, 1, 2], "t": [1.0, 2.5, 4.0, 3.2], "died": [1, 0, 1, 1]}
+    draws = {"beta": rng.normal(size=(4, 400, 1))}
+    counts = jb.models.glm("n ~ 1", table, family="poisson")
+    found = jb.Fit.from_draws(draws, model=counts).to_arviz(predictive=True)
+    for group in "observed_data", "posterior_predictive":
+        assert found[group]["y"].dtype.kind == "i"
+    times = jb.models.survival("t ~ 1", table, event=("died", 1), family="exponential")
+    found = jb.Fit.from_draws(draws, model=times).to_arviz(predictive=True)
+    for group in "observed_data", "posterior_predictive", "log_likelihood":
+        assert list(found[group].data_vars) == ["time"] and "row" in found[group].dims
+    assert list(found["constant_data"]["time"]) == table["died"]
 
 
 def test_thinned_groups_stay_paired_with_their_draws(fit, monkeypatch, tmp_path):

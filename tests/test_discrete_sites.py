@@ -1,6 +1,10 @@
 """NumPyro models with discrete latent sites, against sums and quadrature done by hand."""
 
 import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -194,6 +198,73 @@ def test_hidden_states_are_drawn_jointly():
     )
     others = np.exp(joint[:, None] - terms)
     assert_mean(*replicates(keys).values(), 1.5 * (others * PATHS).sum(0) / others.sum(0))
+
+
+def seasons(y):
+    stay, p = sample("stay", dist.Beta(2, 2)), sample("p", dist.Beta(2, 2))
+    hard = sample("hard", dist.Bernoulli(0.4))
+
+    def step(last, visits):
+        with plate("site", 2):
+            z = sample("z", dist.Bernoulli(jnp.where(last == 1, stay, 0.3)))
+            awake = sample("awake", dist.Bernoulli(0.8 - 0.3 * hard))
+            with numpyro.handlers.mask(mask=~jnp.isnan(visits)):
+                sample(
+                    "seen", dist.Bernoulli(0.05 + 0.9 * p * z * awake), obs=jnp.nan_to_num(visits)
+                )
+        return z, None
+
+    scan(step, jnp.zeros(2, int), y)
+
+
+VISITS = np.array([[1, 0], [np.nan, 1], [0, 1]])
+
+
+def test_chains_in_a_plate_with_masks_and_other_states_are_summed_and_drawn():
+    every = np.array(list(itertools.product([0, 1], repeat=13)))
+    hard, z, awake = (
+        every[:, :1, None],
+        every[:, 1:7].reshape(-1, 3, 2),
+        every[:, 7:].reshape(-1, 3, 2),
+    )
+    last, mass = np.concatenate([0 * z[:, :1], z[:, :-1]], 1), stats.bernoulli.logpmf
+    terms = mass(z, np.where(last, 0.7, 0.3)) + mass(awake, 0.8 - 0.3 * hard)
+    terms += np.nan_to_num(mass(VISITS, 0.05 + 0.9 * 0.6 * z * awake))
+    joint = terms.sum((1, 2)) + mass(hard.ravel(), 0.4)
+    model, p = jb.from_numpyro(seasons, (VISITS,)), {"stay": 0.7, "p": 0.6}
+    exact = logsumexp(joint) + stats.beta.logpdf([0.7, 0.6], 2, 2).sum()
+    assert set(model.params) == set(p)
+    assert jax.jit(model.log_density)(p, model.data) == pytest.approx(exact)
+    nearby = {name: x + 1e-5 * rng.normal(size=(40, 200)) for name, x in p.items()}
+    drawn = jax.jit(jax.vmap(jax.vmap(lambda p: model.derived(p, model.data))))(nearby)
+    together = drawn["z"][..., 1, :] * drawn["z"][..., 2, :] * drawn["hard"][..., None]
+    assert_mean(together, normalised(joint) @ (z[:, 1] * z[:, 2] * hard[:, 0]))
+    assert_mean(drawn["awake"], np.tensordot(normalised(joint), awake, 1))
+
+
+@pytest.mark.slow
+def test_a_saved_fit_knows_its_model_in_a_process_with_other_hashes(tmp_path):
+    start = (
+        "import jbayes as jb, test_discrete_sites as t; m = jb.from_numpyro(t.seasons, (t.VISITS,))"
+    )
+    draws = "{name: t.rng.random((4, 400)) for name in m.params}"
+    path = str(tmp_path / "fit.nc")
+    save = f"jb.Fit.from_draws({draws}, model=m).save({path!r}, log_likelihood=False)"
+    for seed, code in ("1", save), ("3", f"jb.load({path!r}, m)"):
+        environment = os.environ | {"PYTHONHASHSEED": seed}
+        subprocess.run(
+            [sys.executable, "-c", f"{start}; {code}"],
+            cwd=Path(__file__).parent,
+            env=environment,
+            check=True,
+        )
+
+    def edited(y):
+        seasons(y)
+        numpyro.factor("tilt", 1e-6)
+
+    with pytest.raises(jb.InputError, match="difference in the model's code"):
+        jb.load(path, jb.from_numpyro(edited, (VISITS,)))
 
 
 def abundance(counts):

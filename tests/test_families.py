@@ -12,7 +12,7 @@ from scipy import special, stats
 
 import jbayes as jb
 from jbayes.models import glm, linear, mixed, survival
-from jbayes.models.whitened import coordinates
+from jbayes.models.whitened import conditionals
 from jbayes.priors import Flat, Gamma, HalfT, InverseGamma, Normal
 
 RNG, ROWS = np.random.default_rng(1), 48
@@ -145,7 +145,7 @@ CALIBRATED = FAMILIES if os.environ.get("JBAYES_ALL_FAMILIES") else ["ordinal", 
 def test_with_a_grouped_and_a_pedigree_term_it_is_calibrated_and_agrees_with_nuts(
     family, monkeypatch
 ):
-    monkeypatch.setattr(coordinates, "_SMALL_PEDIGREE", 0)
+    monkeypatch.setattr(conditionals, "_SMALL_PEDIGREE", 0)
     response, options = FAMILIES[family]
     priors = {"beta": Normal(0, 0.7), "g": InverseGamma(5, 1.5), "id": Gamma(6, 15)}
     if family in ("normal", "t", "negative_binomial", "weibull"):

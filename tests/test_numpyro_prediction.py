@@ -198,7 +198,7 @@ def test_groups_by_code_and_under_a_reparameteriser():
     decentred = handlers.reparam(grouped, {"u": LocScaleReparam(0)})
     fit = at(decentred, GROUP, 3, X, b=1, u_decentered=[7, 8, 9])
     assert_normal(fit.predict(redraw="u").draws["y"], np.ones(4), 5**0.5)
-    with pytest.raises(jb.InputError, match="sites of a NumPyro model"):
+    with pytest.raises(jb.InputError, match="for a NumPyro or PyMC model"):
         jb.Fit(fit._outcome, jb.Model(None, {"b": jb.real()})).predict(redraw="b")
 
 

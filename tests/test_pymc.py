@@ -420,3 +420,13 @@ def test_names_that_a_file_could_not_hold():
     assert list(made.coords) == ["a", "a_"] and list(made.coords["a_"]) == ["x:1", "y:2"]
     with pytest.raises(jb.InputError, match=r"takes a pymc\.Model"):
         jb.from_pymc(made)
+
+
+def test_draws_are_not_used_under_other_labels():
+    with pm.Model(coords={"group": ["a", "b"]}) as grouped:
+        effect = pm.Normal("effect", dims="group")
+        pm.Normal("y", effect[pm.Data("index", [0, 1, 1])], 1, observed=np.zeros(3))
+    fit = fit_at(jb.from_pymc(grouped), effect=[0, 100])
+    assert fit.predict({"index": [1], "group": ["a", "b"]}).draws["y"].min() > 90
+    with pytest.raises(jb.InputError, match="new gives group other labels"):
+        fit.predict({"index": [0], "group": ["b", "a"]})

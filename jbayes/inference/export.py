@@ -16,8 +16,9 @@ from jbayes.inference.mapping import over_draws
 from jbayes.inference.prediction import MOST_NUMBERS
 from jbayes.model.model import Model, Observations
 from jbayes.model.sited import Sited
+from jbayes.numerics.records import Array
 from jbayes.results import netcdf
-from jbayes.results.draws import Draws, for_users
+from jbayes.results.draws import Draws, for_users, row_labels
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -37,13 +38,24 @@ class Export:
         if (rows := getattr(model, "observed_rows", None)) is not None:
             self._coords["row"] = _plain(rows) if rows.is_unique else np.arange(len(rows))
             self._dims = dict.fromkeys((*self._observed, *model.constants()), ("row",)) | self._dims
+        for name, own in self._observed.items():
+            if own.mask is not None:
+                # ArviZ has no masks, so the observations that count are listed along one axis.
+                places = row_labels(
+                    name, own.mask.shape, {name: self._axes(name, own.mask.shape)}, self._coords
+                )
+                kept = np.array([label[len(name) + 1 : -1] for label in places])[own.mask.ravel()]
+                self._dims[name], self._coords[f"{name}_seen"] = (f"{name}_seen",), kept
 
     def data(self) -> Groups:
-        observed = {name: np.atleast_1d(own.values) for name, own in self._observed.items()}
+        observed = {
+            name: np.atleast_1d(own.values) if own.mask is None else own.values[own.mask]
+            for name, own in self._observed.items()
+        }
         constant = {
             name: _plain(values)
             for name, values in self._model.constants().items()
-            if name not in observed and values.size <= MOST_NUMBERS
+            if values.size <= MOST_NUMBERS
         }
         return self._group("observed_data", observed) | self._group("constant_data", constant)
 
@@ -74,7 +86,20 @@ class Export:
             how = None, seed, None, "record", "given"
             drawn = prediction.predict_as(draws.thinned(step), model, *how)[0]
         names = {own.predicted_as: name for name, own in self._observed.items()}
-        groups = self._of_draws(
+        # An event indicator is simulated with a time, but is no response.
+        drawn = {n: x for n, x in drawn.items() if n in names or n not in model.observed()}
+        # ArviZ knows counts by their type.
+        counts = {
+            n
+            for n, x in drawn.items()
+            if n in names and _is_whole(x) and _is_whole(self._observed[names[n]].values)
+        }
+        for own in (names[name] for name in counts):
+            self._observed[own] = self._observed[own]._replace(
+                values=np.asarray(self._observed[own].values, int)
+            )
+        drawn |= {name: drawn[name].astype(int) for name in counts}
+        groups = self.data() | self._of_draws(
             "posterior_predictive", {names.get(n, n): x for n, x in drawn.items()}, step
         )
         if model.sample_prior is None:
@@ -85,8 +110,11 @@ class Export:
         except InputError as error:
             warnings.warn(f"The prior's groups are left out. {error}", stacklevel=5)
             return groups
-        simulated = {names.get(name, name): prior.pop(name) for name in drawn if name in prior}
-        arrays = {name: for_users(array)[0] for name, array in prior.items()}
+        prior |= {name: prior[name].astype(int) for name in counts if _is_whole(prior[name])}
+        simulated = {names.get(name, name): prior[name] for name in drawn if name in prior}
+        arrays = {
+            n: for_users(x)[0] for n, x in prior.items() if n not in (*drawn, *model.observed())
+        }
         groups["prior"] = netcdf.dataset(arrays, model.dims, model.coords)
         return groups | self._of_draws("prior_predictive", simulated, 1)
 
@@ -97,8 +125,18 @@ class Export:
             shape = np.shape(self._observed[name].values) or (1,) if name in self._observed else ()
             fits = name in self._observed and math.prod(shape) == math.prod(array.shape[2:])
             arrays[name] = array.reshape(*array.shape[:2], *shape) if fits else array
+            if name in self._observed and (mask := self._observed[name].mask) is not None:
+                arrays[name] = arrays[name][:, :, mask]
         found = self._group(group, arrays, netcdf.SAMPLE_DIMS)
         return {name: own.assign_coords(draw=own["draw"] * step) for name, own in found.items()}
+
+    def _axes(self, name: str, shape: tuple[int, ...], label: str = "") -> tuple[str, ...]:
+        """The names of a variable's first axes, if their lengths fit; the rest are numbered."""
+        own = self._dims.get(name, ())[: len(shape)]
+        pairs = zip(own, shape, strict=False)
+        if any(len(self._coords.get(dim, range(length))) != length for dim, length in pairs):
+            own = ()
+        return *own, *(f"{label}_dim_{axis}" for axis in range(len(own), len(shape)))
 
     def _group(self, group: str, arrays: Mapping[str, np.ndarray], first: Any = ()) -> Groups:
         dims, renamed = {}, {}
@@ -110,11 +148,7 @@ class Export:
         for name, array in arrays.items():
             shape = array.shape[len(first) :]
             label = str(name).replace("/", ".") + "_values" * (name in axes)
-            own = self._dims.get(name, ())[: len(shape)]
-            pairs = zip(own, shape, strict=False)
-            if any(len(self._coords.get(dim, range(length))) != length for dim, length in pairs):
-                own = ()
-            dims[label] = (*own, *(f"{label}_dim_{axis}" for axis in range(len(own), len(shape))))
+            dims[label] = self._axes(name, shape, label)
             renamed[label] = array
         return {group: netcdf.dataset(renamed, dims, self._coords, first)} if arrays else {}
 
@@ -155,6 +189,10 @@ def on_common_draws(groups: Groups, thinning: bool) -> Groups:
         return {name: group for name, group in groups.items() if name not in short}
     common = functools.reduce(np.intersect1d, numbers.values())
     return groups | {name: groups[name].sel(draw=common) for name in paired}
+
+
+def _is_whole(values: Array) -> bool:
+    return bool(np.all((values == np.round(values)) & (abs(values * 1.0) < 2**53)))
 
 
 def _plain(values: Any) -> np.ndarray:

@@ -21,7 +21,7 @@ from jbayes.inference.posterior import Posterior
 from jbayes.inference.prediction import DIC, Names, NewData, OfDraw
 from jbayes.model.freezing import frozen
 from jbayes.model.labels import check_labels, labels_of
-from jbayes.model.model import Model
+from jbayes.model.model import Model, require_model
 from jbayes.model.space import check_name
 from jbayes.numerics.shapes import ChainDraws
 from jbayes.results import tables, verdict
@@ -381,7 +381,9 @@ def load(
         >>> jb.load("fit.nc").draws["x"].shape
         (4, 1000)
     """
-    model = model and frozen(model)
+    if model is not None:
+        require_model(model)
+        model = frozen(model)
     return Fit(storage.load(path, model, sampler), model).warned()
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from jbayes.engine.settings import Seed
 from jbayes.errors import InputError, listing, whole_number
 from jbayes.inference import prediction
@@ -50,7 +52,12 @@ class WithPlots:
             return self._titled(self._formula().check_of_incomplete(self))
         few = self._draws.thinned(max(self._draws.chains * self._draws.length // 2000, 1))
         predicted = prediction.predict(few, self.model, None, seed)
-        if not (observed := self.model and self.model.observed()):
+        observed = {}
+        for values, name, mask in self.model.observations().values():
+            counted = np.ones((), bool) if mask is None else mask
+            counted = np.expand_dims(counted, tuple(range(counted.ndim, np.ndim(values))))
+            observed[name] = np.where(counted, values, np.nan)
+        if not observed:
             raise InputError(
                 f"simulate returns {listing(predicted)}, which data does not hold as such."
             )

@@ -152,13 +152,14 @@ class Subject:
             return "data", ""
         if sampled and stored["sampler"] != str(self.sampler):
             return "sampler", ""
-        if stored["quantities"] != self._quantities or (same_versions and not same["code"]):
+        other_code = same_versions and not same["code"]
+        if stored["quantities"] != self._quantities or (other_code and self.model.traces_alike):
             return _CODE, ""
         if sampled and same_jbayes and not same["settings"]:
             return _SAMPLERS_CODE, ""
         if sampled and same_versions and not same["updates"]:
             return _SAMPLERS_CODE, ""
-        if not (same_versions and same["data"]) or self._calls_back:
+        if not (same_versions and same["data"]) or other_code or self._calls_back:
             model, sampler = self._agree(stored["readings"])
             if not model:
                 return _CODE if same["data"] else "data", ""

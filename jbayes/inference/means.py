@@ -108,7 +108,8 @@ class WithMeans:
     def _formula(self) -> Any:
         if not hasattr(self.model, "cells"):
             raise InputError(
-                "Marginal means need a model with a formula. For a loaded fit, pass model= to jb.load."
+                "Marginal means need a model with a formula from jb.models. For a loaded fit, pass "
+                "model= to jb.load."
             )
         return self.model
 

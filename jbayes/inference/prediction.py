@@ -102,7 +102,10 @@ def predict_as(
         return model.predictions(draws, new, of, groups, key_data(checked_seed(seed)))
     if of != "record" or not (isinstance(groups, str) and groups == "given"):
         raise InputError("of= and groups= are for a model with a formula.")
-    return predict(draws, model, new, seed, redraw), {}, {}
+    values = predict(draws, model, new, seed, redraw)
+    axes = model.data_dims | model.dims if new is None else {}
+    dims = {n: axes[n] for n, x in values.items() if len(axes.get(n, ())) == x.ndim - 3 > 0}
+    return values, dims, model.coords if dims else {}
 
 
 def log_likelihood(draws: Draws, model: Model | None, new: Any = None) -> tuple[np.ndarray, int]:

@@ -56,9 +56,11 @@ def load(path: str | os.PathLike[str], model: Model | None, sampler: Sampler | N
             format1.choice_of(about["reason"]) if _is_format_1(run) else run["batches"][0]["choice"]
         )
         centred, judge = about.get("centred", False), run.get("settings", {}).get("judge")
-        job = Job.prepare(
-            [model], sampler, list(draws.values), devices, draws.dtype, False, centred, judge
-        )
+        try:
+            stored = list(draws.values)
+            job = Job.prepare([model], sampler, stored, devices, draws.dtype, False, centred, judge)
+        except InputError as error:
+            raise InputError(f"{path} was not made with this model and sampler: {error}") from error
         job = job.as_chosen(choice)
         require_same(about, job, str(path), draws)
         groups = [Group(job, np.arange(1), dataset_keys(about["seed"], 1), {})]

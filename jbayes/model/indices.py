@@ -63,7 +63,8 @@ def _advice(fault: str) -> str:
         )
     return (
         "Indices count from 0, so subtract 1 from codes that start at 1. "
-        "Pad with a valid index and a mask."
+        "Pad with a valid index and a mask. To predict for a new group, its effects need a longer "
+        "axis and redraw=."
     )
 
 

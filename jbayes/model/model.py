@@ -30,6 +30,8 @@ class Observations(NamedTuple):
     values: Array
     # The name that their predictions have.
     predicted_as: str
+    # Which of them count, along their first axes, if some are masked.
+    mask: np.ndarray | None = None
 
 
 class Model:
@@ -71,6 +73,8 @@ class Model:
     checks_indices = True
     # Whether `derived` includes random draws, which change with the parameters' last digits.
     derives_draws = False
+    # Whether its functions trace to the same program in every process.
+    traces_alike = True
     # Where a default has changed since a release: the call that builds the model as it was then.
     earlier_defaults = ""
 
@@ -180,7 +184,9 @@ class Model:
     def constants(self) -> dict[str, Array]:
         """The other arrays of the data, by name, for ArviZ's `constant_data`."""
         entries = self.data if isinstance(self.data, dict) else {}
-        observed = self.observed()
+        observed = self.observed() | {
+            own.predicted_as: own.values for own in self.observations().values()
+        }
         return {n: x for n, x in entries.items() if n not in observed and hasattr(x, "shape")}
 
     def predictive(self, key: Key, p: Values, data: Tree) -> Tree:

@@ -42,6 +42,9 @@ class BuiltIn(Model):
             return super().constants()
         design = self.design
         columns = design.variables or ({"X": design.X} if design.encoder is None else {})
+        columns = {
+            n: x for n, x in (design.extra | columns).items() if np.shape(x)[:1] == design.y.shape
+        }
         return {name: np.asarray(x)[~np.isnan(design.y)] for name, x in columns.items()}
 
     def with_data(self, data: Mapping[str, Any]) -> Self:

@@ -93,7 +93,7 @@ def warn_of_moving_baselines(
     for factor, lists in contrasts.items():
         if factor and len({own[0] for own in lists}) > 1 and named & set().union(*lists):
             warnings.warn(
-                f"Some replicates lack {min(own[0] for own in lists)}. If they lack the baseline level, their "
+                f"Some replicates lack {min(own[0] for own in lists)}. If they lack the baseline, their "
                 "other contrasts are against another one, and need other true values. Simulate every "
                 "level, or make a common one the baseline.",
                 stacklevel=2,

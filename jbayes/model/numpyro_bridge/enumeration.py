@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-import funsor
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,13 +19,9 @@ from numpyro.contrib import funsor as enumerating
 from jbayes.errors import InputError
 from jbayes.model.numpyro_bridge import sites
 from jbayes.model.numpyro_bridge.sites import Body, Site
+from jbayes.model.numpyro_bridge.summing import EARLIER, IMPOSSIBLE, factor_of, log_sum
 from jbayes.model.sited import numpyro_turn
 from jbayes.numerics.records import Array, Tree, Values
-
-# NumPyro runs the first step of a scan apart from the rest, under a name with this prefix.
-_FIRST_STEP = "_PREV_"
-# A log weight that rules a state out, and is finite in float32.
-_EXCLUDED = -1e30
 
 
 class Piece(NamedTuple):
@@ -51,20 +46,6 @@ class Piece(NamedTuple):
 
 # It returns the terms to use.
 Adjust = Callable[[Piece], Array]
-
-_SUM_OF_PRODUCTS = funsor.ops.LogaddexpOp, funsor.ops.AddOp, frozenset
-_in_logs = funsor.interpretations.DispatchedInterpretation("in logs")
-
-
-@_in_logs.register(funsor.cnf.Contraction, *_SUM_OF_PRODUCTS, funsor.Tensor, funsor.Tensor)
-def _contracted(summing: Any, adding: Any, over: frozenset[Any], first: Any, second: Any) -> Any:
-    """Funsor would exponentiate each factor alone, and get 0 where their peaks are far apart."""
-    return adding(first, second).reduce(summing, over)
-
-
-@_in_logs.register(funsor.cnf.Contraction, *_SUM_OF_PRODUCTS, tuple)
-def _unpacked(summing: Any, adding: Any, over: frozenset[Any], factors: tuple[Any, ...]) -> Any:
-    return _in_logs.interpret(funsor.cnf.Contraction, summing, adding, over, *factors)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,8 +73,15 @@ class Enumeration:
         depth = max(len(sites.shape_of_terms(site)) for site in terms)
         model = enumerating.config_enumerate(handlers.condition(self.model, given))
         model = _Terms(enumerating.enum(model, -depth - 1), self, plain, depth, adjust)
-        with numpyro_turn, _in_logs:
-            return enumerating.log_density(model, (data,), {}, {})[0]
+        with numpyro_turn, enumerating.plate_to_enum_plate():
+            run = enumerating.trace(model).get_trace(data)
+        factors = {
+            name: factor_of(site["fn"].log_factor, site["names"] or site["infer"]["dim_to_name"])
+            for name, site in run.items()
+            if site["type"] == "sample"
+        }
+        # A site with one state has no axis to sum over.
+        return log_sum(factors, [name for name, factor in factors.items() if name in factor.axes])
 
     def draw(self, key: Array, values: Values, data: Tree) -> dict[str, Array]:
         """The summed sites, from their joint law given `values` and the observations.
@@ -119,7 +107,7 @@ class Enumeration:
         states = {name: jnp.zeros(site.shape, np.int32) for name, site in self.summed.items()}
         count = 1 + max(int(turn.max(initial=0)) for turn in turns.values())
         states = jax.lax.fori_loop(0, count, take_turn, states)
-        return {name: states[name] + lowest[name].astype(np.int32) for name in self.summed}
+        return {name: states[name] + lowest[name] for name in self.summed}
 
     def held_out(self, values: Values, data: Tree, given_states: Values) -> dict[str, Array]:
         """log p(an observation | the other observations, `values`), for the sites in `given_states`.
@@ -219,19 +207,22 @@ class Enumeration:
         return self.log_density(values, data, adjust)
 
     def _fixing(self, name: str, states: Array) -> Array:
-        return jnp.where(states[..., None] == np.arange(self.summed[name].states), 0.0, _EXCLUDED)
+        return jnp.where(states[..., None] == np.arange(self.summed[name].states), 0.0, IMPOSSIBLE)
 
     def _turns(self) -> dict[str, np.ndarray]:
         """Sites in fewer plates go first. A chain is halved again and again, from its middle."""
-        ordered = sorted(self.summed, key=lambda name: self.summed[name].plates)
-        fixed = [name for name in ordered if not self.summed[name].stepwise]
-        chained = [name for name in ordered if self.summed[name].stepwise]
-        turns = {name: np.full(self.summed[name].shape, i) for i, name in enumerate(fixed)}
-        for index, name in enumerate(chained):
-            steps, *rest = self.summed[name].shape
-            place = np.arange(1, steps + 1).reshape(-1, *[1] * len(rest))
-            level = int(np.log2(steps)) - np.log2(place & -place).astype(int)
-            turns[name] = len(fixed) + level * len(chained) + index + np.zeros((steps, *rest), int)
+        turns: dict[str, np.ndarray] = {}
+        for plates in sorted({site.plates for site in self.summed.values()}):
+            first = max((int(turn.max()) + 1 for turn in turns.values()), default=0)
+            own = {name: site for name, site in self.summed.items() if site.plates == plates}
+            chained = [name for name, site in own.items() if site.stepwise]
+            for name in [name for name in own if name not in chained]:
+                turns[name], first = np.full(own[name].shape, first), first + 1
+            for index, name in enumerate(chained):
+                steps, *rest = own[name].shape
+                place = np.arange(1, steps + 1).reshape(-1, *[1] * len(rest))
+                level = int(np.log2(steps)) - np.log2(place & -place).astype(int)
+                turns[name] = np.broadcast_to(first + level * len(chained) + index, own[name].shape)
         return turns
 
 
@@ -252,8 +243,8 @@ class _Terms(numpyro.primitives.Messenger):
     def process_message(self, msg: Site) -> None:
         if msg["type"] != "sample":
             return
-        name = sites.our_name(msg["name"].removeprefix(_FIRST_STEP))
-        first, rest = msg["name"].startswith(_FIRST_STEP), bool(msg.get("_control_flow_done"))
+        name = sites.our_name(msg["name"].removeprefix(EARLIER))
+        first, rest = msg["name"].startswith(EARLIER), bool(msg.get("_control_flow_done"))
         if name not in self.plain or msg["value"] is None:
             raise InputError(f"The scan of {name} has a history other than 1.")
         states = msg["value"]
@@ -271,6 +262,8 @@ class _Terms(numpyro.primitives.Messenger):
             in_plates = {frame.dim for frame in msg["cond_indep_stack"]}
             others = [dim for dim in range(-min(self.depth, terms.ndim), 0) if dim not in in_plates]
             terms = terms.sum(others, keepdims=True)
+        # Only the scan knows which axis is its steps.
+        msg["names"] = rest and dict(msg["infer"]["dim_to_name"])
         msg["hidden"] = msg["fn"], msg["value"]
         msg.update(fn=distributions.Unit(terms), value=jnp.empty((*terms.shape, 0)), scale=None)
 

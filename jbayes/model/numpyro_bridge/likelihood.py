@@ -39,12 +39,19 @@ class WithLikelihood(Model):
         self.require_unchanged()
         names = self._names_of_terms()
 
-        def values(p: Values, data: Tree) -> Values:
+        def values(p: Values, data: Tree) -> Tree:
             run = self._sites(data, p)
-            return {name: run[name]["value"] for name in self._observed}
+            return {name: (run[name]["value"], sites.mask_of(run[name])) for name in self._observed}
 
         found = dependence.evaluated(values, {}, self.data)
-        return {names[n]: Observations(found[n], entry) for n, entry in self._observed.items()}
+        return {
+            names[name]: Observations(
+                x if mask.all() else np.broadcast_to(x, mask.shape + x.shape[mask.ndim :]),
+                self._observed[name],
+                None if mask.all() else mask,
+            )
+            for name, (x, mask) in found.items()
+        }
 
     def held_out_replicates(self) -> Callable[[Array, Values, Tree], Values] | None:
         if (enumeration := self._roles.enumeration) is None:

@@ -207,6 +207,10 @@ class NumPyroModel(WithLikelihood):
             for name, site in sites.latent(run).items()
             if site["fn"].support.is_discrete
         }
+        # NumPyro lists a distribution's parameters in the order of their names' hashes.
+        self.traces_alike = not (
+            self._discrete or any("_control_flow_done" in s for s in run.values())
+        )
         valued = [*self._supports, *self._observed, *self._deterministic]
         self._sizes = {name: jnp.shape(jax.tree.leaves(run[name]["value"])[0]) for name in valued}
         self._axes = axes_of({name: run[name] for name in valued})

@@ -240,6 +240,14 @@ def is_possible(law: Any, value: Array) -> Array:
     return True if waived and (support.is_discrete or not moves) else support(jnp.asarray(value))
 
 
+def mask_of(site: Site) -> Array:
+    """Which of the site's terms count."""
+    law, mask = site["fn"], jnp.ones(shape_of_terms(site), bool)
+    while isinstance(law, _WRAPPERS):
+        law, mask = law.base_dist, mask & getattr(law, "_mask", True)
+    return mask
+
+
 def has_no_prior(site: Site) -> bool:
     """As a missing value has, which gets its density from the observed site that it is put in."""
     law = site["fn"]

@@ -80,6 +80,22 @@ class Request:
         self._changed = {("data", name) for name in self._passed} | {
             ("length", d) for d, n in self._inputs.lengths.items() if n != fitted.lengths.get(d)
         }
+        self._relabelled = {
+            dim
+            for dim, labels in inputs.coords.items()
+            if not isinstance(labels, range)
+            and tuple(labels) != tuple(fitted.coords.get(dim, labels))
+        }
+        resized = {
+            ("data", n) for n in self._passed if inputs.data[n].shape != fitted.data[n].shape
+        }
+        for name in graph.free:
+            if name.endswith("_unobserved") and graph.inputs_of(graph.nodes[name].law) & resized:
+                raise InputError(
+                    f"PyMC fixes which rows of {name.removesuffix('_unobserved')} are missing, so "
+                    "their number cannot change. Leave the missing rows out of the model, and "
+                    "predict them as new rows."
+                )
         # The observed variables whose observations are in the new data.
         self._held = {
             name
@@ -157,5 +173,12 @@ class Request:
                 raise InputError(
                     f"{name} has the shape {np.shape(p[name])} in the fit, and new needs {shape}. "
                     f"To draw it afresh, as for new groups, pass redraw=[{name!r}]."
+                )
+            if ("value", name) in reads and (
+                dims := self._relabelled.intersection(graph.dims.get(name, ()))
+            ):
+                raise InputError(
+                    f"new gives {min(dims)} other labels, but the draws of {name} are in the fitted "
+                    f"order. Index by the fitted labels, or for new groups pass redraw=[{name!r}]."
                 )
         return given

@@ -17,6 +17,7 @@ from jbayes.inputs.annotations import Table
 from jbayes.inputs.formulas import new_columns
 from jbayes.inputs.genotypes import GenotypesLike
 from jbayes.model.data import as_arrays
+from jbayes.model.model import Observations
 from jbayes.models.core import density, records
 from jbayes.models.core.derived import GENOMIC
 from jbayes.models.core.specification import Specification
@@ -72,6 +73,15 @@ class WithPredictions(WithFormula):
     def is_incomplete(self) -> bool:
         """Whether some records are censored in a way that simulated ones are not."""
         return bool(np.any(self.data.get("event", 1) == 0) or np.any(self.data.get("width", 0)))
+
+    def observations(self) -> dict[str, Observations]:
+        response = self.data["family"].response
+        return {response: Observations(self.data[response], response)}
+
+    def constants(self) -> dict[str, Array]:
+        """ArviZ looks for the event indicator here, under the response's name."""
+        status = {self.data["family"].response: self.data["event"]} if "event" in self.data else {}
+        return super().constants() | status
 
     def check_of_incomplete(self, fit: Fit) -> "Figure":
         """The figure that `plot_predictive` shows if the model `is_incomplete`."""
