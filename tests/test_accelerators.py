@@ -57,6 +57,7 @@ def slow(*cases):
 @pytest.mark.parametrize(
     "sampler", [jb.HMC(), *slow(poisson_gibbs(), jb.NUTS(), jb.Independence())], ids=str
 )
+@pytest.mark.slow
 def test_float32_programs_lower_with_full_precision_and_no_float64(sampler, lowered):
     fit = jb.sample(poisson_model(), sampler, device=jax.devices(), dtype="float32", seed=1)
     assert fit.info["chains"] == 8192 and errors_of_moments(fit, "rate", 16 / 6, 4 / 6).max() < 4
@@ -80,6 +81,7 @@ def test_data_sets_are_shared_out_among_devices_and_stop_one_by_one():
     assert iterations[2] > max(iterations[:2])
 
 
+@pytest.mark.slow
 def test_blocks_give_the_same_draws_however_the_run_is_cut(monkeypatch, tmp_path):
     model = normal_model([1.0, -2.0])
     model.derived = lambda p, data: {"sum": p["x"].sum()}
@@ -124,6 +126,7 @@ def traffic(monkeypatch):
     return moved
 
 
+@pytest.mark.slow
 def test_more_chunks_move_no_more_of_the_state(monkeypatch, traffic):
     model, chains = normal_model(np.zeros(40)), 256
     state, kept = 40 * chains * 8, 64 * chains * 40 * 8

@@ -161,6 +161,7 @@ def test_chains_agree_with_enumeration_over_twins_factors_and_more_columns_than_
         assert "NOT CONVERGED" in repr(jb.average("y ~ .", table, method="mcmc", seed=1, **options))
 
 
+@pytest.mark.slow
 def test_fls():
     table, published = reference("fls")
     options = {"prior": priors.G(1681), "model_prior": "uniform"}

@@ -166,6 +166,7 @@ def near(fit, names, estimates, share):
     return table
 
 
+@pytest.mark.slow
 def test_cbpp_is_as_by_quadrature_and_near_lme4():
     cbpp, found = reference("lme4/cbpp.csv"), reference("lme4/cbpp.published.json")["quadrature"]
     model = glm("incidence ~ C(period) + (1 | herd)", cbpp, trials="size", beta_prior="flat")
@@ -225,6 +226,7 @@ def test_kidney_reweighted_to_the_priors_of_bugs():
     assert (abs(mean - found.loc["mean"]) < 4 * np.hypot(error, found.loc["mc_error"])).all()
 
 
+@pytest.mark.slow
 def test_the_mode_of_mrodes_threshold_model():
     found, table = reference("mrode/ed4.published.json")["ed4_ex15_1"], "mrode/ed4_ex15_1_{}.csv"
     model = mixed(

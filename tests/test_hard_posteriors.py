@@ -47,12 +47,14 @@ def test_a_mode_of_no_mass_is_left_and_reported():
 
 
 @pytest.mark.parametrize("settings", [{}, {"chains": 4096, "draws": 4, "warmup": 200}])
+@pytest.mark.slow
 def test_an_ignored_parameter_is_named(settings):
     model = jb.Model(lambda p, data: norm.logpdf(p["x"]), {"x": jb.real(), "spare": jb.real()})
     fit = quietly(model, seed=0, **settings)
     assert not fit.converged and "spare" in " ".join(fit.problems)
 
 
+@pytest.mark.slow
 def test_separated_data_under_a_flat_prior():
     def log_density(p, data):
         return jax.nn.log_sigmoid(data * p["slope"]).sum()

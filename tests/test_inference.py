@@ -93,6 +93,7 @@ def test_evidence_and_its_error_are_calibrated():
     assert abs(errors.mean()) < 4 / 30**0.5 and 0.6 < errors.std() < 1.5
 
 
+@pytest.mark.slow
 def test_bayes_factors_need_proper_or_shared_priors(fit):
     other = jb.sample(poisson_model(a=10.0, b=1.0), seed=2)
     assert close(jb.bayes_factor(fit, other), log_evidence(1, 1) - log_evidence(10, 1))

@@ -71,6 +71,7 @@ def log_evidence(rows=40):
     return special.logsumexp(prior - log / 2) + 2 * np.log(0.04)
 
 
+@pytest.mark.slow
 def test_the_evidence_and_loo_match_quadrature():
     fit = jb.sample(animal_model(beta_prior=(0, 2)), seed=1, target_ess=4000)
     found, whole = jb.evidence(fit), log_evidence()

@@ -82,6 +82,7 @@ def test_iteration_gives_the_factors_blups_and_says_which_pevs_are_approximate(
 
 
 @pytest.mark.parametrize("traits", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_preconditioned_hmc_has_the_collapsed_samplers_posterior(traits, monkeypatch):
     tables = population(1000, traits)
     collapsed = model_of(*tables, method="collapsed")

@@ -128,6 +128,7 @@ def weights_given(p, data):
 
 
 @pytest.mark.parametrize("sampler", [None, jb.NUTS()])
+@pytest.mark.slow
 def test_zellner_siow_table_by_mcmc(sampler):
     for options in ({}, {"intercept": (0, 1e6), "precision": (0.001, 0.001)}):
         model = jb.models.linear("y ~ x", worked_example(), prior=priors.ZellnerSiow(**options))
@@ -201,6 +202,7 @@ def test_weight_of_a_censored_record():
 
 
 @pytest.mark.parametrize("blocks", ["joint", "single"])
+@pytest.mark.slow
 def test_missing_responses_match_the_closed_form(blocks):
     gappy = TABLE.assign(y=TABLE["y"].mask(TABLE.index.isin([3, 8])))
     model = linear(gappy, prior=priors.HyperG(mean=[1, 0]))
@@ -227,6 +229,7 @@ def test_gibbs_finds_the_far_mode_when_an_independent_prior_conflicts_with_the_d
     assert_agrees(jb.sample(model, seed=3), expected)
 
 
+@pytest.mark.slow
 def test_t_errors_with_learnt_nu_agree_by_gibbs_and_hmc_and_mark_the_outlier():
     table = TABLE.assign(y=TABLE["y"].mask(TABLE.index == 3) + 8 * (TABLE.index == 7))
     model = linear(table, errors="t")

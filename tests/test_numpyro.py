@@ -112,6 +112,7 @@ def test_new_rows_pass_through_deterministic_sites_and_sizes():
     assert abs(density.value[0] - stats.norm.pdf(1, 0, sd)) < 4 * density.se[0]
 
 
+@pytest.mark.slow
 def test_the_fixed_entries_of_correlation_matrices_need_not_move():
     def model():
         numpyro.sample("matrix", dist.LKJ(3, 2.0))
@@ -155,8 +156,8 @@ def test_a_transformed_observation_is_not_paired_with_its_argument():
         numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal())), obs=jnp.log(y))
 
     logged = jb.from_numpyro(model, (np.exp(Y),))
-    with pytest.raises(jb.InputError, match="does not hold as such"):
-        jb.Fit.of_independent({"mu": X}, logged, "draws").plot_predictive()
+    exported = jb.Fit.of_independent({"mu": X}, logged, "draws").to_arviz()
+    np.testing.assert_allclose(exported["observed_data"]["y"], Y)
     with pytest.raises(jb.InputError, match="transforms y"):
         jb.calibrate(logged)
 

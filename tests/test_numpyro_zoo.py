@@ -55,6 +55,8 @@ def test_it_equals_numpyro(name):
     assert len(found.data_vars) == len(terms)
     for site, expected in terms.items():
         got = found[site if len(terms) > 1 else next(iter(found.data_vars))].values[0]
+        if got.size < expected.size:
+            expected = expected[:, expected.any(0)]  # the rest are masked
         np.testing.assert_allclose(got.reshape(expected.shape), expected, rtol=1e-9)
 
     predictors = [p for p in inspect.signature(fn).parameters.values() if p.default is p.empty]

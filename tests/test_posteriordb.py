@@ -10,6 +10,7 @@ import jbayes as jb
 
 @needs_reference
 @pytest.mark.parametrize("build", POSTERIORDB, ids=lambda build: build.__name__)
+@pytest.mark.slow
 def test_five_seeds(build):
     for seed in range(5):
         table = jb.sample(build(), seed=seed, target_ess=4000).summary()

@@ -160,6 +160,7 @@ def test_effects_of_other_animals_are_not():
             model.breeding_values(jb.exact(model), effect)
 
 
+@pytest.mark.slow
 def test_markers_beside_a_pedigree_match_the_dense_model():
     """The prior all but fixes sd_marker at 0.2."""
     options = {"genetic": {"id": jb.Animal(PEDIGREE)}, "variances": {"id": 0.5, "residual": 1}}

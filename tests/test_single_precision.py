@@ -49,6 +49,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", by_default(["linear", "mixed"], MODELS))
+@pytest.mark.slow
 def test_a_built_in_model_far_from_0_gives_the_posterior_of_float64(name):
     model = MODELS[name]()
     narrow, wide = (

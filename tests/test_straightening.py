@@ -158,6 +158,7 @@ def correlated_pairs():
     return jb.Model(log_density, {"log_sd": jb.real(2), "r": jb.real(), "x": jb.real(6, 2)})
 
 
+@pytest.mark.slow
 def test_correlated_effects_are_standardised_exactly_and_need_their_jacobian(monkeypatch):
     rng, target = np.random.default_rng(2), correlated_pairs().target()
     h, (first, other) = rng.normal(size=(3, 4000)), rng.normal(size=(2, 6, 4000))
@@ -258,6 +259,7 @@ def test_a_sampler_that_cannot_enter_the_neck_says_so(monkeypatch):
             jb.sample(funnels.schools_doubled(), seed=seed, warmup=300, draws=300)
 
 
+@pytest.mark.slow
 def test_heavy_tails_are_reached():
     fits = [jb.sample(hard_cases.student(0.5), seed=seed) for seed in range(5)]
     far = np.concatenate(
@@ -270,6 +272,7 @@ def test_heavy_tails_are_reached():
 @pytest.mark.parametrize(
     ("build", "name"), [(hard_cases.u_shaped, "x"), (hard_cases.improper_schools, "tau")]
 )
+@pytest.mark.slow
 def test_mass_against_the_limits_of_floating_point_is_a_failure(build, name):
     with pytest.warns(jb.ConvergenceWarning, match=f"{name} lie against the limits of floating"):
         jb.sample(build(), seed=0)

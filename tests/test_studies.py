@@ -162,6 +162,7 @@ def test_a_method_that_captures_its_data_is_refused():
         run(methods={"captures": captures})
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_gives_the_same_table(tmp_path, plain):
     distributed = pytest.importorskip("distributed")
     options = {

@@ -423,6 +423,7 @@ def test_default_priors_follow_each_traits_units_and_a_labelled_matrix_its_label
     )
 
 
+@pytest.mark.slow
 def test_the_blue_tits_match_mcmcglmm_under_its_priors(tmp_path):
     formulas = [
         f"{trait} ~ sex + hatchdate + (1 | animal) + (1 | fosternest)"
