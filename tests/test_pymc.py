@@ -427,6 +427,6 @@ def test_draws_are_not_used_under_other_labels():
         effect = pm.Normal("effect", dims="group")
         pm.Normal("y", effect[pm.Data("index", [0, 1, 1])], 1, observed=np.zeros(3))
     fit = fit_at(jb.from_pymc(grouped), effect=[0, 100])
-    assert fit.predict({"index": [1], "group": ["a", "b"]}).draws["y"].min() > 90
+    assert predicted(fit, {"index": [1], "group": ["a", "b"]})["y"].min() > 90
     with pytest.raises(jb.InputError, match="new gives group other labels"):
         fit.predict({"index": [0], "group": ["b", "a"]})
