@@ -143,8 +143,9 @@ def test_the_collapsed_density_and_the_full_one_match_dense_formulas():
     theta = np.random.default_rng(0).normal(0, 0.7, (space.size, 4))
     point = np.random.default_rng(1).normal(0, 0.5, model.size)
 
+    # The points are arguments, as in a run. JAX 0.7.2 miscompiles this if they are constants.
     @jax.jit
-    def evaluate(data):
+    def evaluate(data, theta, point):
         named, jacobian = jax.vmap(lambda t: space.constrain(t, data), 1)(theta)
         p = model.constrain(point)
         return (
@@ -165,7 +166,7 @@ def test_the_collapsed_density_and_the_full_one_match_dense_formulas():
         prior += stats.invgamma.logpdf(p["sigma"] ** 2, 3, scale=3) + np.log(2 * p["sigma"])
         return R * np.outer(sd, sd), prior + stats.t.logpdf(p["sd_id"], 6) + np.log(2)
 
-    found, named, p, full = jax.tree.map(np.asarray, evaluate(data))
+    found, named, p, full = jax.tree.map(np.asarray, evaluate(data, theta, point))
     expected, K, (animal, pen), Z = [], A[np.ix_(order, order)], rows.levels, rows.Z[1]
     for one in ({name: value[i] for name, value in named.items()} for i in range(4)):
         sigma, prior = covariance_and_prior(one)
