@@ -119,6 +119,7 @@ def occupancy(seen):
         sample("obs", dist.Bernoulli(z * p), obs=seen)
 
 
+@pytest.mark.slow
 def test_occupancy():
     seen = (rng.random((3, 30)) < 0.4 * (np.arange(30) < 20)).astype(int)
     psi, p, count = UNIT[:, None, None], UNIT[None, :, None], seen.sum(0)

@@ -176,6 +176,7 @@ def by_quadrature(K):
 @pytest.mark.parametrize(
     "method", by_default(["collapsed"], ["collapsed", "gibbs", "hmc", "preconditioned"])
 )
+@pytest.mark.slow
 def test_each_sampler_matches_quadrature_and_would_not_with_A(method):
     model = mixed("y ~ x + (1 | id)", TABLE, genetic=both(), beta_prior=(0, 3), method=method)
     fit, (evidence, *moments) = jb.sample(model, seed=1, target_ess=2000), by_quadrature(H)

@@ -34,6 +34,7 @@ def without_gradient(model):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("sampler", [None, jb.AdaptiveMetropolis()])
 @pytest.mark.parametrize("sds", [(0.05, 0.05), (0.05, 0.1)])
+@pytest.mark.slow
 def test_a_second_mode_is_never_dropped(sampler, sds, seed):
     fit = quietly(two_modes(sds=sds), sampler, seed=seed)
     left = (fit.draws["x"][..., 0] < 0).mean()

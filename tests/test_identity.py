@@ -57,6 +57,7 @@ def upgrade(request, monkeypatch):
     return lambda: monkeypatch.setattr(jax, "__version__", version)
 
 
+@pytest.mark.slow
 def test_a_tenth_digit_is_an_edit_and_a_last_digit_is_not(reopen, upgrade):
     ways = reopen(bounded(), jb.RandomWalk())
     upgrade()

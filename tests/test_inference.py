@@ -84,6 +84,7 @@ def test_rejection_sampling():
         jb.rejection_sample(normal_model(), dist.Normal(0, 0.6), draws=100, seed=1)
 
 
+@pytest.mark.slow
 def test_evidence_and_its_error_are_calibrated():
     model = poisson_model(Y[:2] - 2)
     found = [

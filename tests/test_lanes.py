@@ -164,6 +164,7 @@ STEPS = [
 @given(
     st.lists(st.sampled_from(STEPS), min_size=1, max_size=5), st.sampled_from([-170, -9, 0, 9, 170])
 )
+@pytest.mark.slow
 def test_generated_programs_agree_with_vmap(steps, exponent):
     def function(x):
         vector = TIMES * 10.0**exponent * jnp.round(x[0])

@@ -68,6 +68,7 @@ def no_censoring(data):
         ),
     ],
 )
+@pytest.mark.slow
 def test_sweeps_keep_the_joint_distribution(options, blocks, spoil):
     """From (parameters, data) drawn jointly, right conditionals change no expectation."""
     model = linear(TABLE[:6], **options)
@@ -240,6 +241,7 @@ def test_t_errors_with_learnt_nu_agree_by_gibbs_and_hmc_and_mark_the_outlier():
     assert weights.idxmin() == "weight[7]" and weights.min() < 0.1
 
 
+@pytest.mark.slow
 def test_batched_factorisations_on_every_core_do_not_deadlock():
     script = (
         "import numpy as np, jbayes as jb; X = np.random.default_rng(0).normal(size=(200, 61));"

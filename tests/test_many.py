@@ -152,11 +152,13 @@ SLOW = [jb.NUTS(), jb.RandomWalk(), jb.AdaptiveMetropolis(), jb.Independence()]
     [poisson_gibbs(), None, *(pytest.param(s, marks=pytest.mark.slow) for s in SLOW)],
     ids=str,
 )
+@pytest.mark.slow
 def test_calibration_passes_right_samplers(sampler):
     result = jb.calibrate(poisson_model(a=3.0), sampler, seed=1, target_ess=400)
     assert result.passed and result.unconverged < 20 and "passed" in repr(result)
 
 
+@pytest.mark.slow
 def test_calibration_fails_wrong_conditionals():
     result = jb.calibrate(poisson_model(a=3.0), poisson_gibbs(extra_shape=1), seed=1)
     assert not result.passed and "rate" in result.problems[0] and len(result.plot().axes) == 2

@@ -176,6 +176,7 @@ def fitted():
     return model, jb.sample(model, seed=1, target_ess=5000), X, centred, exact
 
 
+@pytest.mark.slow
 def test_bayes_c_matches_enumeration_with_records_joined_by_id(fitted):
     model, fit, _, centred, (inclusion, means) = fitted
     table, values = model.marker_effects(fit), model.breeding_values(fit)

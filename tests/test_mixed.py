@@ -226,6 +226,7 @@ def quadrature(data):
         pytest.param("collapsed", True, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_an_animal_model_matches_quadrature_in_any_units(method, as_matrix):
     h2, ebv, pev = quadrature(animal_records())
     relatives = jb.Animal(matrix=A, ids=PEDIGREE.id) if as_matrix else jb.Animal(PEDIGREE)

@@ -30,6 +30,7 @@ def left_mass(weights, means, sds):
 
 
 @pytest.mark.parametrize("size", by_default([2], [2, 20]))
+@pytest.mark.slow
 def test_modes_are_weighed(size):
     parts = UNEQUAL if size == 2 else ([0.3, 0.7], [-1, 1], [0.4, 0.5])
     for seed in range(5):
@@ -195,6 +196,7 @@ CIRCULAR = {"default": None, "gibbs": jb.Gibbs({"hour": jb.RandomWalk()})}
 
 
 @pytest.mark.parametrize("name", CIRCULAR)
+@pytest.mark.slow
 def test_a_circular_parameter_has_no_seam(name):
     fit = jb.sample(hour_of_day(), CIRCULAR[name], seed=0, target_ess=4000)
     law, row = stats.vonmises(3, 23.8, 12 / np.pi), fit.summary().loc["hour"]

@@ -212,6 +212,7 @@ def tails_are_right(model, reference, seeds):
 @pytest.mark.parametrize(
     "name", by_default(["schools", "schools_doubled"], ["schools", "schools_doubled", "neal_100"])
 )
+@pytest.mark.slow
 def test_tails(name):
     assert tails_are_right(getattr(funnels, name)(), funnel_tails.REFERENCES[name](), 12)
 

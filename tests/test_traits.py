@@ -334,6 +334,7 @@ def test_heritability_along_a_curve():
     )
 
 
+@pytest.mark.slow
 def test_large_fixed_factors_give_the_dense_solutions():
     rng = np.random.default_rng(0)
     table = pd.DataFrame(

@@ -128,6 +128,7 @@ def differences(model, other, translate):
 
 
 @pytest.mark.parametrize("name", BUILD)
+@pytest.mark.slow
 def test_the_posterior_is_the_same(name):
     model, other = BUILD[name](TABLE), BUILD[name](RECODED)
     change = ON_THE_LINK.get(name, ())
