@@ -299,7 +299,7 @@ def total_of_states(y):
 @pytest.mark.slow
 def test_a_model_that_enumeration_would_get_wrong_is_sampled():
     model = jb.from_numpyro(total_of_states, (4.5,))
-    assert "rules for enumeration" in model.remarks[0]
+    assert "obs is not seen to take z entry by entry" in model.remarks[0]
     totals = np.arange(7)
     draws = jb.sample(model, seed=6).draws
     assert_mean(draws["z"].sum(-1), normalised(stats.norm.logpdf(4.5, totals)) @ totals)

@@ -118,7 +118,7 @@ class Guard:
         code, new, outputs = params[_BODIES[kind]], [], [Origin.CODE] * len(equation.outvars)
         for body in code if kind == "cond" else [code]:
             jaxpr, before = getattr(body, "jaxpr", body), None
-            carried = _carried(equation, jaxpr) if kind in ("scan", "while") else []
+            carried = compat.carried(equation, jaxpr) if kind in ("scan", "while") else []
             while inputs != before:
                 before, own = list(inputs), inputs[len(inputs) - len(jaxpr.invars) :]
                 rewritten, results = self.rewrite(jaxpr, own, params.get("name", ""))
@@ -216,14 +216,6 @@ def _wrap(equation: Equation, makers: dict[Any, Any], inside: str) -> tuple[Any,
         return None
     same = base is index or with_constant(base, "convert_element_type")[0] is index
     return (index, int(length)) if same else None
-
-
-def _carried(loop: Any, body: Any) -> list[int]:
-    """Which operands a loop carries. What it scans or stacks has one more axis outside it."""
-    count = sum(a.aval.ndim == b.aval.ndim for a, b in zip(loop.outvars, body.outvars, strict=True))
-    pairs = zip(loop.invars[::-1], body.invars[::-1], strict=False)
-    end = len(loop.invars) - sum(a.aval.ndim != b.aval.ndim for a, b in pairs)
-    return list(range(end - count, end))
 
 
 def _equation(function: Callable[..., Any], *operands: Any) -> Any:

@@ -135,6 +135,14 @@ def inner_jaxprs(equation: Equation) -> list[Any]:
     return [getattr(x, "jaxpr", x) for x in values if hasattr(x, "eqns")]
 
 
+def carried(loop: Equation, body: Any) -> list[int]:
+    """Which operands a loop carries. What it scans or stacks has one more axis outside it."""
+    count = sum(a.aval.ndim == b.aval.ndim for a, b in zip(loop.outvars, body.outvars, strict=True))
+    pairs = zip(loop.invars[::-1], body.invars[::-1], strict=False)
+    end = len(loop.invars) - sum(a.aval.ndim != b.aval.ndim for a, b in pairs)
+    return list(range(end - count, end))
+
+
 def with_inner_jaxprs(equation: Equation, change: Callable[[Any], Any]) -> Any:
     """The equation with `change` applied to each body; itself, if that changes none."""
 

@@ -14,6 +14,7 @@ from jbayes.errors import InputError, listing
 from jbayes.model import supports
 from jbayes.model.numpyro_bridge import dependence, sites
 from jbayes.model.numpyro_bridge.arguments import Call
+from jbayes.model.numpyro_bridge.coupling import Place, first_coupling
 from jbayes.model.numpyro_bridge.outline import outline
 from jbayes.model.numpyro_bridge.sites import Site
 from jbayes.model.space import Dependent, Space
@@ -48,8 +49,8 @@ class Discrete:
             states = len(law.enumerate_support(expand=False)) if law.has_enumerate_support else 0
         except (NotImplementedError, TypeError):
             states = None
-        stepwise = bool(site.get("_control_flow_done"))
-        in_plates = {frame.dim for frame in site["cond_indep_stack"]}
+        place = Place.of(site)
+        stepwise, in_plates = place.stepwise, set(place.plates.values())
         undeclared = [
             d for d in range(stepwise - len(shape), 0) if d not in in_plates and shape[d] > 1
         ]
@@ -86,7 +87,10 @@ def roles_of(
     finite = {name: site for name, site in needed.items() if site.states}
     others = {name: each for name, each in latent.items() if name not in (*finite, *predicted)}
     enumeration, why = None, "it has no fixed, finite set of values"
-    if finite and (fault := _obstacle(call, data, shapes, others, finite)):
+    if finite and (
+        fault := _obstacle(call, data, shapes, others, finite)
+        or first_coupling(call, data, shapes, finite, predicted)
+    ):
         why = fault
     elif finite:
         from jbayes.model.numpyro_bridge.enumeration import Enumeration, Summed
@@ -98,7 +102,7 @@ def roles_of(
         enumeration = Enumeration(call, summed, predicted)
         if not _is_faithful(enumeration, Space(tuple(others), tuple(others.values())), data):
             enumeration = None
-            why = "the model breaks NumPyro's rules for enumeration, as by indexing or summing it"
+            why = "the model breaks NumPyro's rules for enumeration, as by counting axes from the left"
     roles = Roles(enumeration, predicted)
     remarks = [f"Summed out and then drawn exactly: {listing(roles.summed)}."] * bool(roles.summed)
     if sampled := [name for name in needed if name not in roles.summed]:
@@ -185,7 +189,7 @@ def _obstacle(
 
 
 def _is_faithful(enumeration: "Enumeration", space: Space, data: Tree) -> bool:
-    """NumPyro sums a model that breaks its rules without complaint, and gets another posterior."""
+    """Enumeration adds leading axes. Code that counts axes from the left then gives another model."""
     generator = np.random.default_rng(0)
     states = {}
     for name, site in enumeration.summed.items():
