@@ -1,5 +1,7 @@
 """Chains that start in the posterior must stay in it. Broken copies of the samplers must not."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +12,9 @@ from scipy import stats
 
 import jbayes as jb
 from jbayes.model.supports import Positive
-from jbayes.numerics import programs
+from jbayes.numerics import programs, variates
 from jbayes.numerics.metric import Dense, LowRank
-from jbayes.samplers import hmc, metropolis
+from jbayes.samplers import entrywise, hmc, metropolis
 from jbayes.samplers.gradient import Geometry
 
 CHAINS, RNG = 20_000, np.random.default_rng(3)
@@ -81,6 +83,37 @@ def test_not_invariant_with_the_proposal_density_dropped(name, monkeypatch):
     monkeypatch.setattr(hmc, "accept", forgetful)
     monkeypatch.setattr("jbayes.samplers.random_walk.accept", forgetful)
     assert not stays(SAMPLERS[name])
+
+
+def test_entrywise_steps_keep_a_law_of_integers(monkeypatch):
+    """n ~ Poisson(3) and k ~ Binomial(4, 0.2 or 0.7), as n is even or odd."""
+    rng = np.random.default_rng(4)
+    n = rng.poisson(3, CHAINS)
+    exact = {"n": n, "k": rng.binomial(4, 0.2 + 0.5 * (n % 2))}
+
+    def log_mass(p, data=None):
+        laws = jax.scipy.stats
+        return laws.poisson.logpmf(p["n"], 3) + laws.binom.logpmf(p["k"], 4, 0.2 + p["n"] % 2 / 2)
+
+    def keeps_it():
+        model = jb.Model(log_mass, {"n": jb.integer(low=0), "k": jb.integer(low=0, high=4)})
+        with ignoring_convergence():
+            fit = jb.sample(
+                model, entrywise.Entrywise(), init=exact, warmup=0, draws=1, thin=30, seed=5
+            )
+        cells = (5 * fit.draws["n"] + fit.draws["k"])[:, 0]
+        assert (cells != 5 * n + exact["k"]).mean() > 0.8
+        every = np.arange(35)
+        chances = np.exp(np.asarray(log_mass({"n": every // 5, "k": every % 5}), float))
+        counts = np.bincount(np.minimum(cells, 35))
+        return stats.chisquare(counts, CHAINS * np.append(chances, 1 - chances.sum())).pvalue > 1e-3
+
+    assert keeps_it()
+    # Steps up are then more likely than steps down.
+    lopsided = SimpleNamespace(uniform=lambda *args: variates.uniform(*args) ** 0.9)
+    monkeypatch.setattr(programs, "_cache", type(programs._cache)())
+    monkeypatch.setattr(entrywise, "variates", lopsided)
+    assert not keeps_it()
 
 
 def test_bivariate_normal_by_gibbs():
