@@ -1,5 +1,8 @@
 """Ways in which a study could compare unlike things."""
 
+import contextlib
+import random
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -31,18 +34,38 @@ def test_a_simulator_with_a_generator_of_its_own_is_refused():
         jb.study(lambda rng: (own.normal(size=5), {"mu": 0}), {"mean": lambda y: {"mu": y.mean()}})
 
 
-def test_a_baseline_that_may_be_absent_is_pointed_out():
-    def simulate(rng):
-        levels = list("abc" if rng.random() < 0.5 else "bc") * 5
-        return {"g": levels, "y": rng.normal(size=len(levels))}, {
-            "beta[g[T.c]]": 0,
-            "beta[g[T.b]]": 0,
-        }
+@pytest.mark.parametrize("seeded", [False, True])
+def test_a_rare_draw_from_the_global_generator_is_refused_unless_it_is_seeded(seeded):
+    calls = []
 
-    with pytest.warns(UserWarning, match=r"lack beta\[g\[T.b\]\]"):
-        jb.study(
-            simulate, {"ours": lambda data: jb.models.linear("y ~ g", data)}, replicates=12, seed=1
-        )
+    def simulate(rng):
+        y = rng.normal(size=5)
+        calls.append(rare := y[0] > 2.2)
+        if rare and seeded:
+            random.seed(int(rng.integers(1000)))
+        return y + (random.random() if rare else 0), {"mu": 0}
+
+    refusal = pytest.raises(jb.InputError, match="gave other data when it was called again")
+    with contextlib.nullcontext() if seeded else refusal:
+        jb.study(simulate, {"mean": lambda y: {"mu": y.mean()}}, replicates=400, seed=1)
+    assert any(calls) and not any(calls[:20])
+
+
+@pytest.mark.parametrize("absent", "abc")
+@pytest.mark.parametrize("factor", ["g", "C(g)"])
+@pytest.mark.parametrize("fitted", [jb.models.linear, lambda *args: smf.ols(*args).fit()])
+def test_true_contrasts_are_refused_only_if_the_baseline_is_sometimes_absent(
+    fitted, factor, absent
+):
+    def simulate(rng):
+        levels = list("abcd".replace(absent, "") if rng.random() < 0.3 else "abcd") * 5
+        data = pd.DataFrame({"g": levels, "y": rng.normal(size=len(levels))})
+        return data, {f"beta[{factor}[T.{level}]]": 0 for level in "bcd"}
+
+    refusal = pytest.raises(jb.InputError, match="baseline of g is b in some replicates")
+    with refusal if absent == "a" else contextlib.nullcontext():
+        study = jb.study(simulate, {"m": lambda d: fitted(f"y ~ {factor}", d)}, None, 12, seed=1)
+        assert study.table.groupby("replicate").size().nunique() == 2
 
 
 @pytest.mark.filterwarnings("ignore")

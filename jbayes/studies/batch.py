@@ -1,6 +1,8 @@
 """Fitting one batch of a study, and the rows of its table."""
 
 import functools
+import pickle
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,10 +14,11 @@ from jbayes.numerics.threads import release_freed_memory
 from jbayes.results.diagnostics import Columns
 from jbayes.results.draws import row_labels
 from jbayes.studies import truths
+from jbayes.studies.baselines import require_one_baseline
 from jbayes.studies.building import Outputs
 from jbayes.studies.design import DIAGNOSTICS, Dataset, StudyDesign, Task, estimate_columns
 from jbayes.studies.fitting import Sampling, Summaries
-from jbayes.studies.records import record_of, sketch_of
+from jbayes.studies.records import record_of, require_reproducible, sketch_of
 
 # Replicates between releases of memory, each of which is paid for in page faults.
 _RELEASE_EVERY = 1000
@@ -34,16 +37,25 @@ class FittedBatch(NamedTuple):
 
 def fit_batch(design: StudyDesign, task: Task) -> FittedBatch:
     with precision(np.float64):
+        before = _global_generators()
         datasets = design.datasets(task.condition, task.replicates)
+        if _global_generators() != before:
+            require_reproducible(datasets, design.datasets(task.condition, task.replicates))
         # Before the method, which might alter the data.
         simulated = sketch_of(datasets) if design.on_disk else None
         outputs = Outputs(design, task, datasets)
+        require_one_baseline(outputs, [truth for _, truth in datasets])
         if outputs.sampled and task.replicates.start % _RELEASE_EVERY < len(task.replicates):
             release_freed_memory()
         sampling = sampling_of(design, outputs)
         table = table_of(design, task, datasets, outputs, sampling)
         record = record_of(simulated, outputs, sampling) if simulated else {}
     return FittedBatch(table, set().union(*[truth for _, truth in datasets]), record)
+
+
+def _global_generators() -> bytes:
+    """Their states, which show a draw from them in any replicate, however rare."""
+    return pickle.dumps((np.random.get_state(), random.getstate()))  # noqa: NPY002
 
 
 def sampling_of(design: StudyDesign, outputs: Outputs) -> Sampling:
@@ -58,7 +70,6 @@ def table_of(
     errors = {p: why for p, why in outputs.problems.items() if p not in sampling.refused}
     if errors := errors | sampling.unstarted:
         parts += _of_failures(design, task, known, errors, parts)
-    truths.warn_of_moving_baselines([part.labels for part in parts], known)
     failed, problems = np.zeros(len(datasets), bool), np.full(len(datasets), "", object)
     for part in parts:
         failed[list(part.failed)], problems[list(part.problems)] = (

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from jbayes.errors import InputError
 from jbayes.inference.identity import identity
 from jbayes.numerics import reach
 from jbayes.numerics.sketches import Sketch
 from jbayes.studies.building import Outputs
-from jbayes.studies.design import StudyDesign
+from jbayes.studies.design import Dataset, StudyDesign
 from jbayes.studies.fitting import Sampling
 
 PYTHON = sys.implementation.cache_tag
@@ -86,6 +87,15 @@ def _code_of(functions: Mapping[str, Callable[..., Any]]) -> dict[str, Sketch | 
         name: sketch_of([function]) if reach.is_whole(reach.contents(function)) else None
         for name, function in functions.items()
     }
+
+
+def require_reproducible(datasets: list[Dataset], again: list[Dataset]) -> None:
+    """Each method simulates the data anew, so they must follow from the first argument alone."""
+    if not sketch_of(again).matches(sketch_of(datasets).to_json()):
+        raise InputError(
+            "simulate gave other data when it was called again, so methods would not see the same "
+            "data sets. Draw everything from its first argument, not from np.random or the like."
+        )
 
 
 def sketch_of(values: Iterable[Any]) -> Sketch:

@@ -12,7 +12,7 @@ from jbayes.numerics.tracing import fingerprint
 from jbayes.studies.batch import labels_of
 from jbayes.studies.building import Outputs, described
 from jbayes.studies.design import Condition, Dataset, StudyDesign, Task, digest
-from jbayes.studies.records import sketch_of
+from jbayes.studies.records import require_reproducible
 from jbayes.studies.truths import by_label, quantity_of
 
 # A later stretch is looked at only while something is in doubt.
@@ -30,7 +30,7 @@ class Trial:
         names, errors = set[str](), {method: list[Any]() for method in design.methods}
         for condition in grid:
             datasets = design.datasets(condition, _STRETCHES[0])
-            _require_reproducible(datasets, design.datasets(condition, range(1)))
+            require_reproducible(datasets, design.datasets(condition, _STRETCHES[0]))
             names.update(*(truth for _, truth in datasets))
             for method in design.methods:
                 errors[method].append((condition, self._try(condition, method, datasets)))
@@ -128,15 +128,6 @@ class Trial:
             kept = {keep} if isinstance(keep, str) else set(keep)
             self._labels |= kept - set(map(quantity_of, self._labels))
         return outputs
-
-
-def _require_reproducible(datasets: list[Dataset], again: list[Dataset]) -> None:
-    """Each method simulates the data anew, so they must follow from the first argument alone."""
-    if not sketch_of(again).matches(sketch_of(datasets[:1]).to_json()):
-        raise InputError(
-            "simulate gave other data when it was called again, so methods would not see the same "
-            "data sets. Draw everything from its first argument, not from np.random or the like."
-        )
 
 
 def _report(method: str, errors: list[tuple[Condition, Exception | None]]) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -76,25 +75,3 @@ def _stacked(name: str, values: list[Any], labels: tuple[str, ...], method: str)
                 f"{listing(labels[entry] for entry in entries)}."
             ) from None
         return np.array([np.ravel(value) for value in values], float)
-
-
-def warn_of_moving_baselines(
-    labels: list[Sequence[str]], known: Sequence[Mapping[str, Any]]
-) -> None:
-    """Where a factor's first level is absent, the second takes its place and every contrast changes."""
-    if len(labels) < 2:
-        return
-    contrasts: dict[str, list[list[str]]] = {}
-    for own in labels:
-        for factor, found in itertools.groupby(own, lambda label: label.rpartition("[T.")[0]):
-            contrasts.setdefault(factor, []).append(list(found))
-    # A vector of true values is given for each replicate's own contrasts.
-    named = set().union(*known)
-    for factor, lists in contrasts.items():
-        if factor and len({own[0] for own in lists}) > 1 and named & set().union(*lists):
-            warnings.warn(
-                f"Some replicates lack {min(own[0] for own in lists)}. If they lack the baseline, their "
-                "other contrasts are against another one, and need other true values. Simulate every "
-                "level, or make a common one the baseline.",
-                stacklevel=2,
-            )
