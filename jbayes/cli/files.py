@@ -15,7 +15,7 @@ from jbayes.inputs import columns, numerals, random_effects
 from jbayes.inputs.pedigrees import ID_COLUMNS
 from jbayes.inputs.placeholders import plain_name
 from jbayes.inputs.tables import write_csv
-from jbayes.results.draws import is_effect
+from jbayes.results.headline import is_effect
 
 _READING = ("sheet", "decimal", "encoding", "header", "last_line", "quotes")
 _OF_VALUES = ("breeding_values", "ranking", "trend")

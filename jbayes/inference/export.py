@@ -10,7 +10,7 @@ import numpy as np
 
 from jbayes.engine.settings import Seed, checked_seed, key_data
 from jbayes.errors import InputError
-from jbayes.inference import prediction
+from jbayes.inference import likelihood, prediction
 from jbayes.inference.joint import prior_draws
 from jbayes.inference.mapping import over_draws
 from jbayes.inference.prediction import MOST_NUMBERS
@@ -67,10 +67,10 @@ class Export:
             return {}
         if with_replicates and not isinstance(model, Sited):
             # Replicates are drawn given the random effects, so LOO-PIT needs terms that are too.
-            terms, step = prediction.log_likelihood(draws, model)
+            terms, step = likelihood.log_likelihood(draws, model)
             named = {"y": terms}
         else:
-            named, step = prediction.named_log_likelihoods(draws, model)
+            named, step = likelihood.named_log_likelihoods(draws, model)
         if not isinstance(model, Sited) and len(self._observed) == 1:
             named = dict(zip(self._observed, named.values(), strict=True))
         return self._of_draws("log_likelihood", named, step) if thinning or step == 1 else {}
@@ -171,7 +171,7 @@ def exported(
     groups: Groups = {}
     try:
         groups |= (export := Export(draws, model)).data()
-        if log_likelihood or (log_likelihood is None and prediction.has_log_likelihood(model)):
+        if log_likelihood or (log_likelihood is None and likelihood.has_log_likelihood(model)):
             groups |= export.log_likelihood(bool(log_likelihood) or predictive, predictive)
     except InputError:
         # What was not asked for must not keep the draws from being saved.

@@ -9,16 +9,17 @@ from numpy.typing import ArrayLike
 
 from jbayes.engine.settings import Seed, checked_seed
 from jbayes.errors import InputError, known_names, listing, warn_unconverged, whole_number
-from jbayes.inference import mapping, prediction, printing, storage
+from jbayes.inference import likelihood, mapping, prediction, printing, storage
 from jbayes.inference import outcome as outcomes
 from jbayes.inference.fit_arviz import WithArviz
 from jbayes.inference.fit_plots import WithPlots
 from jbayes.inference.fit_run import WithRun
+from jbayes.inference.likelihood import DIC
 from jbayes.inference.mapping import Estimate
 from jbayes.inference.means import WithMeans
 from jbayes.inference.outcome import Outcome
 from jbayes.inference.posterior import Posterior
-from jbayes.inference.prediction import DIC, Names, NewData, OfDraw
+from jbayes.inference.prediction import Names, NewData, OfDraw
 from jbayes.model.freezing import frozen
 from jbayes.model.labels import check_labels, labels_of
 from jbayes.model.model import Model, require_model
@@ -292,7 +293,7 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
 
         `redraw` is as for `predict`, and `var_name` as for `loo`.
         """
-        return prediction.predictive_density(
+        return likelihood.predictive_density(
             self.warned()._draws, self.model, new, redraw, var_name
         )
 
@@ -302,7 +303,7 @@ class Fit(WithRun, WithMeans, WithArviz, WithPlots, Posterior):
         The effective number of parameters, `p_d`, is half the posterior variance of the deviance.
         `var_name` is as for `loo`.
         """
-        return prediction.dic(self.warned()._draws, self.model, var_name)
+        return likelihood.dic(self.warned()._draws, self.model, var_name)
 
     def extend(self, draws: int, *, progress: bool | None = None) -> "Fit":
         """A new fit with `draws` more draws per chain: exactly those that a longer run would make.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jbayes.engine.settings import Seed
-from jbayes.inference import export, prediction, storage
+from jbayes.inference import export, likelihood, storage
 from jbayes.inference.outcome import Outcome
 from jbayes.inference.prediction import Names
 from jbayes.results import netcdf
@@ -42,7 +42,7 @@ class WithArviz:
         import arviz
 
         draws = self.warned()._draws
-        pointwise, step = prediction.held_out_log_likelihood(draws, self.model, var_name)
+        pointwise, step = likelihood.held_out_log_likelihood(draws, self.model, var_name)
         rows = getattr(self.model, "observed_rows", None)
         if rows is not None and pointwise.shape[1:-2] == (len(rows),):
             rows = np.asarray(rows if rows.nlevels == 1 else rows.map(str))
@@ -52,7 +52,7 @@ class WithArviz:
         if not (counted := pointwise.any(axis=(0, -2, -1))).all():
             rows = np.flatnonzero(counted) if rows is None else rows[counted]
             pointwise = pointwise[:, counted]
-        terms = {"y": for_users(prediction.with_distinct_tails(pointwise))[0]}
+        terms = {"y": for_users(likelihood.with_distinct_tails(pointwise))[0]}
         labels = {} if rows is None else {"y_dim_0": rows}
         groups = netcdf.to_groups(draws.thinned(step))
         groups["log_likelihood"] = netcdf.dataset(terms, {}, labels)

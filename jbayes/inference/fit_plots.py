@@ -9,7 +9,7 @@ from jbayes.engine.settings import Seed
 from jbayes.errors import InputError, listing, whole_number
 from jbayes.inference import prediction
 from jbayes.inference.prediction import Names
-from jbayes.results import figures, plots
+from jbayes.results import figures, headline, plots
 from jbayes.results.draws import Draws
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class WithPlots:
 
     def plot_effects(self, names: Names = None, prob: float = 0.95) -> "Figure":
         """Medians and central intervals; by default of the fixed effects other than the intercept."""
-        draws = self._draws.slopes() if names is None else self._only(names)
+        draws = headline.slopes(self._draws) if names is None else self._only(names)
         return self._titled(figures.intervals(draws, prob))
 
     def plot_predictive(self, *, seed: Seed = 0) -> "Figure":
@@ -64,7 +64,11 @@ class WithPlots:
         return self._titled(plots.predictive_check(observed, predicted))
 
     def _leading(self, names: Names) -> Draws:
-        return self._draws.leading(plots.MOST_PANELS) if names is None else self._only(names)
+        return (
+            self._only(names)
+            if names is not None
+            else headline.leading(self._draws, plots.MOST_PANELS)
+        )
 
     def _titled(self, figure: "Figure") -> "Figure":
         return plots.titled(figure, self._outcome.verdicts[0].converged)

@@ -1,7 +1,7 @@
-"""Averages over the draws, predictive draws and densities, and DIC."""
+"""Averages over the draws, and predictive draws for the fitted rows or for new ones."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -30,13 +30,6 @@ NewData: TypeAlias = "pd.DataFrame | Mapping[str, object] | Sequence[object] | A
 OfDraw: TypeAlias = (
     Callable[[Values], Numeric | Values] | Callable[[Values, Tree], Numeric | Values]
 )
-
-
-class DIC(NamedTuple):
-    dic: float
-    mean_deviance: float
-    # The effective number of parameters: half the variance of the deviance.
-    p_d: float
 
 
 def part_of(model: Model | None, name: str) -> Callable[..., Any]:
@@ -84,13 +77,13 @@ def simulation(model: Any, new_rows: bool = False) -> Callable[[Array, Values, T
 def predict(
     draws: Draws, model: Model | None, new: Any, seed: Seed, redraw: Names = None
 ) -> dict[str, np.ndarray]:
-    key, redraw = key_data(checked_seed(seed)), _to_redraw(model, redraw)
+    key, redraw = key_data(checked_seed(seed)), to_redraw(model, redraw)
     if isinstance(model, Sited):
-        draw = _one_draw(draws, model)
+        draw = one_draw(draws, model)
         if new is not None or redraw:
             mapped = model.predictor(draw, {} if new is None else new, redraw)
-            return _over_new("The model", mapped, draws, model, key)[0]
-    return _over_rows("simulate", simulation(model, new is not None), draws, model, new, key)[0]
+            return over_new("The model", mapped, draws, model, key)[0]
+    return over_rows("simulate", simulation(model, new is not None), draws, model, new, key)[0]
 
 
 def predict_as(
@@ -98,7 +91,7 @@ def predict_as(
 ) -> tuple[dict[str, np.ndarray], dict, dict]:
     """`predict` with all its choices. Also returns the dims and coords of the result."""
     known_names("of", [of], ("record", "mean", "link"))
-    if hasattr(model, "predictions") and not _to_redraw(model, redraw):
+    if hasattr(model, "predictions") and not to_redraw(model, redraw):
         return model.predictions(draws, new, of, groups, key_data(checked_seed(seed)))
     if of != "record" or not (isinstance(groups, str) and groups == "given"):
         raise InputError("of= and groups= are for a model with a formula.")
@@ -108,101 +101,11 @@ def predict_as(
     return values, dims, model.coords if dims else {}
 
 
-def log_likelihood(draws: Draws, model: Model | None, new: Any = None) -> tuple[np.ndarray, int]:
-    """Pointwise values in the layout of `Draws`, and the thinning that they were computed at."""
-    function = part_of(model, "log_likelihood")
-
-    def pointwise(key: Key, values: Values, data: Tree) -> Array:
-        terms = jnp.asarray(function(values, data))
-        if terms.ndim == 0:
-            raise InputError("log_likelihood must return one term an observation, not their sum.")
-        return terms
-
-    return _over_rows("log_likelihood", pointwise, draws, model, new)
-
-
-def held_out_log_likelihood(
-    draws: Draws, model: Model | None, var_name: Names = None
-) -> tuple[np.ndarray, int]:
-    """The terms for LOO: the model's own, with effects integrated out, where it has such."""
-    if isinstance(model, Sited):
-        return _over_fitted(model.likelihood_of(var_name, pooled=False), draws, model)
-    _require_only_term(var_name)
-    own = getattr(model, "held_out_log_likelihood", None)
-    return own(draws) if own else log_likelihood(draws, model)
-
-
-def named_log_likelihoods(draws: Draws, model: Model | None) -> tuple[dict[str, np.ndarray], int]:
-    """The same for ArviZ, with a name for each site's terms."""
-    if isinstance(model, Sited) and (function := model.site_likelihoods()):
-        return _over_fitted(function, draws, model)
-    pointwise, step = held_out_log_likelihood(draws, model)
-    return {"y": pointwise}, step
-
-
-def has_log_likelihood(model: Model | None) -> bool:
-    if isinstance(model, Sited):
-        return model.site_likelihoods() is not None
-    return model is not None and model.log_likelihood is not None
-
-
-def with_distinct_tails(pointwise: np.ndarray) -> np.ndarray:
-    """Breaks ties in the tenth digit where a row's lowest terms are all equal, as a constant's are.
-
-    The importance ratios of such a row are bounded, but ArviZ cannot fit a Pareto tail to them.
-    """
-    lowest, count = pointwise.min((-2, -1), keepdims=True), np.prod(pointwise.shape[-2:])
-    tied = (pointwise == lowest).sum((-2, -1), keepdims=True) >= min(count**0.5, count / 5)
-    if not (tied := tied & np.isfinite(lowest)).any():
-        return pointwise
-    steps = np.linspace(0, 1e-10, count).reshape(pointwise.shape[-2:])
-    return pointwise + np.where(tied, 1 + abs(lowest), 0) * steps
-
-
-def predictive_density(
-    draws: Draws, model: Model | None, new: Any, redraw: Names = None, var_name: Names = None
-) -> Estimate:
-    redraw = _to_redraw(model, redraw)
-    if isinstance(model, Sited):
-        mapped = model.density_of(_one_draw(draws, model), new, redraw, var_name)
-        terms = _over_new("The model", mapped, draws, model)[0]
-        return mean_of(np.exp(terms), draws.groups)
-    _require_only_term(var_name)
-    part_of(model, "log_likelihood")
-    assert model is not None
-    data = model.data_for(new)
-    for name, fitted in model.observed().items():
-        inherited = data[name] is fitted and name not in new
-        if inherited or data[name] is None or np.isnan(data[name]).all():
-            raise InputError(
-                f"new must hold the observations whose density is wanted; {name} is absent."
-            )
-    return mean_of(np.exp(log_likelihood(draws, model, new)[0]), draws.groups)
-
-
-def dic(draws: Draws, model: Model | None, var_name: Names = None) -> DIC:
-    if isinstance(model, Sited):
-        function = model.likelihood_of(var_name, pooled=True)
-    else:
-        _require_only_term(var_name)
-        if own := getattr(model, "deviance_information", lambda _: None)(draws):
-            return own
-        function = part_of(model, "log_likelihood")
-    deviance = over_draws(
-        "log_likelihood",
-        lambda _, p, data: -2 * jnp.sum(function(p, data)),
-        draws,
-        model and model.data,
-    )[0]
-    mean, p_d = float(deviance.mean()), float(deviance.var(ddof=1) / 2)
-    return DIC(mean + p_d, mean, p_d)
-
-
 def listed(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else [] if names is None else list(names)
 
 
-def _to_redraw(model: Model | None, redraw: Names) -> list[str]:
+def to_redraw(model: Model | None, redraw: Names) -> list[str]:
     if (names := listed(redraw)) and model is not None and not isinstance(model, Sited):
         raise InputError(
             "redraw is for a NumPyro or PyMC model. A built-in model draws the effect of any group "
@@ -211,11 +114,7 @@ def _to_redraw(model: Model | None, redraw: Names) -> list[str]:
     return names
 
 
-def _require_only_term(var_name: Names) -> None:
-    known_names("var_name", listed(var_name), ["y"])
-
-
-def _one_draw(draws: Draws, model: Any) -> dict[str, np.ndarray]:
+def one_draw(draws: Draws, model: Any) -> dict[str, np.ndarray]:
     if lacking := [name for name in model.latent_names if name not in draws.values]:
         raise InputError(
             f"This needs the draws of {lacking[0]}. Sample again, and name it in keep."
@@ -224,21 +123,17 @@ def _one_draw(draws: Draws, model: Any) -> dict[str, np.ndarray]:
     return cast(first, np.float64)
 
 
-def _over_fitted(function: Any, draws: Draws, model: Any) -> tuple[Tree, int]:
-    return _over_rows("log_likelihood", lambda _, p, data: function(p, data), draws, model, None)
-
-
-def _over_rows(
+def over_rows(
     label: str, function: Any, draws: Draws, model: Any, new: Any, key: np.ndarray | None = None
 ) -> tuple[Tree, int]:
     """`over_draws` for the model's data, or for `new` after some checks."""
     if new is None:
         return over_draws(label, function, draws, model.data, key, MOST_NUMBERS)
     mapped = Mapped(function, as_arrays(model.data_for(new), "new"))
-    return _over_new(label, mapped, draws, model, key)
+    return over_new(label, mapped, draws, model, key)
 
 
-def _over_new(
+def over_new(
     label: str, new: Mapped, draws: Draws, model: Any, key: np.ndarray | None = None
 ) -> tuple[Tree, int]:
     def check(mapped: DrawMap) -> None:

@@ -8,13 +8,14 @@ import numpy as np
 from jbayes.inference.outcome import Outcome
 from jbayes.results import tables
 from jbayes.results.draws import Draws
+from jbayes.results.headline import headline
 
 _MOST_ROWS = 40
 _FORMATS = {"ess_bulk": "{:.0f}", "ess_tail": "{:.0f}", "r_hat": "{:.3f}", "mcse": "{:.2g}"}
 
 
 def report(outcome: Outcome, acceptance: float) -> str:
-    draws, verdict = outcome.draws.headline(), outcome.verdicts[0]
+    draws, verdict = headline(outcome.draws), outcome.verdicts[0]
     columns = {name: column[0] for name, column in tables.summary(draws).items()}
     notes = verdict.notes + tables.missing_moments(draws)
     if verdict.converged and np.any(columns["r_hat"] > 1.01):

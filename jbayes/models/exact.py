@@ -15,8 +15,8 @@ from jbayes.inputs.annotations import Table
 from jbayes.model.model import Model
 from jbayes.numerics.records import Array
 from jbayes.results.diagnostics import QUANTILES
-from jbayes.results.draws import is_effect
 from jbayes.results.draws import row_labels as entry_labels
+from jbayes.results.headline import is_effect
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -19,17 +19,6 @@ from jbayes.results import diagnostics
 from jbayes.results.diagnostics import Columns
 from jbayes.results.running import Running
 
-# What built-in models have for each marker, individual or record, by name and first dimension.
-_MANY = {
-    ("effect", "marker"),
-    ("included", "marker"),
-    ("genomic", "individual"),
-    ("candidates", "candidate"),
-    ("breeding_value", "breeding_id"),
-    ("weight", "row"),
-}
-_FIRST = ("beta", "cutpoints", "sd_", "corr_", "sigma", "h2")
-
 
 @dataclass(frozen=True)
 class Draws:
@@ -201,65 +190,6 @@ class Draws:
         running = {name: self.running[name] for name in names if name in self.running}
         return replace(self, values=values, running=running)
 
-    @property
-    def effects(self) -> list[str]:
-        """A built-in model's random effects and the like, which are counted and not listed."""
-        return [name for name in self.shapes if is_effect(name, self.dims)]
-
-    def headline(self) -> "Draws":
-        """Without `effects`, unless there is nothing else, and with each correlation once."""
-        # Several traits sample the gaps between cut-points, and report the cut-points too.
-        hidden = self.effects + ["gaps"] * (self.dims.get("gaps") == ("cutpoint",))
-        rest = [name for name in self.shapes if name not in hidden]
-        found = self.only(rest) if 0 < len(rest) < len(self.shapes) else self
-        for name, (first, *others) in [(n, self.dims.get(n) or ("",)) for n in found.values]:
-            if (
-                others == [f"other_{first}"]
-                and first in self.coords
-                and name.startswith(("corr_", "cov_"))
-            ):
-                found = found._above_diagonal(name, first)
-        return found
-
-    def _above_diagonal(self, name: str, dim: str) -> "Draws":
-        """A symmetric matrix as a vector, and without the partial correlations behind it."""
-        (row, column), labels = np.triu_indices(self.shapes[name][0], 1), self.coords[dim]
-        pairs = np.array([f"{labels[i]}, {labels[j]}" for i, j in zip(row, column, strict=True)])
-        partial = name.replace("corr_", "partial_", 1) if name.startswith("corr_") else ""
-        values, warmup = (
-            {n: x[:, row, column] if n == name else x for n, x in arrays.items() if n != partial}
-            for arrays in (self.values, self.warmup)
-        )
-        dims, coords = self.dims | {name: (f"{dim} pair",)}, self.coords | {f"{dim} pair": pairs}
-        return replace(self, values=values, warmup=warmup, dims=dims, coords=coords)
-
-    def leading(self, room: int) -> "Draws":
-        """For `room` panels: fixed effects, sds, correlations and heritabilities come first."""
-        if not self.effects and self.dims.get("beta") != ("term",):
-            return self
-        names = list((headline := self.headline()).values)
-        first = [name for start in _FIRST for name in names if name.startswith(start)]
-        draws = headline.only([*first, *(n for n in names if n not in first and n[:4] != "var_")])
-        others = sum(math.prod(draws.shapes[name]) for name in first if name != "beta")
-        return draws._with_coefficients(slice(max(room - others, room // 3)))
-
-    def slopes(self) -> "Draws":
-        """The fixed effects without the intercept, if there are any; otherwise `headline`."""
-        labels = list(self.coords.get("term", ())) if "beta" in self.values else []
-        if len(labels) <= (first := int(labels[:1] == ["Intercept"])):
-            return self.headline().only(list(self.headline().values))
-        return self.only(["beta"])._with_coefficients(slice(first, None))
-
-    def _with_coefficients(self, chosen: slice) -> "Draws":
-        if "beta" not in self.values or self.dims.get("beta") != ("term",):
-            return self
-        values, warmup = (
-            {name: x[:, chosen] if name == "beta" else x for name, x in arrays.items()}
-            for arrays in (self.values, self.warmup)
-        )
-        coords = self.coords | {"term": self.coords["term"][chosen]}
-        return replace(self, values=values, warmup=warmup, coords=coords)
-
     def dataset(self, index: int) -> "Draws":
         """One data set's draws, without a copy."""
 
@@ -276,11 +206,6 @@ class Draws:
     def _running_columns(self) -> list[Columns]:
         with np.errstate(all="ignore"):
             return [running.columns() for running in self.running.values()]
-
-
-def is_effect(name: str, dims: Mapping[str, Sequence[str]]) -> bool:
-    dim = next(iter(dims.get(name, ())), "")
-    return (name, dim) in _MANY or dim == "missing_row" or f"u_{dim}" == f"{name}_level"
 
 
 def row_labels(

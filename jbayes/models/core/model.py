@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from jbayes.errors import InputError, listing
+from jbayes.inference.likelihood import DIC, log_likelihood
 from jbayes.inference.mapping import over_draws
-from jbayes.inference.prediction import DIC, MOST_NUMBERS, log_likelihood
+from jbayes.inference.prediction import MOST_NUMBERS
 from jbayes.model.centring import Affine, Centred
 from jbayes.model.data import as_arrays
 from jbayes.model.space import Space
