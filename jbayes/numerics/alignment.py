@@ -10,17 +10,11 @@ from typing import Any
 
 from jbayes.numerics import compat
 from jbayes.numerics.compat import Equation, Jaxpr
-from jbayes.numerics.lanes import ELEMENTWISE
 
 # A stride; 0 for a value that does not depend on the input; or MIXED.
 Stride = int
 MIXED = -1
 
-_OF_EACH_ENTRY = ELEMENTWISE | frozenset(
-    """acos acosh asin asinh bessel_i0e bessel_i1e cbrt clamp copy_p cosh erf_inv igamma igammac
-    nextafter one_minus_square polygamma regularized_incomplete_beta rem shift_left
-    shift_right_arithmetic shift_right_logical sinh tan xor""".split()  # noqa: SIM905
-)
 # These keep the rank, and leave alone an axis that they are not told of and whose length stays.
 _ALONG_AXES = frozenset(
     """concatenate cumlogsumexp cummax cummin cumprod cumsum dynamic_slice rev slice sort
@@ -112,7 +106,7 @@ def _new_axis(equation: Equation, place: int, axis: int) -> int | None:
     """Where an axis of the operand at `place` lies in the result; None if it is worked along."""
     name, options = equation.primitive.name, equation.params
     rank = equation.invars[place].aval.ndim
-    if name in _OF_EACH_ENTRY:
+    if compat.is_elementwise(equation):
         return axis
     if name in _ALONG_AXES:
         along = options.get("dimensions", [options.get("axis", options.get("dimension"))])

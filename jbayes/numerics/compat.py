@@ -15,6 +15,8 @@ from jax.extend import core
 Equation: TypeAlias = core.JaxprEqn
 Jaxpr: TypeAlias = core.Jaxpr | core.ClosedJaxpr
 JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
+# Elementwise, but with batching rules of their own.
+_PLAIN = ("add_any", "clamp", "convert_element_type", "select_n", "stop_gradient")
 # XLA's default command buffers leave out loops, so the host reads every condition from the card.
 GPU_LOOP_OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE"
@@ -120,6 +122,21 @@ def outside_any_trace() -> Any:
 
 def is_literal(atom: Any) -> bool:
     return hasattr(atom, "val")
+
+
+def is_elementwise(equation: Equation) -> bool:
+    """Each version has new special functions, so they are told by the rule that JAX batches them by."""
+    from jax.interpreters import batching
+
+    rules = getattr(batching, "primitive_batchers", None)  # a dict in JAX 0.7
+    rules = rules if isinstance(rules, dict) else getattr(batching, "fancy_primitive_batchers", {})
+    rule = rules.get(equation.primitive)
+    name = getattr(getattr(rule, "func", None), "__name__", "")
+    if not (
+        name in ("vectorized_batcher", "broadcast_batcher") or equation.primitive.name in _PLAIN
+    ):
+        return False
+    return len({v.aval.ndim for v in (*equation.invars, *equation.outvars)} - {0}) <= 1
 
 
 def called_jaxpr(equation: Equation) -> Any:

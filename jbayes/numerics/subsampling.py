@@ -15,7 +15,6 @@ import numpy as np
 
 from jbayes.numerics import compat
 from jbayes.numerics.compat import Equation, Jaxpr
-from jbayes.numerics.lanes import ELEMENTWISE
 from jbayes.numerics.records import Array, Tree
 from jbayes.numerics.tracing import Program, Traced
 
@@ -26,10 +25,9 @@ _RESHAPING = frozenset(
     """broadcast_in_dim dot_general gather iota reduce_and reduce_max reduce_min reduce_or
     reduce_sum""".split()  # noqa: SIM905
 )
-_KEEPING = ELEMENTWISE | frozenset(
-    """acos acosh asin asinh bessel_i0e bessel_i1e cbrt clamp concatenate cosh cumsum dynamic_slice
-    erf_inv igamma igammac pad rem reshape sinh slice split squeeze stack tan transpose unstack
-    xor""".split()  # noqa: SIM905
+_KEEPING = frozenset(
+    """concatenate cumsum dynamic_slice pad reshape slice split squeeze stack transpose
+    unstack""".split()  # noqa: SIM905
 )
 _LENGTHS = ("limit_indices", "new_sizes", "shape", "slice_sizes")
 
@@ -81,7 +79,8 @@ class Subsampled(Traced):
         if (called := compat.called_jaxpr(equation)) is not None:
             return self._evaluate(called.jaxpr, [*map(self._cut, called.consts), *inputs])
         name = equation.primitive.name
-        allowed = name in _RESHAPING or (name in _KEEPING and before == after)
+        keeping = name in _KEEPING or compat.is_elementwise(equation)
+        allowed = name in _RESHAPING or (keeping and before == after)
         if not allowed or _mixes_rows(equation, before | after):
             return None
         shorter = {
