@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from benchmarks import funnel_tails, funnels, hard_cases, held_out
+from benchmarks import funnel_tails, funnels, hard_cases, held_out, posteriors
 from conftest import by_default, errors_of_moments, ignoring_convergence, needs_reference
 from hypothesis import given
 from hypothesis import strategies as st
@@ -228,6 +228,30 @@ def test_tails_on_public_data(name):
 @pytest.mark.parametrize("build", [held_out.nested, held_out.local_level, held_out.robust_schools])
 def test_tails_of_other_structures(build):
     assert tails_are_right(build(), held_out.HELD_OUT[build](), 6)
+
+
+@pytest.mark.slow
+def test_the_mouth_of_a_funnel_of_1000_effects_is_open():
+    model, reference = funnels.neal_10(size=1000), funnel_tails.REFERENCES["neal_10"]()
+    fits = [jb.sample(model, seed=seed, target_ess=1000) for seed in range(8)]
+    scores = funnel_tails.z_scores([funnel_tails.errors(fit, reference) for fit in fits])
+    assert all(abs(z).max() < 4 for z in scores)
+    # A wall in the mouth forces small steps.
+    assert np.median([fit.evaluations / fit.draws["v"].size for fit in fits]) < 5
+
+
+@pytest.mark.slow
+def test_a_large_model_that_mixes_is_straightened_only_for_a_neck():
+    def is_straightened(model, seed):
+        return any("a funnel in" in note for note in jb.sample(model, seed=seed).notes)
+
+    def with_a_neck(p, data):
+        return schools.log_density(p, data) - (p["others"] ** 2).sum() / 2
+
+    schools, wide = funnels.schools(), posteriors.hierarchical()
+    params = dict(schools.params) | {"others": jb.real(800)}
+    assert is_straightened(jb.Model(with_a_neck, params, schools.data), 1)
+    assert sum(is_straightened(wide, seed) for seed in range(8)) < 6
 
 
 def test_a_straightened_run_is_resumed_saved_and_extended(tmp_path):

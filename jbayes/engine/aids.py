@@ -51,7 +51,7 @@ def with_jumps(chains: Chains, modes: Modes) -> Chains:
     return chains.with_programs(chains.programs.with_aid(aid))
 
 
-def straighten(chains: Chains, row: int, iteration: int) -> Chains | None:
+def straighten(chains: Chains, row: int, iteration: int, necks_only: bool) -> Chains | None:
     """The same chains, reparameterised, if the data set in `row` has funnels or heavy tails."""
     programs, count = chains.programs, min(chains.layout.chains, FITTED_POINTS // _STATES)
     target, turns = programs.kernel.target, FITTED_POINTS // count
@@ -67,7 +67,7 @@ def straighten(chains: Chains, row: int, iteration: int) -> Chains | None:
 
     def examined() -> tuple[Probe, list[ProbedPart], list[EffectGroup]]:
         probe = Probe.around(evaluate, x[row], gradient[row], count, programs.job.dtype)
-        return probe, *find_effects(probe, target.space)
+        return probe, *find_effects(probe, target.space, necks_only)
 
     x = states.position.astype(float)
     gradient = density(x.mT)[1].mT if programs.aid else states.gradient.astype(float)

@@ -165,13 +165,14 @@ class Batch:
         fresh &= not cohort.state.cut_short_by
         return fresh and aids.can_aid(self.chains)
 
-    def _straightens(self, cohort: Cohort, suspect: np.ndarray) -> bool:
+    def _straightens(self, cohort: Cohort, suspect: np.ndarray, necks_only: bool = False) -> bool:
         """If the suspect data sets have funnels, reparameterise all and restart warm-up; say if so."""
         rows = cohort.recorder.rows[suspect]
         if len(rows) < limits.STRAIGHTENING_SHARE * self.count or not self._can_straighten(cohort):
             return False
         cohort.state = dataclasses.replace(cohort.state, searched_after=cohort.state.windows)
-        if (chains := aids.straighten(self.chains, rows[0], cohort.state.iteration)) is None:
+        chains = aids.straighten(self.chains, rows[0], cohort.state.iteration, necks_only)
+        if chains is None:
             return False
         self.chains = chains
         self._begin_warmup(cohort.state.straightenings + 1)
@@ -229,13 +230,20 @@ class Batch:
     def _end_window(self, cohort: Cohort) -> None:
         state, recorder = cohort.state, cohort.recorder
         due = self._can_straighten(cohort) and schedule.may_search_for_funnels(state)
-        if due and not state.straightenings:
+        on_trial = schedule.gives_plain_a_trial(state, self.settings, self.chains.size)
+        if due and on_trial and state.stage == "check":
+            if self._straightens(cohort, np.ones(len(recorder.rows), bool), necks_only=True):
+                return
+        elif due and not (on_trial or state.straightenings):
             suspect = warmup.suspects_funnels(self.chains, recorder, state, self.findings)
             if suspect.mean() > 0.5 and self._straightens(cohort, suspect):
                 return
         evidence = warmup.end_window(self.chains, recorder, state, self.settings, self.findings)
-        # If chains still do not mix long after a reparameterisation, it may be the wrong one.
-        if due and state.straightenings and schedule.wants_mixing(state):
+        # Chains that still do not mix need a reparameterisation, or another one.
+        overdue = state.straightenings or (
+            on_trial and state.windows + 1 >= limits.WINDOWS_OF_PLAIN_TRIAL
+        )
+        if due and overdue and schedule.wants_mixing(state):
             suspect = ~evidence.mixed | bool(state.returns_to_warmup > 1)
             if suspect.mean() > 0.5 and self._straightens(cohort, suspect):
                 return

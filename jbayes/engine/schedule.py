@@ -51,6 +51,11 @@ def may_search_for_funnels(state: RunState) -> bool:
     return due and state.stage in ("learn", "last")
 
 
+def gives_plain_a_trial(state: RunState, settings: Settings, size: int) -> bool:
+    """Whether funnels are sought only if chains fail to mix, and once for a neck if they do mix."""
+    return size > limits.MANY_ENTRIES and settings.warmup is None and not state.straightenings
+
+
 def laggards_may_climb(state: RunState) -> bool:
     """Whether chains far below the rest are moved up by L-BFGS now: after every second window."""
     return state.stage == "learn" and state.windows % 2 == 1

@@ -43,6 +43,9 @@ FUNNEL_SIGN, FUNNEL_SIGN_IF_LARGE, WINDOWS_BETWEEN_SEARCHES = 2.0, 1.4, 3
 # In so few dimensions that sign is faint, so funnels are also sought if trajectories take so many
 # steps.
 FEW_ENTRIES, LONG_TRAJECTORY = 12, 24
+# With more entries than this, a reparameterisation costs as much as a run, and early windows show
+# a funnel wherever there is a scale. So plain HMC first gets so many windows in which to mix.
+MANY_ENTRIES, WINDOWS_OF_PLAIN_TRIAL = 500, 4
 # In a batch, all data sets are reparameterised and warm up again if this share of them need it.
 STRAIGHTENING_SHARE = 0.01
 # A reparameterisation that was chosen before the chains reached the typical set may need replacing.

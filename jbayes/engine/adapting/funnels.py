@@ -27,8 +27,13 @@ _FEW = 16
 _FAR, _HEAVY_POWER = 30, 4.0
 
 
-def find_effects(probe: Probe, space: Space) -> tuple[list[ProbedPart], list[EffectGroup]]:
-    """The parts of the flat vector, and the groups of effects if any has a strong funnel."""
+def find_effects(
+    probe: Probe, space: Space, necks_only: bool = False
+) -> tuple[list[ProbedPart], list[EffectGroup]]:
+    """The parts of the flat vector, and the groups of effects if any has a strong funnel.
+
+    With `necks_only`, one that only slows the chains is not strong.
+    """
     # With few effects, moving their mean too would mask their own curvature, so each parameter is
     # moved separately.
     apart = (
@@ -38,7 +43,8 @@ def find_effects(probe: Probe, space: Space) -> tuple[list[ProbedPart], list[Eff
     )
     parts = [probed(probe, entries, space.bounded_sides(), apart) for entries in found]
     groups = effect_groups(probe, parts, space)
-    return parts, groups if any(_is_strong(group, space.size) for group in groups) else []
+    strong = any(_is_strong(group, space.size, necks_only) for group in groups)
+    return parts, groups if strong else []
 
 
 def find_layers(
@@ -91,10 +97,10 @@ def find_layers(
     return layers
 
 
-def _is_strong(group: EffectGroup, size: int) -> bool:
+def _is_strong(group: EffectGroup, size: int, necks_only: bool) -> bool:
     sd = np.linalg.norm([change * scale.share / 2 for scale, change in group.scales.items()])
     variance = (len(group.effects) * sd / 2) ** 2
-    return bool(sd > _STRONG_SD or variance > _STRONG_VARIANCE * size / 2)
+    return bool(sd > _STRONG_SD or (not necks_only and variance > _STRONG_VARIANCE * size / 2))
 
 
 def _heavy_tailed(probe: Probe, parts: list[np.ndarray], x: np.ndarray) -> tuple[int, ...]:

@@ -23,6 +23,9 @@ _DEPTHS = 0.5, 1.5, 3.0, 5.0, 7.5, 10.0, 13.0
 _POINTS = 32
 # A source is exact if its location is within this many sds, and its log precision within this much.
 _EXACT = 0.2
+# A source with this share of the precision may be the only one. It is, if the mean squared residual
+# without the other is below the second number. The other's precision then shrinks by the third.
+_DOMINANT, _EXACT_ALONE, _ABSENT = 0.9, 1e-6, 1e-20
 # Anchors run from a log precision this much lower than the chains' to one this much higher.
 _WIDEST, _NARROWEST = -8.0, 10.0
 
@@ -102,8 +105,26 @@ def _fixed_if_exact(
             break
     if not np.median(exact := (error < _EXACT) & (len(depths) <= 1)):
         return funnel
-    new = where_rows(exact, new, funnel)
+    new = _alone_if_exact(where_rows(exact, new, funnel), source, entry, z, gradient_at)
     return new.replace(free=new.free * ~np.isin(np.arange(5), [source, 3 + source])[:, None])
+
+
+def _alone_if_exact(
+    funnel: Funnel, source: int, entry: int, z: np.ndarray, gradient_at: Gradient
+) -> Funnel:
+    """Without the other source, if this one alone is exact far out in the mouth.
+
+    A fit leaves a trace of a source that is not there. Over many effects, that walls off the mouth.
+    """
+    if np.median(funnel.law(funnel.features(z)).shares[source]) < _DOMINANT:
+        return funnel
+    factors = np.where(np.arange(2) == source, 1, _ABSENT)[:, None]
+    alone, wide = funnel.replace(precisions=funnel.precisions * factors), z.copy()
+    feature = 1 + funnel.wiring.shared.index(entry)
+    wide[:, entry] += _WIDEST / funnel.exponents[:, source, feature, None]
+    x, _, pulled_back = alone.forward(wide)
+    residual = entries_of(wide + pulled_back(gradient_at(x)), funnel.wiring.effects)
+    return where_rows((residual**2).mean((1, 2)) < _EXACT_ALONE, alone, funnel)
 
 
 def _measured(

@@ -34,7 +34,9 @@ def first_guesses(
 
     funnel = Funnel.plain(wiring, 1)
     funnel.precisions[:], funnel.free[0, 3:, 0] = 1, 1
-    funnel.free[0, :2, 1:] = in_exponent & beside_main, in_exponent & (change != 0) & ~is_main
+    # A scale hardly shows while its source is the weaker one, so any bounded parameter may be one.
+    in_the_rest = np.where(beside_main, (change != 0) & ~is_main, True)
+    funnel.free[0, :2, 1:] = in_exponent & beside_main, in_exponent & in_the_rest
     funnel.free[0, 3:, 1:] = in_location & beside_main, (kinds == "plain") & ~is_main
     start = 2 * np.sign(change) * _log_scale(wiring, x)
     funnel.exponents[0, :2, 1:] = start * beside_main, start * ~beside_main
