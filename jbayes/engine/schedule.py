@@ -53,7 +53,8 @@ def may_search_for_funnels(state: RunState) -> bool:
 
 def gives_plain_a_trial(state: RunState, settings: Settings, size: int) -> bool:
     """Whether funnels are sought only if chains fail to mix, and once for a neck if they do mix."""
-    return size > limits.MANY_ENTRIES and settings.warmup is None and not state.straightenings
+    short = settings.warmup is None and settings.required_ess < limits.LONG_RUN_ESS
+    return size > limits.MANY_ENTRIES and short and not state.straightenings
 
 
 def laggards_may_climb(state: RunState) -> bool:

@@ -46,6 +46,8 @@ FEW_ENTRIES, LONG_TRAJECTORY = 12, 24
 # With more entries than this, a reparameterisation costs as much as a run, and early windows show
 # a funnel wherever there is a scale. So plain HMC first gets so many windows in which to mix.
 MANY_ENTRIES, WINDOWS_OF_PLAIN_TRIAL = 500, 4
+# A run to this ESS repays a reparameterisation and its compilation.
+LONG_RUN_ESS = 10_000
 # In a batch, all data sets are reparameterised and warm up again if this share of them need it.
 STRAIGHTENING_SHARE = 0.01
 # A reparameterisation that was chosen before the chains reached the typical set may need replacing.
