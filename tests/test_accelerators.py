@@ -173,7 +173,8 @@ def test_a_lost_chain_takes_a_sound_one_of_its_group_or_else_any():
 
 
 def hidden_under_jit():
-    table = jax.jit(lambda x: jnp.sin(jnp.outer(x + np.arange(64), x + np.arange(64))).sum())
+    # The sort keeps XLA from summing the table without storing it.
+    table = jax.jit(lambda x: jnp.sort(jnp.outer(x + np.arange(64), x + np.arange(64))).sum())
     return jb.Model(lambda p, data: table(p["x"]) - p["x"] ** 2, {"x": jb.real()})
 
 

@@ -73,7 +73,7 @@ def with_distinct_tails(pointwise: np.ndarray) -> np.ndarray:
 
     The importance ratios of such a row are bounded, but ArviZ cannot fit a Pareto tail to them.
     """
-    lowest, count = pointwise.min((-2, -1), keepdims=True), np.prod(pointwise.shape[-2:])
+    lowest, count = pointwise.min((-2, -1), keepdims=True), int(np.prod(pointwise.shape[-2:]))
     tied = (pointwise == lowest).sum((-2, -1), keepdims=True) >= min(count**0.5, count / 5)
     if not (tied := tied & np.isfinite(lowest)).any():
         return pointwise
