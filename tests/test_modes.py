@@ -44,6 +44,51 @@ def test_a_slab_under_a_spike_is_found():
         assert right(fit.probability(lambda p: abs(p["x"][0]) > 0.1), stats.norm.sf(0.1))
 
 
+def cauchy_location(clusters, origin=0.0, unit=1.0):
+    """The model, and the mass below −8 by quadrature."""
+
+    def log_density(p, data):
+        x = (p["x"] - data["origin"]) / data["unit"]
+        return -((x / 50) ** 2) / 2 - jnp.log1p(((data["y"] - x) / 0.5) ** 2).sum()
+
+    y, grid = np.ravel(clusters), np.linspace(-200, 200, 80_001)
+    mass = stats.norm.pdf(grid, 0, 50) * stats.cauchy.pdf(y[:, None], grid, 0.5).prod(0)
+    data = {"y": y, "origin": origin, "unit": unit}
+    return jb.Model(log_density, {"x": jb.real()}, data), mass[grid < -8].sum() / mass.sum()
+
+
+MINOR_MODES_AWAY = [-20.3, -20, -19.6], [4.2, 5, 5.9], [39.9, 40, 40.15]
+MAIN_MODE_AWAY = [-20.05, -20, -19.95], [2, 5, 8], [39.99, 40, 40.01]
+
+
+@pytest.mark.parametrize("clusters", [MINOR_MODES_AWAY, MAIN_MODE_AWAY])
+@pytest.mark.parametrize(("origin", "unit"), [(0.0, 1.0), (0.0, 1e3), (7e5, 1.0), (3.0, 1e-3)])
+def test_modes_beyond_the_starts_are_found_in_any_units(clusters, origin, unit):
+    model, truth = cauchy_location(clusters, origin, unit)
+    for seed in range(3):
+        fit = jb.sample(model, seed=seed)
+        below = fit.draws["x"] < origin - 8 * unit
+        assert abs(below.mean() - truth) < 4 * stats.sem(below.mean(1))
+
+
+@pytest.mark.slow
+def test_and_in_a_batch_and_by_tempering():
+    models, truths = zip(*map(cauchy_location, (MINOR_MODES_AWAY, MAIN_MODE_AWAY)), strict=True)
+    fits = jb.sample_many(models[0], [model.data for model in models], seed=0)
+    for fit, truth in zip(
+        (*fits, jb.sample(models[0], jb.Tempering(), seed=0)), (*truths, truths[0]), strict=True
+    ):
+        assert right(fit.probability(lambda p: p["x"] < -8), truth)
+
+
+@pytest.mark.parametrize("distance", [40, 3000])
+@pytest.mark.slow
+def test_a_distant_normal_mode_along_one_of_many_axes_is_found(distance):
+    means = np.outer([0, distance], np.arange(10) == 7)
+    fit = jb.sample(mixture([0.3, 0.7], means, [1, 1], 10), seed=0)
+    assert right(fit.probability(lambda p: p["x"][7] > distance / 2), 0.7)
+
+
 def test_a_run_with_jumps_is_saved_and_extended(tmp_path):
     fit = jb.sample(model := mixture(*UNEQUAL, 2), seed=0)
     fit.save(tmp_path / "fit.nc")

@@ -8,6 +8,7 @@ from benchmarks import funnel_tails, funnels, hard_cases, held_out, posteriors
 from conftest import by_default, errors_of_moments, ignoring_convergence, needs_reference
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.scipy.stats import norm
 from scipy import fft, stats
 
 import jbayes as jb
@@ -301,6 +302,33 @@ def test_heavy_tails_are_reached():
 def test_mass_against_the_limits_of_floating_point_is_a_failure(build, name):
     with pytest.warns(jb.ConvergenceWarning, match=f"{name} lie against the limits of floating"):
         jb.sample(build(), seed=0)
+
+
+def meta_analysis(vagueness, centred=True):
+    """Trials that clearly differ. An inverse gamma on tau² with a `vagueness` of 0 is improper."""
+
+    def log_density(p, data):
+        tau, y, se = p["tau"], data["y"], data["se"]
+        prior = -(1 + 2 * data["vagueness"]) * jnp.log(tau) - data["vagueness"] / tau**2
+        if not centred:
+            return prior + norm.logpdf(y, p["mu"], jnp.sqrt(tau**2 + se**2)).sum()
+        effects = norm.logpdf(p["theta"], p["mu"], tau).sum()
+        return prior + effects + norm.logpdf(y, p["theta"], se).sum()
+
+    se = np.random.default_rng(12).uniform(800, 5000, 12)
+    y = 3e4 + 3 * se * np.random.default_rng(1).normal(size=12)
+    params = {"mu": jb.real(), "tau": jb.positive()} | ({"theta": jb.real(12)} if centred else {})
+    return jb.Model(log_density, params, {"y": y, "se": se, "vagueness": vagueness})
+
+
+@pytest.mark.parametrize("centred", [True, False])
+@pytest.mark.slow
+def test_an_improper_plateau_far_below_the_mode_fails_and_a_vague_prior_passes(centred):
+    for seed in range(4):
+        with pytest.warns(jb.ConvergenceWarning):
+            fit = jb.sample(meta_analysis(0.0, centred), seed=seed)
+        assert "tau" in fit.problems[0] and "The posterior is improper" in fit.problems[0]
+        assert jb.sample(meta_analysis(1e-3, centred), seed=seed).converged
 
 
 def test_a_pole_that_floating_point_can_hold_passes():

@@ -32,6 +32,8 @@ from jbayes.samplers.straightening.sampler import (
 
 # The fewest states of each chain that the search for funnels uses, and the iterations between them.
 _STATES, _SPACING = 2, 2
+# A mode lies apart if the main one is this many of its sds away.
+_SDS_APART = 5
 
 
 def can_aid(chains: Chains) -> bool:
@@ -85,10 +87,13 @@ def straighten(chains: Chains, row: int, iteration: int, necks_only: bool) -> Ch
     layers = tuple(
         find_layers(probe, target.space, parts, groups, x[[row]], gradient[[row]], scales)
     )
-    moved = Plan.of(layers, sets).moved
-    if not moved or (
-        isinstance(programs.aid, Straightened) and 2 * moved < programs.aid.plan.moved
+    plan = Plan.of(layers, sets)
+    if not plan.moved or (
+        isinstance(programs.aid, Straightened) and 2 * plan.moved < programs.aid.plan.moved
     ):
+        return None
+    # One aid replaces another, and heavy tails cost less than modes that cannot be weighed.
+    if isinstance(programs.aid, Jumps) and not plan.effects and _modes_lie_apart(chains, row):
         return None
     # The other data sets have the same funnels, with coefficients of their own.
     layers, anchors = fitted_in_necks(
@@ -105,6 +110,13 @@ def straighten(chains: Chains, row: int, iteration: int, necks_only: bool) -> Ch
     aided = chains.with_programs(programs.with_aid(aid))
     aided.start_from(cast(state, programs.job.dtype), tuning._replace(correlated=sets))
     return aided
+
+
+def _modes_lie_apart(chains: Chains, row: int) -> bool:
+    """A heavy tail looks like a wide component under the mode, and that one does not lie apart."""
+    modes = jax.tree.map(lambda x: np.asarray(x)[row], chains.tuning.modes)
+    sds = np.linalg.norm(modes.metric.whiten((modes.centre - modes.centre[0])[..., None]), axis=1)
+    return bool((sds > _SDS_APART).any())
 
 
 def _decorrelated(

@@ -16,6 +16,7 @@ from jbayes.engine.executing.chunk import Order
 from jbayes.engine.executing.density_checks import holds_density
 from jbayes.engine.executing.programs import Programs
 from jbayes.engine.findings import FROM_STARTS, Findings
+from jbayes.engine.plateaus import find_plateaus
 from jbayes.engine.run_state import Branches, DrawEvidence, RunState
 from jbayes.engine.settings import Settings
 from jbayes.engine.single_precision import unresolved
@@ -95,6 +96,8 @@ class Batch:
             self._end_window(cohort) if cohort.state.in_warmup else self._end_draws(cohort)
         if self.cohorts is not None and self.unfinished:
             self._apply_time_limit(self.current, time.monotonic() - began)
+        if self.cohorts and not self.unfinished:
+            self.findings.plateaus = find_plateaus(self.chains, self._init is None)
 
     def draws_of(self, cohort: Cohort) -> Draws:
         state, recorder, model = cohort.state, cohort.recorder, self.job.model
@@ -120,7 +123,7 @@ class Batch:
         draws, rows = cohort.draws or self.draws_of(cohort), cohort.recorder.rows
         verdicts = cohort.verdicts or self._assess(draws).verdicts(np.arange(len(rows)))
         return draws, self.findings.added_to(
-            verdicts, rows, cohort.state, self.settings, self.chains.programs.aid
+            verdicts, draws, rows, cohort.state, self.settings, self.chains.programs.aid
         )
 
     def change(self, cohort: Cohort, branches: Branches) -> list[Cohort]:

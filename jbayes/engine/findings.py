@@ -1,25 +1,27 @@
-"""What the search for starts and the warm-up found about each data set, which draws cannot show."""
+"""What the search for starts, warm-up and probes found about each data set, which draws cannot show."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from jbayes.engine import thresholds as limits
 from jbayes.engine.adapting.windows import RESTART_REASONS
 from jbayes.engine.executing.layout import Layout
+from jbayes.engine.plateaus import missed_plateaus, no_plateaus
 from jbayes.engine.run_state import RunState
 from jbayes.engine.settings import Settings
 from jbayes.engine.starting.density import SEARCHES
 from jbayes.errors import listing
 from jbayes.model.space import Space
 from jbayes.results.advice import SENTENCES
+from jbayes.results.draws import Draws
 from jbayes.results.verdict import Verdict
 from jbayes.samplers.jumps import Jumps
 from jbayes.samplers.protocol import Sampler
 from jbayes.samplers.straightening.sampler import Straightened
 
 FROM_STARTS = ("groups", "recalled", "modes", "relabelled", "searched_out")
-ARRAYS = (*FROM_STARTS, "restarts", "unsettled")
+ARRAYS = (*FROM_STARTS, "restarts", "unsettled", "plateaus")
 
 
 @dataclass
@@ -37,6 +39,8 @@ class Findings:
     # (row, reason) and (row, parameter).
     restarts: np.ndarray
     unsettled: np.ndarray
+    # As from `find_plateaus`.
+    plateaus: np.ndarray
 
     @staticmethod
     def blank(layout: Layout, space: Space, failed: dict[int, str]) -> "Findings":
@@ -50,6 +54,7 @@ class Findings:
             np.ones(layout.batch, bool),
             np.zeros((layout.batch, len(RESTART_REASONS)), int),
             np.zeros((layout.batch, len(space.names)), bool),
+            no_plateaus(space, layout.batch),
         )
 
     def failed_checks(
@@ -65,6 +70,7 @@ class Findings:
     def added_to(
         self,
         verdicts: list[Verdict],
+        draws: Draws,
         rows: np.ndarray,
         state: RunState,
         settings: Settings,
@@ -76,6 +82,10 @@ class Findings:
         remarkable = np.any(list(failed.values()), axis=0) | self.restarts[rows].any(axis=1)
         remarkable |= (self.recalled[rows] > 0) | (self.modes[rows] > 1)
         verdicts = list(verdicts)
+        for at, sentence in missed_plateaus(self.space, self.plateaus[rows], draws).items():
+            # It comes first, since any other failures are likely to follow from it.
+            if "limits" not in (failures := verdicts[at].failures):
+                verdicts[at] = replace(verdicts[at], failures={"plateau": sentence} | failures)
         for index in np.flatnonzero(remarkable | bool(state.cut_short_by or shared)):
             verdict, row = verdicts[index], rows[index]
             failures, notes = dict(verdict.failures), shared + self._notes(row)

@@ -58,6 +58,11 @@ SENTENCES = {
         "The posterior is improper there, as under a prior of 1/x on a scale, or its density is "
         "infinite at a bound. Use a proper prior with less mass at the extremes."
     ),
+    "plateau": (
+        "The density of log {names} stays level as {names} goes to {place}, further than the draws "
+        "reach. The posterior is improper or nearly so, as under a prior of 1/x or a very vague "
+        "gamma on the scale of random effects. Use a prior such as a half-normal on their sd."
+    ),
     "ladder": (
         "Two neighbouring rungs hardly ever swap, so the modes' weights are unreliable. Give "
         "Tempering more rungs, or a longer warm-up."

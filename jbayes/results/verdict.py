@@ -142,6 +142,9 @@ class Assessment:
                         place=self._place(index, "stalled") if kind == "neck" else "",
                         names=listing(np.array(list(self._bounds))[self._at_limits[index]]),
                     )
+        for index in datasets[self.failed["limits"][datasets]]:
+            # The other failures follow from this one, so it is read first.
+            found[index].failures = {"limits": ""} | found[index].failures
         return list(found.values())
 
     def largest_r_hat(self, dataset: int) -> float:

@@ -52,6 +52,16 @@ class Peaks(NamedTuple):
     def has_mass(self) -> np.ndarray:
         return self.log_mass > self.log_mass[:, :1] - NEGLIGIBLE_LOG_MASS
 
+    def next_besides(self, log_masses: np.ndarray) -> tuple["Peaks", np.ndarray]:
+        """The heaviest mode with mass that is not among those given, and which data sets have one."""
+        waiting = self.has_mass & ~(self.log_mass[..., None] == log_masses[:, None]).any(2)
+        return take(self, waiting.argmax(1)[:, None]), waiting.any(1)
+
+    def axes(self) -> np.ndarray:
+        """(data set, axis, size): one sd of the first mode in each coordinate, as the others follow."""
+        covariance = self.metric.describe()["covariance"][:, 0]
+        return covariance / np.sqrt(self.metric.variances()[:, 0, :, None])
+
     def joined(self, other: "Peaks") -> "Peaks":
         both = jax.tree.map(lambda *x: np.concatenate(x, axis=1), self, other)
         count = np.clip(np.isfinite(both.log_density).sum(1).max(), 1, MOST_PEAKS)
@@ -91,16 +101,14 @@ class Peaks(NamedTuple):
         peaks, size = self, self.centre.shape[2]
         radius, looked = 12 + math.sqrt(14 * size), np.full_like(self.log_density[:, :0], np.nan)
         while looked.shape[1] < MOST_PEAKS:
-            waiting = peaks.has_mass & ~(peaks.log_mass[..., None] == looked[:, None]).any(2)
+            own, waiting = peaks.next_besides(looked)
             if not waiting.any():
                 break
-            own = take(peaks, waiting.argmax(1)[:, None])
             looked = np.hstack([looked, own.log_mass])
-            covariance = own.metric.describe()["covariance"]
-            offsets = radius * covariance[:, 0] / np.sqrt(own.metric.variances()[:, 0, :, None])
+            covariance, offsets = own.metric.describe()["covariance"], radius * own.axes()
             values, gradients = density(own.centre + offsets)
             flat = abs(np.vecdot(gradients, offsets)) < (radius / _WIDE_SD_RATIO) ** 2
-            flat &= np.isfinite(values) & waiting.any(1, keepdims=True)
+            flat &= np.isfinite(values) & waiting[:, None]
             probes = Climb(own.centre + offsets, values, gradients, covariance[:, [0] * size], flat)
             for axis in np.flatnonzero(flat.any(0)):
                 probe = take(probes, np.full((len(flat), 1), axis))

@@ -31,6 +31,8 @@ _ATTEMPTS = 100
 _MOST_FOR_METROPOLIS = 24
 # Budgets for screening and for rounds of searches. Each is divided by the density's cost.
 _SCREENING, _MOST_SEARCHING = 2**15, 2**20
+# However costly the density, so many points are scanned around a mode.
+_FEWEST_SCANNED = 128
 
 
 @dataclass
@@ -123,7 +125,8 @@ def _near_the_posterior(starts: Starts, density: Density, chains: Chains, target
 def _search_budget(job: Job) -> SearchBudget:
     work = job.kernel.target.work * max(job.kernel.target.size / 16, 1)
     screened = 0 if job.many else min(int(_SCREENING // work) // SEARCHES, 24) * SEARCHES
-    return SearchBudget(int(np.clip(_MOST_SEARCHING // work, 8, 256)), screened)
+    rounds = int(np.clip(_MOST_SEARCHING // work, 8, 256))
+    return SearchBudget(rounds, screened, max(screened, _FEWEST_SCANNED))
 
 
 def _further_points(

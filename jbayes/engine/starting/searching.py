@@ -10,6 +10,7 @@ import numpy as np
 
 from jbayes.engine.starting.density import SEARCHES, Density
 from jbayes.engine.starting.peaks import MOST_PEAKS, Peaks, take
+from jbayes.engine.starting.rays import with_distant_modes
 from jbayes.numerics.arrays import where_rows
 from jbayes.numerics.ascent import Climb, curvature_at
 from jbayes.numerics.records import Tree
@@ -24,9 +25,11 @@ _ROUNDS_IF_SEVERAL = 8
 
 
 class SearchBudget(NamedTuple):
-    # The most rounds of searches, and how many points are screened to start the second.
+    # The most rounds of searches, how many points are screened to start the second, and how many
+    # are scanned along the rays from a mode.
     rounds: int
     screened: int
+    scanned: int
 
 
 class Search(NamedTuple):
@@ -65,10 +68,13 @@ def search(
         limit = _iterations(points) * going
         latest = density.climb(fresh, _first_inverse_hessian(scale, density(fresh)[1]), limit)
         # An unfinished search goes on with the best mode's curvature; one at a mode stays there.
-        known = take(peaks.metric, np.zeros((len(fresh), 1), int)).describe()["covariance"]
-        latest = density.climb(latest.point, np.broadcast_to(known, latest.covariance.shape), limit)
+        own = take(peaks.metric, np.zeros((len(fresh), 1), int)).describe()["covariance"]
+        latest = density.climb(latest.point, np.broadcast_to(own, latest.covariance.shape), limit)
         latest = latest._replace(arrived=latest.arrived & going[:, None])
-    return Search(ends, peaks.with_wide_components(density, delta), ~going, distinct > 1)
+    known = np.isfinite(peaks.log_density).sum(1)
+    peaks = with_distant_modes(density, peaks, budget.scanned, _iterations(points), delta)
+    several = (distinct > 1) | (np.isfinite(peaks.log_density).sum(1) > known)
+    return Search(ends, peaks.with_wide_components(density, delta), ~going, several)
 
 
 def _leading_away(

@@ -163,6 +163,8 @@ def _restore_batch(batch: Batch, number: int, facts: dict[str, Any], snapshot: S
             }
         )
         arrays[f"{number}.modes"] = 1 + arrays[f"{number}.multimodal"]
+    # Formats 1 to 3 have no plateaus.
+    arrays.setdefault(f"{number}.plateaus", batch.findings.plateaus)
     found = read(dict.fromkeys(findings.ARRAYS, 0), "")
     failed = {int(row): why for row, why in facts["failed"]}
     batch.findings = dataclasses.replace(
