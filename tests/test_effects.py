@@ -140,6 +140,27 @@ def test_cross_validation_is_the_normal_law_of_each_fold_given_the_rest(by):
     assert result.elpd.value == pytest.approx(found.log_density.sum())
 
 
+def test_folds_of_a_weighted_gblup_are_right_and_keep_sparse_equations():
+    rng = np.random.default_rng(3)
+    W, weights = rng.normal(size=(60, 80)), rng.uniform(0.5, 3, ROWS)
+    K, line = W @ W.T / 80, np.arange(ROWS) % 60
+    model = mixed(
+        "y ~ 1 + (1 | line)",
+        TABLE.assign(line=line, w=weights),
+        genetic={"line": jb.Animal(matrix=K, ids=range(60))},
+        weights="w",
+        variances={"line": 0.8, "residual": 1},
+        beta_prior=(0, 2),
+    )
+    found = jb.cross_validate(model, 3, target_ess=4000).predictions
+    V = 4 + 0.8 * K[line][:, line] + np.diag(1 / weights)
+    for out in (found.fold.to_numpy() == fold for fold in (1, 2, 3)):
+        mean = V[out][:, ~out] @ np.linalg.solve(V[~out][:, ~out], TABLE.y[~out])
+        assert (abs(found.predicted[out] - mean) < 4.5 * found.mcse[out]).all()
+        # Only the intercept and the response are left to factorise densely.
+        assert model.fold(1.0 * out, np.flatnonzero(out)).data["system"].elimination.core == 2
+
+
 @pytest.mark.slow
 def test_a_fold_of_a_glm_is_the_fit_without_it():
     formula, out = "won ~ x + (1 | g)", TABLE.index % 2 == 0

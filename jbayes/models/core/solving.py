@@ -1,11 +1,9 @@
 """Which sampler a model's structure calls for, and the equations that the normal ones work on."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-import numpy as np
 
 from jbayes import random
 from jbayes.errors import InputError
@@ -72,14 +70,7 @@ class Solver:
 
     @functools.cached_property
     def equations(self) -> Equations:
-        found = self._with(self._data)
-        if "weights" not in self._data or "pattern" in self._data:
-            return found
-        # Data sets that differ in their weights alone then share a plan, and so a program.
-        weights = np.random.default_rng(0).uniform(1, 2, len(self._data["y"]))
-        return dataclasses.replace(
-            found, outline=self._with(self._data | {"weights": weights}).gram
-        )
+        return Equations.of(self._data, [each.inverse for each in self._built])
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -147,9 +138,6 @@ class Solver:
     def _sweepable(self) -> bool:
         terms = self._data["terms"]
         return "pattern" not in self._data and not any(t.roles or t.wishart for t in terms)
-
-    def _with(self, data: Tree) -> Equations:
-        return Equations.of(data, [each.inverse for each in self._built])
 
     def _widely_crossed(self) -> bool:
         """Whether large terms are crossed, so that the symbolic factorisation would outlast the fit."""

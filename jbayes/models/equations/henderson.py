@@ -93,6 +93,8 @@ class Equations:
     def of(cls, data: Tree, inverses: "Sequence[sparse.sparray]") -> Self:
         from scipy import sparse
 
+        # Data sets that differ in their weights alone then share a plan, and so a program.
+        outline = _outline(data) if "weights" in data and "pattern" not in data else None
         data = standardised(data)
         terms, coupled = data["terms"], None
         design = sparse.hstack(design_parts(data, data["rows"]), "csr")
@@ -113,7 +115,8 @@ class Equations:
                 )
             start, first = start + term.structure.size * width, first + width**2
         row, column, value, which = map(np.concatenate, zip(*entries, strict=True))
-        return cls(gram, sparse.coo_array((value, (row, column)), gram.shape), which, None, coupled)
+        prior = sparse.coo_array((value, (row, column)), gram.shape)
+        return cls(gram, prior, which, outline, coupled)
 
     @property
     def size(self) -> int:
@@ -236,23 +239,47 @@ def _coupled(data: Tree, design: "sparse.csr_array") -> Coupled:
     return jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *found)
 
 
-def _rotated(gram: "sparse.sparray", terms: Sequence[Term]) -> "sparse.coo_array":
-    """A symmetric matrix on the effects, transformed to the unknowns R⁻¹u of any `Rotated` term."""
+def _outline(data: Tree) -> "sparse.coo_array":
+    """W′W under arbitrary weights. An intercept's `Rotated` block is diagonal under any."""
     from scipy import sparse
 
-    start, parts, plain = 0, list[tuple[np.ndarray, Any]](), np.ones(gram.shape[0], bool)
+    intercepts = [
+        term.u for term, Z in zip(data["terms"], rows_of(data).Z, strict=True) if (Z == 1).all()
+    ]
+    weights = np.random.default_rng(0).uniform(1, 2, len(data["y"]))
+    data = standardised(data | {"weights": weights})
+    design = sparse.hstack(design_parts(data, data["rows"]), "csr")
+    return _rotated(design.T @ design, data["terms"], intercepts)
+
+
+def _rotated(
+    gram: "sparse.sparray", terms: Sequence[Term], as_identity: Sequence[str] = ()
+) -> "sparse.coo_array":
+    """A symmetric matrix on the effects, transformed to the unknowns R⁻¹u of any `Rotated` term.
+
+    For such a term that is named in `as_identity`, its own block is replaced by I.
+    """
+    from scipy import sparse
+
+    start, parts, plain = 0, list[tuple[np.ndarray, Any, bool]](), np.ones(gram.shape[0], bool)
     for term in terms:
         own = np.arange(start, start := start + term.structure.size * term.width)
         if isinstance(term.structure, Rotated):
-            parts += [(own[c :: term.width], term.structure.root) for c in range(term.width)]
+            root, replaced = term.structure.root, term.u in as_identity
+            parts += [(own[c :: term.width], root, replaced) for c in range(term.width)]
             plain[own] = False
     if not parts:
         return gram.tocoo()
-    gram, parts, found = gram.tocsr(), [*parts, (np.flatnonzero(plain), None)], []
-    for (rows, left), (columns, right) in itertools.combinations_with_replacement(parts, 2):
+    gram, parts, found = gram.tocsr(), [*parts, (np.flatnonzero(plain), None, False)], []
+    pairs = itertools.combinations_with_replacement(parts, 2)
+    for (rows, left, replaced), (columns, right, _) in pairs:
         if not (block := gram[rows][:, columns]).nnz:
             continue
-        if left is not None and left is right and (diagonal := _diagonal(block, left)) is not None:
+        if replaced and rows is columns:
+            block = sparse.eye_array(len(rows))
+        elif (
+            left is not None and left is right and (diagonal := _diagonal(block, left)) is not None
+        ):
             block = sparse.diags_array(diagonal)
         else:
             block = block if right is None else block @ right
