@@ -3,6 +3,9 @@
 import os
 import warnings
 
+# ArviZ's first import of a day writes a file, and two workers that do so at once collide.
+# pytest reads this module before it starts them.
+import arviz  # noqa: F401
 import jax
 import numpy as np
 import pytest
