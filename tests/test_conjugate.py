@@ -43,6 +43,7 @@ def test_the_poisson_rate_grows_by_n(n, expected):
         conjugate.poisson([3], 1, 1, 1)
 
 
+@pytest.mark.slow
 def test_beta_binomial_by_formula_composition_and_gibbs():
     belief = conjugate.binomial(a=30, b=10)
     law = belief.predictive(5)
@@ -164,6 +165,7 @@ def test_against_quadrature_in_sequence_and_under_jit_and_vmap(name):
         assert integral(lambda x: 1, end) / evidence == pytest.approx(0.95)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [

@@ -201,6 +201,7 @@ def sleep(shift=0, unit=1, **options):
     return mixed("Reaction ~ t + (t | Subject)", table, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shift", "unit", "method"),
     [
@@ -272,6 +273,7 @@ def test_mixed_and_marker_estimates_are_as_under_far_wider_priors():
         assert (abs(own["mean"] - other["mean"]) < 0.3 * other.sd).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "law"),
     [

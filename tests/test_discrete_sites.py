@@ -95,6 +95,7 @@ def test_loo_sums_out_the_state_of_the_row_that_is_left_out(mixture_fit):
     assert abs(mixture_fit.dic().mean_deviance - deviance) < 0.15
 
 
+@pytest.mark.slow
 def test_predictions_keep_the_states_unless_they_are_redrawn(mixture_fit):
     weights, membership, _ = mixture_grid()
     mu = 8 * UNIT - 1
@@ -221,6 +222,7 @@ def seasons(y):
 VISITS = np.array([[1, 0], [np.nan, 1], [0, 1]])
 
 
+@pytest.mark.slow
 def test_chains_in_a_plate_with_masks_and_other_states_are_summed_and_drawn():
     every = np.array(list(itertools.product([0, 1], repeat=13)))
     hard, z, awake = (

@@ -71,6 +71,7 @@ def test_another_host_takes_a_checkpoint_over_and_the_first_then_stops(tmp_path)
     assert sorted(tmp_path.iterdir()) == before
 
 
+@pytest.mark.slow
 def test_64_bit_mode_may_be_turned_off_after_the_import():
     model = normal_model(1e9)
     jax.config.update("jax_enable_x64", False)

@@ -169,6 +169,7 @@ def test_log_density_has_every_constant():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("errors", ["normal", "t"])
 def test_likelihood_with_limits(errors):
     p, y = {"beta": np.array([0.3, 0.5, -0.2]), "sigma": 0.9, "nu": 3.5}, TABLE["y"].to_numpy()
@@ -251,6 +252,7 @@ def test_batched_factorisations_on_every_core_do_not_deadlock():
     assert subprocess.run([sys.executable, "-c", script], timeout=300).returncode == 0
 
 
+@pytest.mark.slow
 def test_truncated_regression_undoes_the_bias():
     table = simulated(1500).query("y > -0.2")
     model = jb.models.linear("y ~ a + b + group", table, truncated=(-0.2, None))

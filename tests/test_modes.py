@@ -61,6 +61,7 @@ MINOR_MODES_AWAY = [-20.3, -20, -19.6], [4.2, 5, 5.9], [39.9, 40, 40.15]
 MAIN_MODE_AWAY = [-20.05, -20, -19.95], [2, 5, 8], [39.99, 40, 40.01]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clusters", [MINOR_MODES_AWAY, MAIN_MODE_AWAY])
 @pytest.mark.parametrize(("origin", "unit"), [(0.0, 1.0), (0.0, 1e3), (7e5, 1.0), (3.0, 1e-3)])
 def test_modes_beyond_the_starts_are_found_in_any_units(clusters, origin, unit):

@@ -149,6 +149,7 @@ def test_among_many_data_sets_only_those_are_refused():
     assert "float32" in fits.problems[1][0] and np.isnan(fits.draws["x"][1]).all()
 
 
+@pytest.mark.slow
 def test_what_is_computed_from_a_fit_follows_its_precision_while_that_is_right():
     model = poisson_model()
     fit = jb.sample(

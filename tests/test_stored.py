@@ -117,6 +117,7 @@ def test_each_built_in_models_fit_extends(folder, name):
     assert (abs(one["mean"] - other["mean"]) < 4.5 * np.hypot(one["mcse"], other["mcse"])).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", by_default(["weibull"], ["weibull", "binomial", "slopes"]))
 def test_so_does_one_of_the_next_release(name):
     path, builds = STORED.parent / "2" / "models" / f"{name}.nc", stored_cases.built_in

@@ -63,6 +63,7 @@ def plain():
     return run()
 
 
+@pytest.mark.slow
 def test_the_summary_has_the_known_operating_characteristics():
     study = run(replicates=600, statistics={"ybar": lambda fit, data, truth: data["y"].mean()})
     for row in study.summary().query("fits == 'all'").itertuples():

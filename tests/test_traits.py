@@ -280,6 +280,7 @@ def made_up_fit(model, *matrices):
         return jb.Fit.from_draws(draws, model=model)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jbayes.ConvergenceWarning")
 def test_heritabilities_and_predictions_follow_from_the_covariances():
     model, (G, P, R) = three_traits(ANIMAL), covariances(3)

@@ -68,7 +68,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", by_default(["pedigree", "traits"], MODELS))
+@pytest.mark.parametrize("name", by_default(["pedigree"], MODELS))
 def test_its_density_is_the_models_with_the_auxiliary_variables_integrated_out(name, monkeypatch):
     monkeypatch.setattr(conditionals, "_SMALL_PEDIGREE", 0)
     monkeypatch.setattr(conditionals, "_SMALL_IF_GENOTYPED", 0)
