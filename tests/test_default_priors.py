@@ -207,8 +207,8 @@ def sleep(shift=0, unit=1, **options):
     [
         (2000, 1, "collapsed"),
         (20, 1, "collapsed"),
-        pytest.param(1.7e9, 86_400, "collapsed", marks=pytest.mark.slow),
-        pytest.param(2000, 1, "gibbs", marks=pytest.mark.slow),
+        (1.7e9, 86_400, "collapsed"),
+        (2000, 1, "gibbs"),
     ],
 )
 def test_a_random_slope_is_the_same_from_any_origin_and_is_reported_for_the_users(

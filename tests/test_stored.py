@@ -118,7 +118,7 @@ def test_each_built_in_models_fit_extends(folder, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", by_default(["weibull"], ["weibull", "binomial", "slopes"]))
+@pytest.mark.parametrize("name", ["weibull", "binomial", "slopes"])
 def test_so_does_one_of_the_next_release(name):
     path, builds = STORED.parent / "2" / "models" / f"{name}.nc", stored_cases.built_in
     with ignoring_convergence(), warnings.catch_warnings():
